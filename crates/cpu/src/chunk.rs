@@ -1,0 +1,158 @@
+//! Cuts a kernel's domain into chunks: boxes of whole tiles that suit the cache.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicI64, Ordering};
+
+use qfuse_plan::{Access, AxisSet, Effect, Kernel, Sink};
+
+use crate::{FailedCheck, threads};
+
+/// A chunk has at least this many elements, to pay for the calls that run it.
+const LEAST: i64 = 1 << 13;
+/// A chunk grows up to this many elements to have long runs in memory.
+const MOST: i64 = 1 << 17;
+/// The runs, in bytes, that the hardware prefetcher follows well, and those that fill cache lines.
+const LONG_RUN: i64 = 2048;
+const SHORT_RUN: i64 = 128;
+/// A thread is worth waking for this many elements.
+const PER_THREAD: i64 = 1 << 15;
+
+/// A box in a kernel's domain.
+pub struct Chunk {
+    /// The position of its first element.
+    pub start: Vec<i64>,
+    /// Its extent along each axis.
+    pub shape: Vec<i64>,
+}
+
+impl Chunk {
+    /// Whether the chunk is the first along these axes. Only that one does what doesn't depend on them.
+    pub fn leads(&self, axes: AxisSet) -> bool {
+        axes.iter().all(|axis| self.start[axis] == 0)
+    }
+}
+
+/// Where an effect writes, and the axes along which only the leading chunk does it.
+///
+/// A partial result's steps count pieces, so they are paired with the length that they step over.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Destination {
+    pub access: Access,
+    per: Vec<i64>,
+    pub repeated: AxisSet,
+}
+
+impl Destination {
+    /// An access that every chunk makes, with steps that count elements.
+    pub fn plain(access: &Access) -> Destination {
+        Destination { access: access.clone(), per: Vec::new(), repeated: AxisSet::EMPTY }
+    }
+
+    pub fn of(kernel: &Kernel, effect: &Effect) -> Option<Destination> {
+        let access = effect.access()?.clone();
+        let mut per = vec![1; kernel.extents.len()];
+        if let Sink::Partial(_) = effect.sink {
+            kernel.tile().iter().for_each(|axis| per[axis] = kernel.tile_extents()[axis]);
+        }
+        Some(Destination { repeated: kernel.axes() - access.at.axes(), access, per })
+    }
+
+    /// The byte offset of the chunk's first element.
+    pub fn offset(&self, chunk: &Chunk) -> i64 {
+        let steps = self.access.at.terms().iter().map(|&(axis, step)| match self.per.get(axis) {
+            None | Some(1) => chunk.start[axis] * step,
+            Some(per) => chunk.start[axis] / per * step,
+        });
+        self.access.at.offset + steps.sum::<i64>()
+    }
+}
+
+pub struct Chunks {
+    extents: Vec<i64>,
+    shape: Vec<i64>,
+    backwards: bool,
+}
+
+impl Chunks {
+    pub fn new(kernel: &Kernel) -> Chunks {
+        let (extents, tile, all) = (&kernel.extents, kernel.tile(), kernel.axes());
+        let mut shape: Vec<i64> = all.iter().map(|axis| if tile.has(axis) { kernel.tile_extents()[axis] } else { 1 }).collect();
+        let grow = |shape: &mut Vec<i64>, axis: usize, factor: i64| {
+            let factor = factor.min(MOST / all.volume(shape)).max(1);
+            if !tile.has(axis) {
+                shape[axis] = (shape[axis] << factor.ilog2()).min(extents[axis]);
+            }
+        };
+        let mut large: Vec<&Access> = kernel.loads().chain(kernel.stores()).map(|entry| entry.1).collect();
+        large.retain(|access| access.at.axes() == all);
+        for wanted in [SHORT_RUN, LONG_RUN] {
+            for access in large.iter().filter(|access| wanted == SHORT_RUN || access.at.fastest().is_some_and(|t| t.0 + 1 == extents.len())) {
+                let mut terms = access.at.terms().to_vec();
+                terms.sort_by_key(|term| term.1);
+                for (axis, step) in terms.into_iter().take_while(|term| term.1 < wanted) {
+                    let factor = ((wanted - 1) / (step * shape[axis]) + 1) as u64;
+                    grow(&mut shape, axis, factor.next_power_of_two() as i64);
+                }
+            }
+        }
+        for axis in all.iter().rev() {
+            let factor = ((LEAST - 1) / all.volume(&shape) + 1) as u64;
+            grow(&mut shape, axis, factor.next_power_of_two() as i64);
+        }
+        Chunks { extents: extents.clone(), shape, backwards: kernel.backwards }
+    }
+
+    /// The extents of a full chunk.
+    pub fn shape(&self) -> &[i64] {
+        &self.shape
+    }
+
+    /// The axes along which there is more than one chunk.
+    pub fn cut(&self) -> AxisSet {
+        (0..self.shape.len()).filter(|&axis| self.shape[axis] < self.extents[axis]).collect()
+    }
+
+    /// The axes along which the last chunk is short.
+    pub fn ragged(&self) -> AxisSet {
+        self.cut().iter().filter(|&axis| self.extents[axis] % self.shape[axis] != 0).collect()
+    }
+
+    fn count_along(&self, axis: usize) -> i64 {
+        (self.extents[axis] - 1) / self.shape[axis] + 1
+    }
+
+    fn locate(&self, mut number: i64, chunk: &mut Chunk) {
+        for axis in self.cut().iter().rev() {
+            let count = self.count_along(axis);
+            chunk.start[axis] = number % count * self.shape[axis];
+            chunk.shape[axis] = self.shape[axis].min(self.extents[axis] - chunk.start[axis]);
+            number /= count;
+        }
+    }
+
+    /// Calls `work` once for each chunk, from up to `threads` threads, or until it fails.
+    pub fn for_each(&self, threads: usize, work: &(dyn Fn(&Chunk) -> Result<(), FailedCheck> + Sync)) -> Result<(), FailedCheck> {
+        let count: i64 = self.cut().iter().map(|axis| self.count_along(axis)).product();
+        let threads = (self.extents.iter().product::<i64>() / PER_THREAD).min(count).clamp(1, threads.max(1) as i64);
+        // Batches are long enough that threads seldom fault on the same huge page, and short
+        // enough that a slow thread doesn't hold up the rest.
+        let batch = (count - 1) / (threads * if count > 1024 * threads { 4 } else { 1 }) + 1;
+        let (next, failure) = (AtomicI64::new(0), OnceLock::new());
+        threads::run(threads as usize, &|| {
+            let mut chunk = Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone() };
+            loop {
+                let first = next.fetch_add(batch, Ordering::Relaxed);
+                if first >= count || failure.get().is_some() {
+                    return;
+                }
+                for number in first..count.min(first + batch) {
+                    self.locate(if self.backwards { count - 1 - number } else { number }, &mut chunk);
+                    if let Err(failed) = work(&chunk) {
+                        failure.get_or_init(|| failed);
+                    }
+                }
+            }
+        });
+        failure.into_inner().map_or(Ok(()), Err)
+    }
+}

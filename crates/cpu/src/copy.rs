@@ -1,0 +1,94 @@
+//! Copies a grid of elements between two strided layouts.
+//!
+//! This is the one place that deals with arbitrary strides. Generated code sees only regular ones.
+
+/// Rows and columns of elements in memory, with steps in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Grid {
+    pub address: *mut u8,
+    pub row: isize,
+    pub col: isize,
+}
+
+impl Grid {
+    /// The grid from this row and column on.
+    pub fn from(self, row: usize, col: usize) -> Grid {
+        Grid { address: self.address.wrapping_offset(row as isize * self.row + col as isize * self.col), ..self }
+    }
+}
+
+/// Copies `rows` by `cols` elements of `size` bytes, which is 1, 2, 4, 8 or 16.
+///
+/// # Safety
+/// Every element of `to` is writable, every element of `from` is readable, and they don't overlap.
+pub unsafe fn copy(size: usize, to: Grid, from: Grid, rows: usize, cols: usize) {
+    // SAFETY: the caller's promise is what each of these needs.
+    unsafe {
+        match size {
+            1 => copy_sized::<1>(to, from, rows, cols),
+            2 => copy_sized::<2>(to, from, rows, cols),
+            4 => copy_sized::<4>(to, from, rows, cols),
+            8 => copy_sized::<8>(to, from, rows, cols),
+            _ => copy_sized::<16>(to, from, rows, cols),
+        }
+    }
+}
+
+unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
+    let size = SIZE as isize;
+    // SAFETY: each branch stays inside `rows` by `cols` elements of both grids.
+    unsafe {
+        if to.col == size && from.col == size {
+            for row in 0..rows {
+                to.from(row, 0).address.copy_from_nonoverlapping(from.from(row, 0).address, cols * SIZE);
+            }
+            return;
+        }
+        #[cfg(target_arch = "x86_64")]
+        if to.col == size && from.row == size {
+            let side = 16 / SIZE;
+            let (block_rows, block_cols) = (rows / side * side, cols / side * side);
+            for row in (0..block_rows).step_by(side) {
+                (0..block_cols).step_by(side).for_each(|col| transpose::<SIZE>(to.from(row, col), from.from(row, col)));
+            }
+            one_by_one::<SIZE>(to.from(0, block_cols), from.from(0, block_cols), block_rows, cols - block_cols);
+            return one_by_one::<SIZE>(to.from(block_rows, 0), from.from(block_rows, 0), rows - block_rows, cols);
+        }
+        one_by_one::<SIZE>(to, from, rows, cols);
+    }
+}
+
+unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
+    for row in 0..rows {
+        for col in 0..cols {
+            // SAFETY: the element is inside both grids, and a byte array needs no alignment.
+            unsafe { *to.from(row, col).address.cast::<[u8; SIZE]>() = *from.from(row, col).address.cast() };
+        }
+    }
+}
+
+/// Copies a square of 16 bytes a side, whose rows are contiguous in `to` and columns in `from`.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn transpose<const SIZE: usize>(to: Grid, from: Grid) {
+    use std::arch::x86_64::*;
+    let side = 16 / SIZE;
+    // SAFETY: every x86-64 processor has SSE2, and each access is one line of the square.
+    unsafe {
+        let mut lines = [_mm_setzero_si128(); 16];
+        (0..side).for_each(|col| lines[col] = _mm_loadu_si128(from.from(0, col).address.cast()));
+        for _ in 0..side.ilog2() {
+            let before = lines;
+            for pair in 0..side / 2 {
+                let (a, b) = (before[pair], before[pair + side / 2]);
+                (lines[2 * pair], lines[2 * pair + 1]) = match SIZE {
+                    1 => (_mm_unpacklo_epi8(a, b), _mm_unpackhi_epi8(a, b)),
+                    2 => (_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)),
+                    4 => (_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)),
+                    _ => (_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)),
+                };
+            }
+        }
+        (0..side).for_each(|row| _mm_storeu_si128(to.from(row, 0).address.cast(), lines[row]));
+    }
+}

@@ -1,0 +1,136 @@
+//! The CPU targets: generated AVX2 and AVX-512 code, and a portable executor.
+//!
+//! Both cut a kernel's domain into cache-sized chunks (`chunk`) that threads take in turn
+//! (`threads`). The portable executor evaluates the kernel on a chunk value by value. The x86
+//! targets `prepare` it, `schedule` it as a few loops for each chunk, and generate those (`x86`).
+
+mod chunk;
+mod copy;
+mod pages;
+mod portable;
+#[cfg(all(target_arch = "x86_64", unix))]
+mod schedule;
+mod threads;
+#[cfg(all(target_arch = "x86_64", unix))]
+mod x86;
+
+use std::fmt;
+use std::str::FromStr;
+
+use qfuse_plan::{Buffer, Kernel, Limits};
+
+use chunk::{Chunk, Chunks};
+pub use pages::advise_huge_pages;
+
+/// A tile stays in the second-level cache. Pieces don't depend on the number of threads, so
+/// neither do results.
+pub const LIMITS: Limits = Limits { tile: 1 << 17, line: 64, piece: 1 << 16, piece_line: 1024 };
+
+/// How kernels run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Isa {
+    /// Generated code for AVX-512 F, BW, DQ and VL.
+    Avx512,
+    /// Generated code for AVX2 with FMA and F16C.
+    Avx2,
+    /// The executor that runs on any processor.
+    Portable,
+}
+
+/// What can go wrong in compiling for a CPU.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// A name that isn't an instruction set's.
+    #[error("`{0}` is not an instruction set: choose avx512, avx2 or portable")]
+    UnknownIsa(String),
+    /// An instruction set that this processor lacks.
+    #[error("this processor can't run {0} code")]
+    Unavailable(Isa),
+    /// The system refused memory for the code.
+    #[error("can't map executable memory ({0}); the portable executor needs none")]
+    ExecutableMemory(#[from] std::io::Error),
+}
+
+/// A failed check, by its position in the graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FailedCheck(pub usize);
+
+impl Isa {
+    /// Every instruction set, fastest first.
+    pub const ALL: [Isa; 3] = [Isa::Avx512, Isa::Avx2, Isa::Portable];
+
+    /// The fastest that this processor runs.
+    pub fn best() -> Isa {
+        Isa::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Isa::Portable)
+    }
+
+    /// Whether this processor runs it.
+    pub fn is_available(self) -> bool {
+        #[cfg(all(target_arch = "x86_64", unix))]
+        if x86::detect(self) {
+            return true;
+        }
+        self == Isa::Portable
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(["avx512", "avx2", "portable"][*self as usize])
+    }
+}
+
+impl FromStr for Isa {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Isa, Error> {
+        Isa::ALL.into_iter().find(|isa| isa.to_string() == name).ok_or_else(|| Error::UnknownIsa(name.into()))
+    }
+}
+
+/// The address of each buffer.
+pub type Addresses<'a> = &'a (dyn Fn(Buffer) -> usize + Sync);
+
+/// One way to run a kernel on a chunk.
+trait Engine: Send + Sync {
+    /// # Safety
+    /// As for [`Executable::run`], and no other thread runs this chunk.
+    unsafe fn run(&self, chunk: &Chunk, addresses: Addresses) -> Result<(), FailedCheck>;
+
+    fn listing(&self) -> String;
+}
+
+/// A kernel that is ready to run.
+pub struct Executable {
+    chunks: Chunks,
+    engine: Box<dyn Engine>,
+}
+
+impl Executable {
+    /// Compiles a kernel that was planned within [`LIMITS`].
+    pub fn new(kernel: &Kernel, isa: Isa) -> Result<Executable, Error> {
+        let chunks = Chunks::new(kernel);
+        let engine: Box<dyn Engine> = match isa {
+            Isa::Portable => Box::new(portable::Interpreter::new(kernel)),
+            #[cfg(all(target_arch = "x86_64", unix))]
+            _ if isa.is_available() => Box::new(schedule::Schedule::new(kernel, &chunks, isa)?),
+            _ => return Err(Error::Unavailable(isa)),
+        };
+        Ok(Executable { chunks, engine })
+    }
+
+    /// Runs the kernel on up to `threads` threads.
+    ///
+    /// # Safety
+    /// Each address is that of memory which covers the kernel's accesses to that buffer. Nothing
+    /// else writes any of it, or reads what the kernel writes, until the call returns.
+    pub unsafe fn run(&self, addresses: Addresses, threads: usize) -> Result<(), FailedCheck> {
+        // SAFETY: the caller vouches for the memory, and each chunk is handed out once.
+        self.chunks.for_each(threads, &|chunk| unsafe { self.engine.run(chunk, addresses) })
+    }
+
+    /// The schedule and the generated code, as text.
+    pub fn listing(&self) -> String {
+        format!("; for each chunk of {:?}\n{}", self.chunks.shape(), self.engine.listing())
+    }
+}

@@ -1,0 +1,46 @@
+//! Schedules a kernel as a list of steps that run on each chunk in turn.
+//!
+//! A step is a loop nest over some of the chunk's axes whose two innermost loops are one call: of
+//! generated code, or of a plain routine such as a strided copy. Steps pass values through
+//! scratch memory, which stays in the cache. So each scale is computed once, many to a vector.
+
+mod loops;
+mod prepare;
+pub mod routine;
+mod stages;
+mod step;
+mod vectorize;
+
+use std::cell::RefCell;
+
+use qfuse_plan::Kernel;
+
+use crate::chunk::{Chunk, Chunks};
+use crate::{Addresses, Engine, Error, FailedCheck, Isa};
+use step::{Frame, Step};
+
+pub struct Schedule {
+    steps: Vec<Step>,
+    scratch_bytes: usize,
+}
+
+impl Schedule {
+    pub fn new(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Schedule, Error> {
+        stages::schedule(&prepare::prepare(kernel), chunks, isa)
+    }
+}
+
+impl Engine for Schedule {
+    unsafe fn run(&self, chunk: &Chunk, addresses: Addresses) -> Result<(), FailedCheck> {
+        thread_local!(static FRAME: RefCell<Frame> = RefCell::default());
+        FRAME.with_borrow_mut(|frame| {
+            frame.reserve(self.scratch_bytes);
+            // SAFETY: the caller vouches for the buffers, and the frame has the scratch memory.
+            self.steps.iter().try_for_each(|step| unsafe { step.run(chunk, addresses, frame) })
+        })
+    }
+
+    fn listing(&self) -> String {
+        self.steps.iter().map(Step::to_string).collect()
+    }
+}

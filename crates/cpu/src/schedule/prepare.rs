@@ -1,0 +1,131 @@
+//! Rewrites a kernel into the ops and accesses that x86 vector code has.
+
+use qfuse_ir::{DType, Op};
+use qfuse_plan::expand::{casts, extremes, math};
+use qfuse_plan::{Access, Builder, Expr, Kernel, Sink, Value, ValueId};
+
+/// The most accesses that may be interleaved.
+const MOST_PHASES: i64 = 16;
+
+pub fn prepare(kernel: &Kernel) -> Kernel {
+    pack_stores(&kernel.map(|b, value, images| match &value.expr {
+        Expr::Load(access) => load_from_word(b, kernel, value, access),
+        Expr::Reduce(op @ (Op::Minimum | Op::Maximum), operand, axes) => {
+            Some(extremes::reduction(b, *op, images[operand.index()], *axes))
+        }
+        Expr::Apply(op, operands) => {
+            expand(b, *op, &operands.iter().map(|id| images[id.index()]).collect::<Vec<_>>())
+        }
+        _ => None,
+    }))
+}
+
+fn expand(b: &mut Builder, op: Op, operands: &[ValueId]) -> Option<ValueId> {
+    let (x, from) = (operands[0], b[operands[0]].dtype);
+    let in_software = |dtype: DType| dtype.is_narrow_float() && dtype != DType::F16;
+    match op {
+        Op::Cast(to) if in_software(to) => Some(casts::encode(b, x, to)),
+        Op::Cast(_) if in_software(from) => Some(casts::decode(b, x)),
+        Op::Minimum | Op::Maximum => Some(extremes::elementwise(b, op, x, operands[1])),
+        Op::Math(function) => math::expand(b, function, x),
+        // An f64 quotient of 32-bit integers never rounds across a whole number.
+        Op::Div | Op::Rem if from == DType::I32 => {
+            let wide = [b.cast(x, DType::F64), b.cast(operands[1], DType::F64)];
+            let quotient = b.apply(Op::Div, &wide);
+            let mut result = b.cast(quotient, DType::I32);
+            if op == Op::Rem {
+                let product = b.apply(Op::Mul, &[result, operands[1]]);
+                result = b.apply(Op::Sub, &[x, product]);
+            }
+            let arms = [b.with_bits(Op::Eq, operands[1], 0), b.bits(from, 0), result];
+            Some(b.apply(Op::Select, &arms))
+        }
+        _ => None,
+    }
+}
+
+/// An access as one of several that together fill memory along its fastest axis.
+pub struct Interleaving {
+    /// The first of them.
+    pub first: Access,
+    pub phase: i64,
+    pub phases: i64,
+}
+
+/// How `access` interleaves with some of `all`, if they leave no gap, so that whole vectors of
+/// their memory may be read or written.
+pub fn interleaving<'a>(all: impl Iterator<Item = (&'a Value, &'a Access)>, dtype: DType, access: &Access) -> Option<Interleaving> {
+    let (size, step) = (dtype.size(), access.at.fastest()?.1);
+    let phases = step / size;
+    if step % size != 0 || !(2..=MOST_PHASES).contains(&phases) || phases.count_ones() != 1 {
+        return None;
+    }
+    let alike = all.filter(|(value, other)| {
+        value.dtype == dtype && other.buffer == access.buffer && other.at.terms() == access.at.terms()
+    });
+    let offsets: Vec<i64> = alike.map(|(_, other)| other.at.offset).collect();
+    let within = (access.at.offset - offsets.iter().min()?) % step;
+    let mut first = access.clone();
+    first.at.offset -= within;
+    let filled = (0..phases).all(|phase| offsets.contains(&(first.at.offset + phase * size)));
+    (filled && within % size == 0).then_some(Interleaving { first, phase: within / size, phases })
+}
+
+/// The word that holds a narrow interleaved element: its access, its dtype and the element's shift.
+fn word_of(found: Interleaving, dtype: DType) -> Option<(Access, DType, u64)> {
+    let (byte, word) = (found.phase * dtype.size(), (found.phases * dtype.size()).min(4));
+    let mut access = found.first;
+    access.at.offset += byte / word * word;
+    (dtype.size() < 4).then_some((access, DType::raw(word), (byte % word * 8) as u64))
+}
+
+/// Takes a narrow element out of the word that it shares with its neighbours, which needs no shuffle.
+fn load_from_word(b: &mut Builder, kernel: &Kernel, value: &Value, access: &Access) -> Option<ValueId> {
+    let loads = kernel.loads().map(|(id, access)| (&kernel[id], access));
+    let (access, dtype, shift) = word_of(interleaving(loads, value.dtype, access)?, value.dtype)?;
+    let word = b.load(access, dtype);
+    let word = b.cast(word, DType::I32);
+    let shifted = b.with_bits(Op::ShrU, word, shift);
+    let raw = b.cast(shifted, DType::raw(value.dtype.size()));
+    if value.dtype == DType::Bool {
+        let byte = b.cast(raw, DType::I32);
+        return Some(b.with_bits(Op::Ne, byte, 0));
+    }
+    Some(b.bitcast(raw, value.dtype))
+}
+
+/// Joins narrow interleaved stores into stores of words.
+fn pack_stores(kernel: &Kernel) -> Kernel {
+    let mut b = Builder::like(kernel);
+    let mut images = Vec::new();
+    for value in &kernel.values {
+        let image = b.copy(value, &images);
+        b.assume(image, value.facts);
+        images.push(image);
+    }
+    let mut words: Vec<(Access, DType, ValueId)> = Vec::new();
+    for effect in &kernel.effects {
+        let (value, dtype) = (images[effect.value.index()], kernel[effect.value].dtype);
+        let stores = kernel.stores().map(|(id, access)| (&kernel[id], access));
+        let found = match &effect.sink {
+            Sink::Store(access) => interleaving(stores, dtype, access).and_then(|found| word_of(found, dtype)),
+            _ => None,
+        };
+        let Some((access, word, shift)) = found else {
+            b.effect(value, effect.sink.clone());
+            continue;
+        };
+        let raw = if dtype == DType::Bool { value } else { b.bitcast(value, DType::raw(dtype.size())) };
+        let bits = b.cast(raw, DType::I32);
+        let placed = b.with_bits(Op::Shl, bits, shift);
+        match words.iter_mut().find(|entry| entry.0 == access) {
+            Some(entry) => entry.2 = b.apply(Op::Or, &[entry.2, placed]),
+            None => words.push((access, word, placed)),
+        }
+    }
+    for (access, dtype, bits) in words {
+        let word = b.cast(bits, dtype);
+        b.effect(word, Sink::Store(access));
+    }
+    b.finish()
+}

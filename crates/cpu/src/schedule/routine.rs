@@ -1,0 +1,81 @@
+//! What one piece of generated code does: a loop over rows around a vector loop over columns.
+//!
+//! A routine names no address, stride or count of rows, so kernels of any size share it.
+
+use qfuse_ir::{DType, Op};
+
+use crate::Isa;
+
+/// How an operand's elements meet the columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pattern {
+    /// One element for the whole row.
+    Uniform,
+    /// One element for each column.
+    Contiguous,
+    /// This many adjacent elements for each column, told apart by their phase.
+    Interleaved(i64),
+    /// One element for this many adjacent columns.
+    Repeated(i64),
+    /// This many adjacent elements for each column, combined with the op as they are read.
+    Folded(i64, Op),
+    /// One vector for the whole row, into which every vector of columns is combined.
+    Lanes,
+    /// This many bytes for each column, which the next chunk will read. They are only prefetched.
+    Ahead(i64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Operand {
+    pub dtype: DType,
+    pub pattern: Pattern,
+    /// Whether whole vectors may be read past the last column, as they may from scratch memory.
+    pub padded: bool,
+}
+
+impl Operand {
+    /// The bytes that `cols` columns step over.
+    pub fn advance(&self, cols: i64) -> i64 {
+        match self.pattern {
+            Pattern::Uniform | Pattern::Lanes => 0,
+            Pattern::Contiguous => cols * self.dtype.size(),
+            Pattern::Interleaved(count) | Pattern::Folded(count, _) => cols * count * self.dtype.size(),
+            Pattern::Repeated(count) => cols / count * self.dtype.size(),
+            Pattern::Ahead(bytes) => cols * bytes,
+        }
+    }
+}
+
+/// A value for each column. Operands are positions in the routine's list of nodes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Node {
+    Const(DType, u64),
+    Read { operand: usize, phase: usize },
+    Apply(Op, Vec<usize>),
+}
+
+/// Writes the low bits of one node for each phase of an operand.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Write {
+    pub operand: usize,
+    pub nodes: Vec<usize>,
+    /// The op that combines the vectors of a row, for [`Pattern::Lanes`], and that combines them
+    /// with what the memory holds, if `accumulates`.
+    pub combine: Option<Op>,
+    pub accumulates: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Routine {
+    pub isa: Isa,
+    /// The vectors in a row, where that is a small constant. Otherwise the call gives the columns.
+    pub vectors: Option<i64>,
+    pub operands: Vec<Operand>,
+    pub nodes: Vec<Node>,
+    pub writes: Vec<Write>,
+}
+
+/// The 32-bit lanes in a vector. A 64-bit value takes two registers.
+pub fn lanes(isa: Isa) -> i64 {
+    if isa == Isa::Avx512 { 16 } else { 8 }
+}

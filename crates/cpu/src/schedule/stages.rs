@@ -1,0 +1,241 @@
+//! Groups a kernel's values into stages, and finds what each stage reads and writes.
+//!
+//! A stage computes the values that have the same axes and lie behind the same number of
+//! reductions. Stages are visited last to first, each asking earlier ones for what it needs.
+
+use std::collections::BTreeMap;
+
+use qfuse_ir::{DType, Op};
+use qfuse_plan::{Affine, AxisSet, Effect, Expr, Kernel, Sink, ValueId};
+use rustc_hash::FxHashMap;
+
+use super::Schedule;
+use super::loops::Memory;
+use super::prepare::interleaving;
+use super::routine::Node;
+use super::step::{Action, Step};
+use super::vectorize::{Port, Role, Scratch, Stage, Totals};
+use crate::chunk::{Chunks, Destination};
+use crate::{Error, Isa};
+
+/// A value that takes at most this many ops is computed again, and not passed through memory.
+const CHEAP: u32 = 4;
+
+/// Orders stages so that each comes after those it reads from: phase, number of axes, axes.
+type Key = (u32, usize, AxisSet);
+
+fn key(phase: u32, axes: AxisSet) -> Key {
+    (phase, axes.iter().count(), axes)
+}
+
+/// Something that a stage must do.
+enum Task<'a> {
+    Effect(&'a Effect),
+    /// Leave a value in scratch memory for a later stage.
+    Keep(ValueId, Affine),
+    /// Gather the totals of a reduction.
+    Accumulate(ValueId),
+}
+
+struct Planner<'a> {
+    kernel: &'a Kernel,
+    chunks: &'a Chunks,
+    scratch: Scratch<'a>,
+    tasks: BTreeMap<Key, Vec<Task<'a>>>,
+    kept: FxHashMap<ValueId, Affine>,
+    /// For each value, the ops that compute it from memory and from values of fewer axes.
+    costs: Vec<u32>,
+}
+
+/// A stage being put together, with the steps around it.
+struct Draft {
+    key: Key,
+    stage: Stage,
+    nodes: FxHashMap<ValueId, usize>,
+    before: Vec<Step>,
+    after: Vec<Step>,
+}
+
+pub fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Schedule, Error> {
+    let mut planner =
+        Planner { kernel, chunks, scratch: Scratch::new(chunks), tasks: BTreeMap::new(), kept: FxHashMap::default(), costs: costs(kernel) };
+    for effect in &kernel.effects {
+        // The stores to one buffer share a stage, since they may be interleaved.
+        let buffer = effect.access().map(|access| access.buffer);
+        let siblings = kernel.stores().filter(|(_, access)| Some(access.buffer) == buffer);
+        let phase = siblings.map(|(id, _)| kernel[id].phase).max().unwrap_or(kernel[effect.value].phase);
+        planner.ask(key(phase, kernel.effect_axes(effect)), Task::Effect(effect));
+    }
+    let mut drafts = Vec::new();
+    while let Some((key, tasks)) = planner.tasks.pop_last() {
+        let stage = Stage { axes: key.2, ports: Vec::new(), nodes: Vec::new() };
+        let mut draft = Draft { key, stage, nodes: FxHashMap::default(), before: Vec::new(), after: Vec::new() };
+        tasks.into_iter().for_each(|task| planner.perform(&mut draft, task));
+        drafts.push(draft);
+    }
+    planner.look_ahead(&mut drafts);
+    let (mut steps, mut totals) = (Vec::new(), Totals::default());
+    for draft in drafts.into_iter().rev() {
+        steps.extend(draft.before);
+        draft.stage.vectorize(isa, &mut planner.scratch, &mut totals, &mut steps)?;
+        steps.extend(draft.after);
+    }
+    Ok(Schedule { steps, scratch_bytes: planner.scratch.bytes() })
+}
+
+fn costs(kernel: &Kernel) -> Vec<u32> {
+    let mut costs: Vec<u32> = Vec::new();
+    for value in &kernel.values {
+        let peers = value.expr.operands().iter().filter(|&&id| kernel[id].axes == value.axes);
+        let inherited = peers.fold(0u32, |sum, id| sum.saturating_add(costs[id.index()]));
+        costs.push(match value.expr {
+            Expr::Const(_) | Expr::Load(_) | Expr::Index(_) => 0,
+            Expr::Apply(Op::Bitcast(_), _) => inherited,
+            Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _) | Expr::Reduce(..) => u32::MAX,
+            Expr::Apply(..) => inherited.saturating_add(1),
+        });
+    }
+    costs
+}
+
+impl<'a> Planner<'a> {
+    fn ask(&mut self, key: Key, task: Task<'a>) {
+        self.tasks.entry(key).or_default().push(task);
+    }
+
+    fn perform(&mut self, draft: &mut Draft, task: Task) {
+        let (kernel, axes) = (self.kernel, draft.key.2);
+        let (value, memory) = match task {
+            Task::Keep(value, at) => (value, Memory::Scratch(at)),
+            Task::Accumulate(reduction) => {
+                let Expr::Reduce(op, operand, reduced) = kernel[reduction].expr else { return };
+                let role = Role::Accumulate { reduction, op, reduced, node: self.node(draft, operand) };
+                // Any layout over the result's axes will do until the columns are chosen.
+                let memory = Memory::Scratch(Affine::dense(axes - reduced, self.chunks.shape(), kernel[operand].dtype.size()));
+                return draft.stage.ports.push(Port { memory, dtype: kernel[operand].dtype, phases: 1, role });
+            }
+            Task::Effect(effect) => {
+                let dtype = kernel[effect.value].dtype;
+                match (&effect.sink, Destination::of(kernel, effect)) {
+                    (_, Some(to)) if (to.repeated & self.chunks.cut()).is_empty() => return self.store(draft, effect.value, to),
+                    (sink, to) => {
+                        let memory = Memory::Scratch(self.scratch.array(axes, dtype.size()));
+                        draft.after.extend(match (sink, to) {
+                            (Sink::Check(check), _) => Some(Step::over(self.chunks, axes, Action::Check(*check), vec![memory.clone()])),
+                            (_, to) => to.map(|to| Step::copy(self.chunks, axes, dtype.size(), Memory::Buffer(to), memory.clone())),
+                        });
+                        (effect.value, memory)
+                    }
+                }
+            }
+        };
+        let role = Role::Write(vec![self.stored_node(draft, value)]);
+        draft.stage.ports.push(Port { memory, dtype: kernel[value].dtype, phases: 1, role });
+    }
+
+    fn store(&mut self, draft: &mut Draft, value: ValueId, mut to: Destination) {
+        let (kernel, dtype) = (self.kernel, self.kernel[value].dtype);
+        let stores = kernel.stores().map(|(id, access)| (&kernel[id], access));
+        let found = interleaving(stores, dtype, &to.access).filter(|_| dtype.size() >= 4 && to.access.at.axes() == draft.key.2);
+        let (phase, phases) = found.map_or((0, 1), |found| {
+            to.access = found.first;
+            (found.phase as usize, found.phases)
+        });
+        let (node, memory) = (self.stored_node(draft, value), Memory::Buffer(to));
+        match draft.stage.ports.iter_mut().find(|port| port.memory == memory) {
+            Some(Port { role: Role::Write(nodes), .. }) => nodes[phase] = node,
+            _ => draft.stage.ports.push(Port { memory, dtype, phases, role: Role::Write(vec![node; phases as usize]) }),
+        }
+    }
+
+    /// A node with the low bits of `value`. A store truncates, so it needs no narrowing first.
+    fn stored_node(&mut self, draft: &mut Draft, mut value: ValueId) -> usize {
+        let kernel = self.kernel;
+        let size = kernel[value].dtype.size();
+        while let Expr::Apply(op, operands) = &kernel[value].expr {
+            let (from, to) = (kernel[operands[0]].dtype, kernel[value].dtype);
+            let truncates = from.is_int() && to.is_int() && size <= from.size() && from.size() <= 4 && to.size() <= 4;
+            match op {
+                Op::Bitcast(_) => value = operands[0],
+                Op::Cast(_) if truncates => value = operands[0],
+                _ => break,
+            }
+        }
+        self.node(draft, value)
+    }
+
+    fn node(&mut self, draft: &mut Draft, id: ValueId) -> usize {
+        if let Some(&node) = draft.nodes.get(&id) {
+            return node;
+        }
+        let (kernel, value) = (self.kernel, &self.kernel[id]);
+        let home = key(value.phase, value.axes);
+        let along_columns = draft.key.2.iter().next_back().is_none_or(|axis| value.axes.has(axis));
+        let here = home == draft.key || (along_columns && self.costs[id.index()] <= CHEAP);
+        let node = match &value.expr {
+            Expr::Const(bits) => Node::Const(value.dtype, *bits),
+            Expr::Load(access) => {
+                let loads = kernel.loads().map(|(id, access)| (&kernel[id], access));
+                match interleaving(loads, value.dtype, access).filter(|_| value.dtype.size() >= 4 && along_columns) {
+                    Some(found) => draft.read(Memory::of(&found.first), value.dtype, found.phase, found.phases),
+                    None => draft.read(Memory::of(access), value.dtype, 0, 1),
+                }
+            }
+            Expr::Index(at) => {
+                let memory = Memory::Scratch(self.scratch.array(value.axes, 4));
+                draft.before.push(Step::over(self.chunks, value.axes, Action::Index, vec![memory.clone(), Memory::Scratch(at.clone())]));
+                draft.read(memory, DType::I32, 0, 1)
+            }
+            Expr::Apply(op, operands) if here => Node::Apply(*op, operands.iter().map(|&operand| self.node(draft, operand)).collect()),
+            Expr::Reduce(_, operand, _) if here => {
+                self.ask(key(kernel[*operand].phase, kernel[*operand].axes), Task::Accumulate(id));
+                let memory = Memory::Scratch(Affine::default());
+                draft.stage.ports.push(Port { memory, dtype: value.dtype, phases: 1, role: Role::Totals(id) });
+                Node::Read { operand: draft.stage.ports.len() - 1, phase: 0 }
+            }
+            _ => {
+                if !self.kept.contains_key(&id) {
+                    let at = self.scratch.array(value.axes, value.dtype.size());
+                    self.kept.insert(id, at.clone());
+                    self.ask(home, Task::Keep(id, at));
+                }
+                draft.read(Memory::Scratch(self.kept[&id].clone()), value.dtype, 0, 1)
+            }
+        };
+        draft.stage.nodes.push(node);
+        draft.nodes.insert(id, draft.stage.nodes.len() - 1);
+        draft.stage.nodes.len() - 1
+    }
+
+    /// Has the last stage over the whole chunk prefetch what an earlier one will load from the next
+    /// chunk. Otherwise memory would idle while that stage computes.
+    fn look_ahead(&self, drafts: &mut [Draft]) {
+        let all = self.kernel.axes();
+        let mut whole = drafts.iter_mut().filter(|draft| draft.key.2 == all);
+        let (Some(last), Some(first), Some(next)) = (whole.next(), whole.last(), self.chunks.cut().iter().next_back()) else {
+            return;
+        };
+        for port in first.stage.ports.iter().filter(|port| matches!(port.role, Role::Read)) {
+            if let Memory::Buffer(place) = &port.memory
+                && place.access.at.axes() == all
+            {
+                let mut access = place.access.clone();
+                let distance = access.at.step(next) * self.chunks.shape()[next];
+                access.at.offset += if self.kernel.backwards { -distance } else { distance };
+                last.stage.ports.push(Port { memory: Memory::of(&access), role: Role::Ahead, ..*port });
+            }
+        }
+    }
+}
+
+impl Draft {
+    fn read(&mut self, memory: Memory, dtype: DType, phase: i64, phases: i64) -> Node {
+        let ports = &mut self.stage.ports;
+        let same = |port: &Port| matches!(port.role, Role::Read) && port.memory == memory && (port.dtype, port.phases) == (dtype, phases);
+        let operand = ports.iter().position(same).unwrap_or_else(|| {
+            ports.push(Port { memory, dtype, phases, role: Role::Read });
+            ports.len() - 1
+        });
+        Node::Read { operand, phase: phase as usize }
+    }
+}

@@ -1,0 +1,187 @@
+//! One step of a schedule, and how it runs on a chunk.
+
+use std::fmt;
+use std::sync::Arc;
+
+use qfuse_plan::{Affine, AxisSet};
+
+use super::loops::{Loop, Memory, nest};
+use crate::chunk::{Chunk, Chunks};
+use crate::copy::{Grid, copy};
+use crate::x86::Code;
+use crate::{Addresses, FailedCheck};
+
+/// What a step does to the rows and columns of its operands.
+pub enum Action {
+    /// Calls generated code.
+    Run(Arc<Code>),
+    /// Copies elements of this size from the second operand to the first.
+    Copy(usize),
+    /// Fills this many 64-bit words of scratch memory with these bits.
+    Fill(usize, u64),
+    /// Writes the first operand with the `I32` that the second one's offsets count.
+    Index,
+    /// Fails the check at this position if a byte is zero.
+    Check(usize),
+}
+
+struct Stream {
+    memory: Memory,
+    /// The bytes that each loop steps.
+    steps: Vec<i64>,
+}
+
+pub struct Step {
+    action: Action,
+    loops: Vec<Loop>,
+    streams: Vec<Stream>,
+    /// Only the chunk that leads along these axes takes the step.
+    repeated: AxisSet,
+}
+
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct Line(#[allow(dead_code)] [u8; 64]);
+
+/// A thread's working memory.
+#[derive(Default)]
+pub struct Frame {
+    scratch: Vec<Line>,
+    spills: Vec<Line>,
+    addresses: Vec<i64>,
+    arguments: Vec<i64>,
+}
+
+fn reserve(lines: &mut Vec<Line>, bytes: usize) {
+    if lines.len() * 64 < bytes {
+        lines.resize(bytes.div_ceil(64), Line([0; 64]));
+    }
+}
+
+impl Frame {
+    pub fn reserve(&mut self, scratch_bytes: usize) {
+        reserve(&mut self.scratch, scratch_bytes);
+    }
+}
+
+impl Step {
+    pub fn new(action: Action, loops: Vec<Loop>, memories: Vec<Memory>) -> Step {
+        let repeated = match memories.first() {
+            Some(Memory::Buffer(destination)) if matches!(action, Action::Copy(_)) => destination.repeated,
+            _ => AxisSet::EMPTY,
+        };
+        let stream = |memory: Memory| Stream { steps: loops.iter().map(|level| level.step(memory.at())).collect(), memory };
+        Step { action, streams: memories.into_iter().map(stream).collect(), loops, repeated }
+    }
+
+    /// A step that visits `axes` in their own order.
+    pub fn over(chunks: &Chunks, axes: AxisSet, action: Action, memories: Vec<Memory>) -> Step {
+        let loops = nest(chunks, axes.iter(), &memories.iter().map(Memory::at).collect::<Vec<_>>());
+        Step::new(action, loops, memories)
+    }
+
+    /// A copy that writes along its columns and, where it transposes, reads along its rows.
+    pub fn copy(chunks: &Chunks, axes: AxisSet, mut size: i64, to: Memory, from: Memory) -> Step {
+        let mut order: Vec<usize> = axes.iter().collect();
+        order.sort_by_key(|&axis| std::cmp::Reverse(to.at().step(axis)));
+        let mut loops = nest(chunks, order.into_iter(), &[to.at(), from.at()]);
+        let along = |level: &Loop, at: &Affine, size| level.step(at) == size;
+        // A short run that is contiguous on both sides moves as one element.
+        if let Some(run) = loops.pop_if(|run| {
+            let bytes = run.count * size;
+            along(run, to.at(), size) && along(run, from.at(), size) && run.ragged.is_none() && bytes <= 16 && bytes.count_ones() == 1
+        }) {
+            size *= run.count;
+            loops.insert(0, Loop::ONCE);
+        }
+        let cols = loops.len() - 1;
+        if let Some(position) = loops[..cols].iter().position(|level| along(level, from.at(), size)) {
+            loops[position..cols].rotate_left(1);
+        }
+        Step::new(Action::Copy(size as usize), loops, vec![to, from])
+    }
+
+    /// # Safety
+    /// The addresses cover the kernel's accesses, and the frame has the schedule's scratch memory.
+    pub unsafe fn run(&self, chunk: &Chunk, addresses: Addresses, frame: &mut Frame) -> Result<(), FailedCheck> {
+        if !chunk.leads(self.repeated) {
+            return Ok(());
+        }
+        let scratch = frame.scratch.as_mut_ptr() as i64;
+        frame.addresses.clear();
+        frame.addresses.extend(self.streams.iter().enumerate().map(|(position, stream)| match &stream.memory {
+            Memory::Scratch(at) if matches!(self.action, Action::Index) && position == 1 => at.at(&chunk.start),
+            Memory::Scratch(at) => scratch + at.offset,
+            Memory::Buffer(place) => addresses(place.access.buffer) as i64 + place.offset(chunk),
+        }));
+        // SAFETY: the addresses are those of the chunk's first position.
+        unsafe { self.run_from(0, chunk, frame) }
+    }
+
+    unsafe fn run_from(&self, level: usize, chunk: &Chunk, frame: &mut Frame) -> Result<(), FailedCheck> {
+        let count = self.loops[level].count(chunk);
+        if level + 2 == self.loops.len() {
+            // SAFETY: the outer loops have left the addresses at a row inside the chunk.
+            return unsafe { self.act(count, self.loops[level + 1].count(chunk), frame) };
+        }
+        let advance = |frame: &mut Frame, by: i64| {
+            frame.addresses.iter_mut().zip(&self.streams).for_each(|(address, stream)| *address += by * stream.steps[level]);
+        };
+        for _ in 0..count {
+            // SAFETY: as above, one loop further in.
+            unsafe { self.run_from(level + 1, chunk, frame)? };
+            advance(frame, 1);
+        }
+        advance(frame, -count);
+        Ok(())
+    }
+
+    unsafe fn act(&self, rows: i64, cols: i64, frame: &mut Frame) -> Result<(), FailedCheck> {
+        let row = self.loops.len() - 2;
+        let grid = |n: usize| {
+            let steps = &self.streams[n].steps;
+            Grid { address: frame.addresses[n] as *mut u8, row: steps[row] as isize, col: steps[row + 1] as isize }
+        };
+        let mut cells = (0..rows as usize).flat_map(|row| (0..cols as usize).map(move |col| (row, col)));
+        // SAFETY: each grid lies in a buffer that the caller vouches for, or in scratch memory
+        // that the schedule laid out for these loops and padded for whole vectors.
+        unsafe {
+            match &self.action {
+                Action::Run(code) => {
+                    let streams = frame.addresses.iter().zip(&self.streams).map(|(&address, stream)| (address, stream.steps[row]));
+                    code.arguments(rows, cols, streams, &mut frame.arguments);
+                    reserve(&mut frame.spills, code.spill_bytes());
+                    code.call(frame.arguments.as_mut_ptr(), frame.spills.as_mut_ptr().cast());
+                }
+                Action::Copy(size) => copy(*size, grid(0), grid(1), rows as usize, cols as usize),
+                Action::Fill(words, bits) => std::slice::from_raw_parts_mut(grid(0).address.cast(), *words).fill(*bits),
+                Action::Index => cells.for_each(|(row, col)| {
+                    *grid(0).from(row, col).address.cast::<i32>() = grid(1).from(row, col).address as i32;
+                }),
+                Action::Check(check) if cells.any(|(row, col)| *grid(0).from(row, col).address == 0) => {
+                    return Err(FailedCheck(*check));
+                }
+                Action::Check(_) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let name = |stream: &Stream| match &stream.memory {
+            Memory::Buffer(destination) => destination.access.to_string(),
+            Memory::Scratch(at) => format!("scratch[{at}]"),
+        };
+        let operands = self.streams.iter().map(name).collect::<Vec<_>>().join(", ");
+        let counts: Vec<i64> = self.loops.iter().map(|level| level.count).collect();
+        match &self.action {
+            Action::Run(code) => write!(f, "; loops {counts:?} on {operands}\n{}", code.disassembly()),
+            Action::Copy(size) => writeln!(f, "; copy {counts:?} of {size} bytes: {operands}"),
+            Action::Fill(words, bits) => writeln!(f, "; fill {words} words with {bits:#x}: {operands}"),
+            Action::Index => writeln!(f, "; count {counts:?}: {operands}"),
+            Action::Check(_) => writeln!(f, "; check {counts:?}: {operands}"),
+        }
+    }
+}

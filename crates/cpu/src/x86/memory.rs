@@ -1,0 +1,149 @@
+//! Loads, stores and the shuffles between memory order and lanes.
+//!
+//! One shuffle does most of the work: `unzip` parts the even elements of two registers from the
+//! odd. Repeating it undoes any interleaving by a power of two, and combining its two results
+//! folds neighbouring lanes, so a vector's worth of reductions finish together.
+
+use iced_x86::Code;
+use qfuse_ir::{DType, Op};
+
+use super::inst::{Address, Arg, Emitter, Form, Virtual};
+use super::opcodes::*;
+use super::ops::Registers;
+
+impl Emitter {
+    fn load_register(&mut self, dtype: DType, address: Address) -> Virtual {
+        let opcode = match dtype {
+            DType::I8 => PMOVSXBD,
+            DType::I16 => PMOVSXWD,
+            _ => [PMOVZXBD, PMOVZXWD, LOAD, LOAD][dtype.size().ilog2() as usize],
+        };
+        self.op(opcode, &[Arg::Memory(address)])
+    }
+
+    /// The registers of `count` vectors of elements, in memory order. A `Bool` is left a number.
+    pub fn load(&mut self, dtype: DType, address: Address, count: i64) -> Registers {
+        let bytes = dtype.size().min(4) * self.width / 4;
+        let registers = count * (dtype.size() / 4).max(1);
+        (0..registers).map(|n| self.load_register(dtype, address.plus(n * bytes))).collect()
+    }
+
+    /// One element in every lane.
+    pub fn load_uniform(&mut self, dtype: DType, address: Address) -> Registers {
+        let opcode = [PBROADCASTB, PBROADCASTW, PBROADCASTD, PBROADCASTQ][dtype.size().ilog2() as usize];
+        let lanes = self.op(opcode, &[Arg::Memory(address)]);
+        match dtype.size() {
+            8 => vec![lanes; 2],
+            4 => vec![lanes],
+            _ => vec![self.wrap(lanes, dtype)],
+        }
+    }
+
+    /// Each element in `count` adjacent lanes. It reads a whole vector.
+    pub fn load_repeated(&mut self, dtype: DType, address: Address, count: i64) -> Registers {
+        let words = (dtype.size() / 4).max(1);
+        let (source, lanes) = (self.load_register(dtype, address), self.width / 4);
+        let spread = |half| {
+            let picks = self.table(4, |lane| ((half * lanes + lane) / words / count * words + lane % words) as u64);
+            self.on(PERMD, &[picks, source])
+        };
+        (0..words).map(spread).collect()
+    }
+
+    /// The low `size` bytes of each lane, side by side.
+    pub fn pack(&mut self, x: Virtual, size: i64) -> Virtual {
+        if self.has_masks() {
+            let opcode = if size == 1 { PMOVDB } else { PMOVDW };
+            return self.emit(opcode.on(self.isa), Form::Plain, size * 16, &[self.arg(x)], None);
+        }
+        let bytes = self.table(1, |byte| (byte % 16 / size * 4 + byte % size) as u64 % 16);
+        let within_halves = self.on(PSHUFB, &[x, bytes]);
+        let words = self.table(4, |word| (word / size * 4 + word % size) as u64 % 8);
+        self.on(PERMD, &[words, within_halves])
+    }
+
+    /// Stores the low bits of registers that are in memory order.
+    pub fn store(&mut self, dtype: DType, address: Address, registers: &[Virtual]) {
+        let bytes = dtype.size().min(4) * self.width / 4;
+        for (n, &register) in (0..).zip(registers) {
+            let code = match bytes {
+                8 => Code::VEX_Vmovq_xmmm64_xmm,
+                _ if bytes == self.width => STORE.on(self.isa),
+                16 if self.has_masks() => Code::EVEX_Vmovups_xmmm128_k1z_xmm,
+                16 => Code::VEX_Vmovups_xmmm128_xmm,
+                _ => Code::EVEX_Vmovups_ymmm256_k1z_ymm,
+            };
+            let packed = if bytes < self.width { self.pack(register, dtype.size()) } else { register };
+            self.effect(code, &[Arg::Memory(address.plus(n * bytes)), Arg::Vector(packed, bytes.max(16))]);
+        }
+    }
+
+    /// Picks elements of `size` bytes from two registers: `pick(n)` counts through both.
+    fn permute_two(&mut self, size: i64, a: Virtual, b: Virtual, pick: impl Fn(i64) -> i64) -> Virtual {
+        let words = size / 4;
+        let picks = self.table(4, |word| (pick(word / words) * words + word % words) as u64);
+        self.tied(PERMT2D, [a, picks, b])
+    }
+
+    /// The even and the odd elements, in an order that [`Emitter::settle`] corrects.
+    fn unzip_unsettled(&mut self, size: i64, a: Virtual, b: Virtual) -> [Virtual; 2] {
+        match size {
+            _ if self.has_masks() => [0, 1].map(|odd| self.permute_two(size, a, b, |n| 2 * n + odd)),
+            4 => [0x88, 0xdd].map(|picks| self.with(SHUFPS, &[a, b], picks)),
+            _ => [PUNPCKLQDQ, PUNPCKHQDQ].map(|opcode| self.on(opcode, &[a, b])),
+        }
+    }
+
+    /// AVX2 shuffles within each half of a register, which leaves the middle quarters swapped.
+    fn settle(&mut self, x: Virtual) -> Virtual {
+        if self.has_masks() { x } else { self.with(PERMQ, &[x], 0xd8) }
+    }
+
+    pub fn unzip(&mut self, size: i64, a: Virtual, b: Virtual) -> [Virtual; 2] {
+        self.unzip_unsettled(size, a, b).map(|x| self.settle(x))
+    }
+
+    fn zip(&mut self, size: i64, a: Virtual, b: Virtual) -> [Virtual; 2] {
+        let count = self.width / size;
+        if self.has_masks() {
+            return [0, count / 2].map(|start| self.permute_two(size, a, b, |n| start + n / 2 + n % 2 * count));
+        }
+        let opcodes = if size == 4 { [PUNPCKLDQ, PUNPCKHDQ] } else { [PUNPCKLQDQ, PUNPCKHQDQ] };
+        let mixed = opcodes.map(|opcode| self.on(opcode, &[a, b]));
+        [0x20, 0x31].map(|halves| self.with(PERM2F128, &mixed, halves))
+    }
+
+    /// The value of each phase, from registers in memory order.
+    pub fn deinterleave(&mut self, size: i64, registers: Registers, phases: i64) -> Vec<Registers> {
+        if phases == 1 {
+            return vec![registers];
+        }
+        let (even, odd) = registers.chunks(2).map(|pair| self.unzip(size, pair[0], pair[1]).into()).unzip();
+        let (even, odd) = (self.deinterleave(size, even, phases / 2), self.deinterleave(size, odd, phases / 2));
+        even.into_iter().zip(odd).flat_map(<[Registers; 2]>::from).collect()
+    }
+
+    /// Registers in memory order, from the value of each phase.
+    pub fn interleave(&mut self, size: i64, phases: Vec<Registers>) -> Registers {
+        if phases.len() == 1 {
+            return phases.concat();
+        }
+        let [even, odd] = [0, 1].map(|odd| self.interleave(size, phases.iter().skip(odd).step_by(2).cloned().collect()));
+        even.into_iter().zip(odd).flat_map(|(a, b)| self.zip(size, a, b)).collect()
+    }
+
+    /// Loads `count` adjacent elements for each lane and combines them.
+    pub fn load_folded(&mut self, dtype: DType, address: Address, count: i64, op: Op) -> Registers {
+        if count == 1 {
+            return self.load(dtype, address, 1);
+        }
+        let span = count / 2 * dtype.size() * self.width / 4;
+        let registers = [0, span].map(|offset| self.load_folded(dtype, address.plus(offset), count / 2, op)).concat();
+        let fold = |pair: &[Virtual]| {
+            let neighbours = self.unzip_unsettled(dtype.size(), pair[0], pair[1]);
+            let combined = self.apply(op, dtype, &[&vec![neighbours[0]], &vec![neighbours[1]]], None);
+            self.settle(combined[0])
+        };
+        registers.chunks(2).map(fold).collect()
+    }
+}

@@ -1,0 +1,310 @@
+//! The graph, and the verifier that every new node passes through.
+
+use std::ops::Index;
+
+use crate::{DType, Layout, Op, scalar};
+
+/// The most dimensions that a tensor may have.
+const MAX_RANK: usize = 25;
+/// The most elements that a tensor may have or span, which keeps byte offsets inside an `i64`.
+const MAX_ELEMENTS: i64 = 1 << 56;
+
+/// A node of a [`Graph`]. Operands always have smaller ids than their users.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct NodeId(u32);
+
+impl NodeId {
+    /// The node's position in its graph.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// What a node came from, in the front end's own numbering: a call, or a line of the text form.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Origin(pub u32);
+
+/// What a node computes.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Kind {
+    /// The input at this position.
+    Input(usize),
+    /// These bits in every element.
+    Const(u64),
+    /// 0, 1, 2 and so on, as a vector of `I32`.
+    Iota,
+    /// An elementwise op on operands of the node's shape.
+    Apply(Op, Vec<NodeId>),
+    /// Combines along each dimension that has size 1 in the node's shape.
+    Reduce(Op, NodeId),
+    /// The same elements in row-major order.
+    Reshape(NodeId),
+    /// The operand's dimensions in this order.
+    Permute(NodeId, Vec<usize>),
+    /// Repeats along the operand's dimensions of size 1.
+    Expand(NodeId),
+    /// Every `step`th element from `start` along `dim`.
+    #[allow(missing_docs)]
+    Slice { source: NodeId, dim: usize, start: i64, step: i64 },
+    /// The operands one after another along this dimension.
+    Concat(Vec<NodeId>, usize),
+}
+
+impl Kind {
+    /// The nodes that this one reads.
+    pub fn operands(&self) -> &[NodeId] {
+        match self {
+            Kind::Input(_) | Kind::Const(_) | Kind::Iota => &[],
+            Kind::Apply(_, operands) | Kind::Concat(operands, _) => operands,
+            Kind::Reduce(_, source)
+            | Kind::Reshape(source)
+            | Kind::Permute(source, _)
+            | Kind::Expand(source)
+            | Kind::Slice { source, .. } => std::slice::from_ref(source),
+        }
+    }
+}
+
+/// A tensor value.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Node {
+    pub kind: Kind,
+    pub dtype: DType,
+    pub shape: Vec<i64>,
+    pub origin: Origin,
+}
+
+impl Node {
+    /// The number of elements.
+    pub fn numel(&self) -> i64 {
+        self.shape.iter().product()
+    }
+}
+
+/// Where an input's memory is, which matters on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Residence {
+    /// On the target, at an address that is a multiple of `align` bytes.
+    #[allow(missing_docs)]
+    Device { align: i64 },
+    /// One element in host memory, passed to kernels by value.
+    Host,
+}
+
+/// A tensor that the caller supplies.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Input {
+    pub node: NodeId,
+    pub layout: Layout,
+    pub residence: Residence,
+}
+
+/// A tensor that the graph writes, in a layout without gaps or overlap.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Output {
+    pub node: NodeId,
+    pub layout: Layout,
+}
+
+/// A `Bool` tensor that must be true throughout, or the run fails with `message`.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Check {
+    pub node: NodeId,
+    pub message: String,
+}
+
+/// Why the verifier refused a node.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
+
+fn require(holds: bool, message: impl FnOnce() -> String) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid(message())) }
+}
+
+fn verify_shape(shape: &[i64]) -> Result<(), Invalid> {
+    let size = shape.iter().try_fold(1i64, |n, &size| (size >= 0).then(|| n.saturating_mul(size.max(1))));
+    require(shape.len() <= MAX_RANK && size.is_some_and(|n| n <= MAX_ELEMENTS), || {
+        format!("{shape:?} is not a shape of at most {MAX_RANK} dimensions and 2^56 elements")
+    })
+}
+
+fn verify_layout(layout: &Layout) -> Result<(), Invalid> {
+    verify_shape(&layout.shape)?;
+    let Layout { shape, strides } = layout;
+    let in_range = strides.iter().all(|stride| (0..=MAX_ELEMENTS).contains(stride));
+    require(strides.len() == shape.len() && in_range && layout.span() <= MAX_ELEMENTS, || {
+        format!("{strides:?} are not strides for the shape {shape:?}")
+    })
+}
+
+/// A well-formed tensor program with concrete shapes.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Graph {
+    nodes: Vec<Node>,
+    inputs: Vec<Input>,
+    outputs: Vec<Output>,
+    checks: Vec<Check>,
+    origin: Origin,
+}
+
+impl Index<NodeId> for Graph {
+    type Output = Node;
+
+    fn index(&self, id: NodeId) -> &Node {
+        &self.nodes[id.index()]
+    }
+}
+
+impl Graph {
+    /// Every node, operands before users.
+    pub fn nodes(&self) -> impl DoubleEndedIterator<Item = (NodeId, &Node)> + ExactSizeIterator {
+        self.nodes.iter().enumerate().map(|(index, node)| (NodeId(index as u32), node))
+    }
+
+    /// The inputs, in the order that a run takes them.
+    pub fn inputs(&self) -> &[Input] {
+        &self.inputs
+    }
+
+    /// The outputs, in the order that a run takes them.
+    pub fn outputs(&self) -> &[Output] {
+        &self.outputs
+    }
+
+    /// The checks on values.
+    pub fn checks(&self) -> &[Check] {
+        &self.checks
+    }
+
+    /// Attributes the nodes added from now on to `origin`.
+    pub fn set_origin(&mut self, origin: Origin) {
+        self.origin = origin;
+    }
+
+    /// Adds an input.
+    pub fn input(&mut self, dtype: DType, layout: Layout, residence: Residence) -> Result<NodeId, Invalid> {
+        verify_layout(&layout)?;
+        match residence {
+            Residence::Host => require(layout.numel() == 1, || "a host input has one element".into())?,
+            Residence::Device { align } => {
+                require(align >= dtype.size() && (align as u64).is_power_of_two(), || {
+                    format!("an alignment of {align} is not a power of two that suits {dtype}")
+                })?
+            }
+        }
+        let node = self.push(Kind::Input(self.inputs.len()), dtype, layout.shape.clone());
+        self.inputs.push(Input { node, layout, residence });
+        Ok(node)
+    }
+
+    /// Adds an output and returns its position.
+    pub fn output(&mut self, node: NodeId, layout: Layout) -> Result<usize, Invalid> {
+        verify_layout(&layout)?;
+        require(layout.shape == self.get(node)?.shape && layout.is_dense(), || {
+            format!("an output's strides leave no gap or overlap, unlike {:?}", layout.strides)
+        })?;
+        self.outputs.push(Output { node, layout });
+        Ok(self.outputs.len() - 1)
+    }
+
+    /// Adds a check.
+    pub fn check(&mut self, node: NodeId, message: &str) -> Result<(), Invalid> {
+        require(self.get(node)?.dtype == DType::Bool, || "a check takes a bool tensor".into())?;
+        self.checks.push(Check { node, message: message.replace(char::is_control, " ") });
+        Ok(())
+    }
+
+    /// Adds a node other than an input, once it is verified to have this dtype and shape.
+    pub fn add(&mut self, kind: Kind, dtype: DType, shape: Vec<i64>) -> Result<NodeId, Invalid> {
+        verify_shape(&shape)?;
+        let operands: Vec<&Node> = kind.operands().iter().map(|&id| self.get(id)).collect::<Result<_, _>>()?;
+        let (name, rule, holds) = rule(&kind, &operands, dtype, &shape);
+        require(holds, || {
+            let types: Vec<_> = operands.iter().map(|n| format!("{}{:?}", n.dtype, n.shape)).collect();
+            format!("{name} can't make {dtype}{shape:?} from ({}): {rule}", types.join(", "))
+        })?;
+        Ok(self.push(kind, dtype, shape))
+    }
+
+    /// Adds an elementwise op.
+    pub fn apply(&mut self, op: Op, operands: &[NodeId]) -> Result<NodeId, Invalid> {
+        let dtypes: Vec<DType> = operands.iter().map(|&id| Ok(self.get(id)?.dtype)).collect::<Result<_, _>>()?;
+        let dtype = op.result(&dtypes).ok_or_else(|| Invalid(format!("{op} doesn't take {dtypes:?}")))?;
+        self.add(Kind::Apply(op, operands.to_vec()), dtype, self[operands[0]].shape.clone())
+    }
+
+    /// Adds a tensor full of `value`.
+    pub fn constant(&mut self, dtype: DType, value: f64, shape: &[i64]) -> Result<NodeId, Invalid> {
+        self.add(Kind::Const(scalar::from_f64(dtype, value)), dtype, shape.to_vec())
+    }
+
+    fn get(&self, id: NodeId) -> Result<&Node, Invalid> {
+        self.nodes.get(id.index()).ok_or_else(|| Invalid("a node of another graph".into()))
+    }
+
+    fn push(&mut self, kind: Kind, dtype: DType, shape: Vec<i64>) -> NodeId {
+        self.nodes.push(Node { kind, dtype, shape, origin: self.origin });
+        NodeId(self.nodes.len() as u32 - 1)
+    }
+}
+
+/// The name of a kind, its typing rule in words, and whether a node keeps that rule.
+fn rule(kind: &Kind, operands: &[&Node], dtype: DType, shape: &[i64]) -> (String, &'static str, bool) {
+    let same_dtype = operands.iter().all(|node| node.dtype == dtype);
+    let from = operands.first().map_or(&[][..], |node| &node.shape);
+    let dims = |from: &[i64], fits: &dyn Fn(usize, i64, i64) -> bool| {
+        same_dtype && from.len() == shape.len() && (0..shape.len()).all(|d| fits(d, from[d], shape[d]))
+    };
+    let (name, rule, holds) = match kind {
+        Kind::Input(_) => ("input", "inputs are added on their own", false),
+        Kind::Const(bits) => {
+            let greatest = if dtype == DType::Bool { 1 } else { dtype.mask() };
+            ("const", "the bits must fit the dtype", *bits <= greatest)
+        }
+        Kind::Iota => {
+            let fits = matches!(shape, [size] if *size <= i32::MAX as i64);
+            ("iota", "it is a vector of i32", dtype == DType::I32 && fits)
+        }
+        Kind::Apply(op, _) => {
+            let dtypes: Vec<DType> = operands.iter().map(|node| node.dtype).collect();
+            let holds = op.result(&dtypes) == Some(dtype) && operands.iter().all(|n| n.shape == shape);
+            let rule = "operands have the result's shape, and storage types are cast before arithmetic";
+            return (op.to_string(), rule, holds);
+        }
+        Kind::Reduce(op, _) => (
+            "reduce",
+            "it adds or takes an extreme, and each dimension keeps its size or becomes 1",
+            op.identity(dtype).is_some() && dims(from, &|_, from, to| to == from || to == 1),
+        ),
+        Kind::Reshape(_) => (
+            "reshape",
+            "it keeps the dtype and the number of elements",
+            same_dtype && operands[0].numel() == shape.iter().product::<i64>(),
+        ),
+        Kind::Permute(_, order) => {
+            let complete = order.len() == from.len() && (0..from.len()).all(|d| order.contains(&d));
+            ("permute", "it names each dimension once", complete && dims(from, &|d, _, to| to == from[order[d]]))
+        }
+        Kind::Expand(_) => {
+            ("expand", "only dimensions of size 1 grow", dims(from, &|_, from, to| to == from || from == 1))
+        }
+        &Kind::Slice { dim, start, step, .. } => {
+            let inside = |from, to: i64| to == 0 || (to - 1).saturating_mul(step).saturating_add(start) < from;
+            let fits = |d, from, to| if d == dim { inside(from, to) } else { from == to };
+            let forwards = dim < shape.len() && start >= 0 && step > 0;
+            ("slice", "it steps forwards inside one dimension", forwards && dims(from, &fits))
+        }
+        &Kind::Concat(_, dim) => {
+            let aligned = operands.iter().all(|node| dims(&node.shape, &|d, from, to| d == dim || from == to));
+            let total = || operands.iter().fold(0i64, |sum, node| sum.saturating_add(node.shape[dim]));
+            let holds = !operands.is_empty() && dim < shape.len() && aligned && total() == shape[dim];
+            ("concat", "sizes add up along one dimension and match along the rest", holds)
+        }
+    };
+    (name.into(), rule, holds)
+}

@@ -1,0 +1,230 @@
+//! Builds kernels. Equal expressions become one value, and each new op is first offered to the
+//! exact rewrites. Operands must be well typed: they come from a verified graph.
+
+use std::ops::Index;
+
+use qfuse_ir::{DType, Op, scalar};
+use rustc_hash::FxHashMap;
+
+use crate::{Access, Affine, Axis, AxisSet, Effect, Expr, Facts, Kernel, Sink, Value, ValueId, rewrite};
+
+/// A kernel under construction.
+#[derive(Default)]
+pub struct Builder {
+    kernel: Kernel,
+    known: FxHashMap<(Expr, DType), ValueId>,
+}
+
+impl Index<ValueId> for Builder {
+    type Output = Value;
+
+    fn index(&self, id: ValueId) -> &Value {
+        &self.kernel[id]
+    }
+}
+
+impl Builder {
+    /// An empty kernel with everything but the values and effects of `model`.
+    pub fn like(model: &Kernel) -> Builder {
+        let Kernel { extents, pieces, backwards, origins, .. } = model;
+        let (extents, pieces, origins) = (extents.clone(), pieces.clone(), origins.clone());
+        let kernel = Kernel { extents, pieces, backwards: *backwards, origins, ..Kernel::default() };
+        Builder { kernel, known: FxHashMap::default() }
+    }
+
+    /// The kernel so far.
+    pub fn kernel(&self) -> &Kernel {
+        &self.kernel
+    }
+
+    pub(crate) fn with_extents(mut self, extents: Vec<i64>) -> Builder {
+        self.kernel.extents = extents;
+        self
+    }
+
+    pub(crate) fn add_axis(&mut self, extent: i64) -> Axis {
+        self.kernel.extents.push(extent);
+        self.kernel.extents.len() - 1
+    }
+
+    /// A constant from its bits.
+    pub fn bits(&mut self, dtype: DType, bits: u64) -> ValueId {
+        let bits = bits & dtype.mask();
+        self.intern(Expr::Const(bits), dtype, |_| Facts::constant(dtype, bits))
+    }
+
+    /// A constant from its value.
+    pub fn number(&mut self, dtype: DType, value: f64) -> ValueId {
+        self.bits(dtype, scalar::from_f64(dtype, value))
+    }
+
+    /// The bits of `id`, if it is a constant.
+    pub fn as_bits(&self, id: ValueId) -> Option<u64> {
+        if let Expr::Const(bits) = self[id].expr { Some(bits) } else { None }
+    }
+
+    /// The operands of `id`, if it applies `op`.
+    pub fn as_apply(&self, id: ValueId, op: Op) -> Option<&[ValueId]> {
+        match &self[id].expr {
+            Expr::Apply(applied, operands) if *applied == op => Some(operands),
+            _ => None,
+        }
+    }
+
+    /// A function of the position.
+    pub fn index(&mut self, at: Affine) -> ValueId {
+        if at.terms().is_empty() {
+            return self.bits(DType::I32, at.offset as u64);
+        }
+        let facts = Facts::between(DType::I32, at.offset as f64, at.max(&self.kernel.extents) as f64);
+        self.intern(Expr::Index(at), DType::I32, |_| facts)
+    }
+
+    /// An element of memory.
+    pub fn load(&mut self, access: Access, dtype: DType) -> ValueId {
+        self.intern(Expr::Load(access), dtype, |_| Facts::of(dtype))
+    }
+
+    /// An elementwise op, or something simpler with the same bits.
+    pub fn apply(&mut self, op: Op, operands: &[ValueId]) -> ValueId {
+        let dtypes: Vec<DType> = operands.iter().map(|&id| self[id].dtype).collect();
+        let dtype = op.result(&dtypes).unwrap_or_else(|| panic!("{op} doesn't take {dtypes:?}"));
+        let known: Vec<Facts> = operands.iter().map(|&id| self[id].facts).collect();
+        let facts = Facts::apply(op, dtypes[0], dtype, &known);
+        let proposal = rewrite::Proposal { op, operands, dtype, facts };
+        rewrite::simplify(self, &proposal)
+            .unwrap_or_else(|| self.intern(Expr::Apply(op, operands.to_vec()), dtype, |_| facts))
+    }
+
+    /// `op` on a value and a constant of its dtype, given by value.
+    pub fn with_number(&mut self, op: Op, value: ValueId, number: f64) -> ValueId {
+        let constant = self.number(self[value].dtype, number);
+        self.apply(op, &[value, constant])
+    }
+
+    /// `op` on an integer and a constant of its dtype, given by bits.
+    pub fn with_bits(&mut self, op: Op, value: ValueId, bits: u64) -> ValueId {
+        let constant = self.bits(self[value].dtype, bits);
+        self.apply(op, &[value, constant])
+    }
+
+    /// Converts a value.
+    pub fn cast(&mut self, value: ValueId, to: DType) -> ValueId {
+        if self[value].dtype == to { value } else { self.apply(Op::Cast(to), &[value]) }
+    }
+
+    /// Reads a value's bits as another dtype.
+    pub fn bitcast(&mut self, value: ValueId, to: DType) -> ValueId {
+        self.apply(Op::Bitcast(to), &[value])
+    }
+
+    /// A reduction along `axes`, on which the value need not depend.
+    pub fn reduce(&mut self, op: Op, value: ValueId, axes: AxisSet) -> ValueId {
+        let Value { dtype, facts, axes: varying, .. } = self[value];
+        let copies = (axes - varying).volume(&self.kernel.extents);
+        if op == Op::Add && copies != 1 {
+            let once = self.reduce(op, value, axes & varying);
+            return self.with_number(Op::Mul, once, copies as f64);
+        }
+        let axes = axes & varying;
+        match self[value].expr {
+            _ if axes.is_empty() => value,
+            Expr::Reduce(first, operand, inner) if first == op && op != Op::Add && (inner & axes).is_empty() => {
+                self.reduce(op, operand, inner | axes)
+            }
+            _ => self.intern(Expr::Reduce(op, value, axes), dtype, |kernel| {
+                Facts::reduce(op, dtype, &facts, axes.volume(&kernel.extents))
+            }),
+        }
+    }
+
+    /// Records that `id` has the same bits as a value with these facts.
+    pub fn assume(&mut self, id: ValueId, facts: Facts) {
+        if self.as_bits(id).is_none() {
+            self.kernel.values[id.index()].facts = facts;
+        }
+    }
+
+    /// A copy of another kernel's value, whose operands are at `images[operand]` here.
+    pub fn copy(&mut self, value: &Value, images: &[ValueId]) -> ValueId {
+        match &value.expr {
+            Expr::Const(bits) => self.bits(value.dtype, *bits),
+            Expr::Index(at) => self.index(at.clone()),
+            Expr::Load(access) => self.load(access.clone(), value.dtype),
+            Expr::Apply(op, operands) => {
+                let operands: Vec<ValueId> = operands.iter().map(|id| images[id.index()]).collect();
+                self.apply(*op, &operands)
+            }
+            Expr::Reduce(op, operand, axes) => self.reduce(*op, images[operand.index()], *axes),
+        }
+    }
+
+    /// Adds an effect, unless it is there already or is a check that can't fail.
+    pub fn effect(&mut self, value: ValueId, sink: Sink) {
+        let idle = matches!(sink, Sink::Check(_)) && self.as_bits(value) == Some(1);
+        let effect = Effect { value, sink };
+        if !idle && !self.kernel.effects.contains(&effect) {
+            self.kernel.effects.push(effect);
+        }
+    }
+
+    /// The kernel, without the values that no effect needs.
+    pub fn finish(self) -> Kernel {
+        let mut kernel = self.kernel;
+        let mut live = vec![false; kernel.values.len()];
+        kernel.effects.iter().for_each(|effect| live[effect.value.index()] = true);
+        for (id, value) in kernel.iter().rev() {
+            if live[id.index()] {
+                value.expr.operands().iter().for_each(|operand| live[operand.index()] = true);
+            }
+        }
+        let mut images = Vec::with_capacity(live.len());
+        for (mut value, live) in std::mem::take(&mut kernel.values).into_iter().zip(live) {
+            images.push(ValueId(kernel.values.len() as u32));
+            match &mut value.expr {
+                _ if !live => continue,
+                Expr::Apply(_, operands) => operands.iter_mut().for_each(|id| *id = images[id.index()]),
+                Expr::Reduce(_, operand, _) => *operand = images[operand.index()],
+                _ => {}
+            }
+            kernel.values.push(value);
+        }
+        kernel.effects.iter_mut().for_each(|effect| effect.value = images[effect.value.index()]);
+        kernel
+    }
+
+    fn intern(&mut self, expr: Expr, dtype: DType, facts: impl FnOnce(&Kernel) -> Facts) -> ValueId {
+        let kernel = &mut self.kernel;
+        *self.known.entry((expr, dtype)).or_insert_with_key(|(expr, _)| {
+            let operands = || expr.operands().iter().map(|&id| &kernel[id]);
+            let inherited = operands().fold(AxisSet::EMPTY, |axes, operand| axes | operand.axes);
+            let phase = operands().map(|operand| operand.phase).max().unwrap_or(0);
+            let (axes, phase) = match expr {
+                Expr::Index(at) | Expr::Load(Access { at, .. }) => (at.axes(), 0),
+                Expr::Reduce(_, _, reduced) => (inherited - *reduced, phase + 1),
+                _ => (inherited, phase),
+            };
+            let value = Value { expr: expr.clone(), dtype, axes, phase, facts: facts(kernel) };
+            kernel.values.push(value);
+            ValueId(kernel.values.len() as u32 - 1)
+        })
+    }
+}
+
+impl Kernel {
+    /// The kernel with each value replaced by what `replace` builds from the images of the values
+    /// before it, or copied where it returns `None`. Effects keep their places in memory.
+    pub fn map(&self, mut replace: impl FnMut(&mut Builder, &Value, &[ValueId]) -> Option<ValueId>) -> Kernel {
+        let mut builder = Builder::like(self);
+        let mut images = Vec::with_capacity(self.values.len());
+        for value in &self.values {
+            let image = replace(&mut builder, value, &images).unwrap_or_else(|| builder.copy(value, &images));
+            if builder[image].dtype == value.dtype {
+                builder.assume(image, value.facts);
+            }
+            images.push(image);
+        }
+        self.effects.iter().for_each(|effect| builder.effect(images[effect.value.index()], effect.sink.clone()));
+        builder.finish()
+    }
+}

@@ -1,0 +1,132 @@
+//! Conversions between `F32` and the narrow floats, in 32-bit integer and float arithmetic.
+
+use qfuse_ir::{DType, Minifloat, Op, Specials};
+
+use crate::{Builder, ValueId};
+
+const SIZE: u64 = 0x7fff_ffff;
+const EXPONENT: u64 = 0x7f80_0000;
+
+fn select_bits(b: &mut Builder, condition: ValueId, bits: u32, otherwise: ValueId) -> ValueId {
+    let constant = b.bits(b[otherwise].dtype, bits as u64);
+    b.apply(Op::Select, &[condition, constant, otherwise])
+}
+
+/// Converts an `F32` to a narrow float.
+pub fn encode(b: &mut Builder, x: ValueId, to: DType) -> ValueId {
+    let code = match to.minifloat() {
+        _ if to == DType::BF16 => encode_bf16(b, x),
+        Some(format) => encode_minifloat(b, x, format),
+        None => encode_e8m0(b, x),
+    };
+    let raw = b.cast(code, DType::raw(to.size()));
+    b.bitcast(raw, to)
+}
+
+/// Converts a narrow float to `F32`.
+pub fn decode(b: &mut Builder, x: ValueId) -> ValueId {
+    let from = b[x].dtype;
+    let raw = b.bitcast(x, DType::raw(from.size()));
+    let code = b.cast(raw, DType::I32);
+    match from.minifloat() {
+        _ if from == DType::BF16 => {
+            let bits = b.with_bits(Op::Shl, code, 16);
+            b.bitcast(bits, DType::F32)
+        }
+        Some(format) => decode_minifloat(b, code, format),
+        None => {
+            let bits = b.with_bits(Op::Shl, code, 23);
+            let bits = b.with_bits(Op::Max, bits, 1 << 22);
+            let value = b.bitcast(bits, DType::F32);
+            let nan = b.with_bits(Op::Eq, code, 0xff);
+            select_bits(b, nan, f32::NAN.to_bits(), value)
+        }
+    }
+}
+
+fn encode_bf16(b: &mut Builder, x: ValueId) -> ValueId {
+    let facts = b[x].facts;
+    let mut bits = b.bitcast(x, DType::I32);
+    if !facts.fits(DType::BF16) {
+        let high = b.with_bits(Op::ShrU, bits, 16);
+        let odd = b.with_bits(Op::And, high, 1);
+        let nearly_half = b.with_bits(Op::Add, bits, 0x7fff);
+        bits = b.apply(Op::Add, &[nearly_half, odd]);
+    }
+    // Rounding could carry a NaN's payload into its sign, and truncation could drop all of it.
+    if !facts.tidy_nan {
+        let nan = b.apply(Op::Ne, &[x, x]);
+        bits = select_bits(b, nan, f32::NAN.to_bits(), bits);
+    }
+    b.with_bits(Op::ShrU, bits, 16)
+}
+
+fn encode_e8m0(b: &mut Builder, x: ValueId) -> ValueId {
+    let bits = b.bitcast(x, DType::I32);
+    let size = b.with_bits(Op::And, bits, SIZE);
+    let rounded = b.with_bits(Op::Add, size, 1 << 22);
+    let code = b.with_bits(Op::ShrU, rounded, 23);
+    let code = b.with_bits(Op::Min, code, 0xff);
+    let least = b.with_bits(Op::Le, size, 1 << 22);
+    select_bits(b, least, 0, code)
+}
+
+/// Adds a power of two so large that the sum's last bit is the format's step at this size. The
+/// addition does the rounding, and leaves the count of steps in the low bits.
+fn encode_minifloat(b: &mut Builder, x: ValueId, format: Minifloat) -> ValueId {
+    let dropped = 23 - format.mantissa as u64;
+    let least_field = (128 - format.bias) as u64;
+    let top_step = format.largest() - format.decode(format.largest_code() - 1);
+    let overflow = format.largest() + if format.specials == Specials::Saturating { 0.0 } else { top_step };
+
+    let bits = b.bitcast(x, DType::I32);
+    let size = b.with_bits(Op::And, bits, SIZE);
+    let size = b.with_bits(Op::Min, size, overflow.to_bits() as u64);
+    let binade = b.with_bits(Op::And, size, EXPONENT);
+    let binade = b.with_bits(Op::Max, binade, least_field << 23);
+    // The even offset in the low bits takes the exponent's bias out of the code at no cost.
+    let unbias = (least_field << format.mantissa).wrapping_neg() & (2 * format.sign() as u64 - 1);
+    let magic = b.with_bits(Op::Add, binade, (dropped << 23) + unbias);
+    let operands = [b.bitcast(size, DType::F32), b.bitcast(magic, DType::F32)];
+    let sum = b.apply(Op::Add, &operands);
+    let operands = [b.bitcast(sum, DType::I32), b.with_bits(Op::ShrU, binade, dropped)];
+    let mut code = b.apply(Op::Add, &operands);
+
+    let sign = b.with_bits(Op::ShrU, bits, 31 - format.sign().ilog2() as u64);
+    let mut sign = b.with_bits(Op::And, sign, format.sign() as u64);
+    if format.specials == Specials::UnsignedZero {
+        code = b.with_bits(Op::And, code, 2 * format.sign() as u64 - 1);
+        let zero = b.with_bits(Op::Eq, code, 0);
+        sign = select_bits(b, zero, 0, sign);
+    }
+    let code = b.apply(Op::Or, &[code, sign]);
+    let nan = b.apply(Op::Ne, &[x, x]);
+    select_bits(b, nan, format.nan_code(), code)
+}
+
+/// Subnormals are made by a subtraction of normal numbers, which never takes a slow path.
+fn decode_minifloat(b: &mut Builder, code: ValueId, format: Minifloat) -> ValueId {
+    let size = b.with_bits(Op::And, code, format.sign() as u64 - 1);
+    let placed = b.with_bits(Op::Shl, size, 23 - format.mantissa as u64);
+    let normal = b.with_bits(Op::Add, placed, ((127 - format.bias) as u64) << 23);
+    let normal = b.bitcast(normal, DType::F32);
+    let doubled = b.apply(Op::Add, &[normal, normal]);
+    let subnormal = b.with_number(Op::Sub, doubled, 2f64.powi(1 - format.bias));
+    let mut magnitude = b.apply(Op::Min, &[subnormal, normal]);
+    if format.specials == Specials::Ieee {
+        let infinite = b.with_bits(Op::Eq, size, format.overflow_code() as u64);
+        magnitude = select_bits(b, infinite, f32::INFINITY.to_bits(), magnitude);
+    }
+    let nan = match format.specials {
+        Specials::UnsignedZero => b.with_bits(Op::Eq, code, format.nan_code() as u64),
+        _ => {
+            let last_number = b.bits(DType::I32, format.overflow_code() as u64);
+            b.apply(Op::Lt, &[last_number, size])
+        }
+    };
+    let magnitude = select_bits(b, nan, f32::NAN.to_bits(), magnitude);
+    let sign = b.with_bits(Op::Shl, code, 31 - format.sign().ilog2() as u64);
+    let operands = [b.bitcast(magnitude, DType::I32), b.with_bits(Op::And, sign, 1 << 31)];
+    let bits = b.apply(Op::Or, &operands);
+    b.bitcast(bits, DType::F32)
+}

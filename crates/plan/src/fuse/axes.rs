@@ -1,0 +1,149 @@
+//! Changes a kernel's axes without changing what it computes.
+
+use std::cmp::Reverse;
+
+use crate::{Access, Affine, Axis, AxisSet, Builder, Expr, Kernel, Sink, ValueId};
+
+/// The most values that unrolling may produce.
+const UNROLLED_VALUES: i64 = 2048;
+
+fn moved(access: &Access, at: Affine) -> Access {
+    Access { buffer: access.buffer, at }
+}
+
+/// Adds `kernel` to `builder`, with each of its axes replaced by its entry in `images`.
+fn transplant(builder: &mut Builder, kernel: &Kernel, images: &[Affine]) {
+    let mut copies: Vec<ValueId> = Vec::with_capacity(kernel.values.len());
+    for value in &kernel.values {
+        copies.push(match &value.expr {
+            Expr::Index(at) => builder.index(at.substitute(images)),
+            Expr::Load(access) => builder.load(moved(access, access.at.substitute(images)), value.dtype),
+            Expr::Reduce(op, operand, reduced) => {
+                let reduced = reduced.iter().fold(AxisSet::EMPTY, |set, axis| set | images[axis].axes());
+                builder.reduce(*op, copies[operand.index()], reduced)
+            }
+            _ => builder.copy(value, &copies),
+        });
+    }
+    for effect in &kernel.effects {
+        let sink = match &effect.sink {
+            Sink::Store(access) => Sink::Store(moved(access, access.at.substitute(images))),
+            other => other.clone(),
+        };
+        builder.effect(copies[effect.value.index()], sink);
+    }
+}
+
+fn substitute(kernel: &Kernel, extents: Vec<i64>, images: &[Affine]) -> Kernel {
+    let mut builder = Builder::like(kernel).with_extents(extents);
+    transplant(&mut builder, kernel, images);
+    builder.finish()
+}
+
+fn unchanged(kernel: &Kernel) -> Vec<Affine> {
+    (0..kernel.extents.len()).map(Affine::axis).collect()
+}
+
+/// One kernel that does the work of both, on separate axes.
+pub fn side_by_side(first: &Kernel, second: &Kernel) -> Option<Kernel> {
+    let extents = [&first.extents[..], &second.extents].concat();
+    if extents.len() > AxisSet::CAPACITY {
+        return None;
+    }
+    let shifted: Vec<Affine> = (first.extents.len()..extents.len()).map(Affine::axis).collect();
+    let mut builder = Builder::like(first).with_extents(extents);
+    transplant(&mut builder, first, &unchanged(first));
+    transplant(&mut builder, second, &shifted);
+    let mut both = builder.finish();
+    both.origins.extend(&second.origins);
+    Some(both)
+}
+
+/// Makes `from` the same axis as `to`. They have equal extents and nothing depends on both.
+pub fn rename(kernel: &Kernel, from: Axis, to: Axis) -> Kernel {
+    let mut images = unchanged(kernel);
+    images[from] = Affine::axis(to);
+    substitute(kernel, kernel.extents.clone(), &images)
+}
+
+/// Splits off a new inner axis, whose extent divides that of `axis`.
+pub fn split(kernel: &Kernel, axis: Axis, inner: i64) -> Option<Kernel> {
+    let (mut images, mut extents) = (unchanged(kernel), kernel.extents.clone());
+    if extents.len() == AxisSet::CAPACITY {
+        return None;
+    }
+    images[axis] = Affine::axis(extents.len());
+    images[axis].add_term(axis, inner);
+    extents[axis] /= inner;
+    extents.push(inner);
+    Some(substitute(kernel, extents, &images))
+}
+
+/// Replaces what depends on `axis` by a copy for each of its positions, unless that is too much.
+pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
+    let extent = kernel.extents[axis];
+    if kernel.values.iter().filter(|value| value.axes.has(axis)).count() as i64 * extent > UNROLLED_VALUES {
+        return None;
+    }
+    let mut builder = Builder::like(kernel);
+    let mut copies: Vec<Vec<ValueId>> = vec![Vec::new(); extent as usize];
+    for value in &kernel.values {
+        for position in 0..copies.len() {
+            let copy = match &value.expr {
+                _ if position > 0 && !value.axes.has(axis) => copies[0][copies[position].len()],
+                Expr::Index(at) => builder.index(at.pin(axis, position as i64)),
+                Expr::Load(access) => builder.load(moved(access, access.at.pin(axis, position as i64)), value.dtype),
+                Expr::Reduce(op, operand, reduced) if reduced.has(axis) => {
+                    let mut combined = copies[0][operand.index()];
+                    for copy in &copies[1..] {
+                        combined = builder.apply(*op, &[combined, copy[operand.index()]]);
+                    }
+                    builder.reduce(*op, combined, *reduced - AxisSet::of(axis))
+                }
+                _ => builder.copy(value, &copies[position]),
+            };
+            copies[position].push(copy);
+        }
+    }
+    for effect in &kernel.effects {
+        for (position, copy) in copies.iter().enumerate() {
+            let sink = match &effect.sink {
+                Sink::Store(access) => Sink::Store(moved(access, access.at.pin(axis, position as i64))),
+                other => other.clone(),
+            };
+            builder.effect(copy[effect.value.index()], sink);
+        }
+    }
+    Some(builder.finish())
+}
+
+/// Drops unused axes, orders the rest by memory, and joins neighbours that always step together.
+pub fn normalize(kernel: Kernel) -> Kernel {
+    let indices = kernel.values.iter().filter_map(|value| match &value.expr {
+        Expr::Index(at) => Some(at),
+        _ => None,
+    });
+    let mut accesses: Vec<(ValueId, &Access)> = kernel.loads().chain(kernel.stores()).collect();
+    accesses.sort_by_key(|&(id, access)| Reverse((access.at.axes().volume(&kernel.extents), kernel[id].dtype.size())));
+    let functions: Vec<&Affine> = accesses.iter().map(|entry| &entry.1.at).chain(indices).collect();
+
+    let used = functions.iter().fold(AxisSet::EMPTY, |set, at| set | at.axes());
+    let mut order: Vec<Axis> = used.iter().filter(|&axis| kernel.extents[axis] > 1).collect();
+    // The largest access decides. An axis that it lacks goes outside, by the next that has it.
+    order.sort_by_key(|&axis| Reverse(functions.iter().map(|at| at.step(axis)).enumerate().find(|step| step.1 != 0)));
+
+    let joins = |outer: Axis, inner: Axis| {
+        functions.iter().all(|at| at.step(outer) == at.step(inner) * kernel.extents[inner])
+            && kernel.reductions().all(|(_, reduced)| reduced.has(outer) == reduced.has(inner))
+    };
+    let (mut extents, mut images) = (Vec::new(), vec![Affine::default(); kernel.extents.len()]);
+    let mut run = 1;
+    for (position, &axis) in order.iter().enumerate() {
+        run *= kernel.extents[axis];
+        if !order.get(position + 1).is_some_and(|&inner| joins(axis, inner)) {
+            images[axis] = Affine::axis(extents.len());
+            extents.push(std::mem::replace(&mut run, 1));
+        }
+    }
+    if images == unchanged(&kernel) { kernel } else { substitute(&kernel, extents, &images) }
+}

@@ -1,0 +1,70 @@
+//! Decides whether a kernel's tile fits the target, and runs a larger reduction in pieces.
+
+use super::{Limits, Plan, axes, unify};
+use crate::{Access, Affine, AxisSet, Buffer, Builder, Expr, Kernel, Sink};
+
+/// The elements along the fastest axes, as far as they are parallel.
+fn parallel_line(kernel: &Kernel) -> i64 {
+    let tile = kernel.tile();
+    kernel.axes().iter().rev().take_while(|&axis| !tile.has(axis)).collect::<AxisSet>().volume(&kernel.extents)
+}
+
+fn tile_fits(kernel: &Kernel, limits: &Limits) -> bool {
+    kernel.tile().volume(&kernel.extents).saturating_mul(parallel_line(kernel).min(limits.line)) <= limits.tile
+}
+
+/// Whether the tile is needed only once: every reduction takes all of it, and nothing returns to it.
+fn streams(kernel: &Kernel) -> bool {
+    let tile = kernel.tile();
+    let returns = |phase: u32, axes: AxisSet| phase > 0 && !(axes & tile).is_empty();
+    kernel.reductions().all(|(id, reduced)| reduced == tile && kernel[id].phase == 1)
+        && !kernel.values.iter().any(|value| returns(value.phase, value.axes))
+        && !kernel.effects.iter().any(|effect| returns(kernel[effect.value].phase, kernel.effect_axes(effect)))
+}
+
+/// Whether [`push_in_passes`] can make the kernel one that the target runs.
+pub fn fits(kernel: &Kernel, limits: &Limits) -> bool {
+    unify::is_one_domain(kernel) && (tile_fits(kernel, limits) || streams(kernel))
+}
+
+/// Adds a kernel to the plan. If its tile is too large, a first pass leaves a partial result for
+/// each piece, and a second combines them.
+pub fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
+    if tile_fits(&kernel, limits) || !streams(&kernel) {
+        return plan.kernels.push(kernel);
+    }
+    let (mut pieces, mut counts) = (kernel.extents.clone(), kernel.extents.clone());
+    let mut room = limits.piece / parallel_line(&kernel).min(limits.piece_line);
+    for axis in kernel.tile().iter().rev() {
+        if pieces[axis] > room {
+            pieces[axis] = 1 << room.ilog2();
+        }
+        room /= pieces[axis];
+        counts[axis] = (kernel.extents[axis] - 1) / pieces[axis] + 1;
+    }
+
+    let mut first = Builder::like(&kernel);
+    let mut second = Builder::like(&kernel).with_extents(counts.clone());
+    let (mut early, mut late) = (Vec::new(), Vec::new());
+    for value in &kernel.values {
+        let copy = first.copy(value, &early);
+        early.push(copy);
+        late.push(match value.expr {
+            Expr::Reduce(op, _, reduced) => {
+                let at = Affine::dense(kernel.axes(), &counts, value.dtype.size());
+                let partials = Access { buffer: Buffer::Temp(plan.temps.len()), at };
+                plan.temps.push(kernel.axes().volume(&counts) * value.dtype.size());
+                first.effect(copy, Sink::Partial(partials.clone()));
+                let partial = second.load(partials, value.dtype);
+                second.reduce(op, partial, reduced)
+            }
+            _ => second.copy(value, &late),
+        });
+    }
+    for effect in &kernel.effects {
+        let (builder, images) = if kernel[effect.value].phase == 0 { (&mut first, &early) } else { (&mut second, &late) };
+        builder.effect(images[effect.value.index()], effect.sink.clone());
+    }
+    plan.kernels.push(Kernel { pieces: Some(pieces), ..first.finish() });
+    push_in_passes(plan, axes::normalize(second.finish()), limits);
+}

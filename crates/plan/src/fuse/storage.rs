@@ -1,0 +1,187 @@
+//! Which nodes have memory of their own, and the roots that fill it.
+
+use qfuse_ir::{Graph, Kind, Layout, NodeId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::{Buffer, Kernel};
+
+/// The most parts that a concatenation may have and still be an unrolled axis.
+const STACKED_PARTS: usize = 16;
+
+/// A strided view of a buffer, counted in elements.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub buffer: Buffer,
+    pub offset: i64,
+    pub layout: Layout,
+}
+
+#[derive(Clone, Debug)]
+pub enum Goal {
+    Store(Place),
+    Check(usize),
+}
+
+/// A node that some kernel must compute.
+#[derive(Clone, Debug)]
+pub struct Root {
+    pub node: NodeId,
+    pub goal: Goal,
+}
+
+/// When a reader takes a cut node from memory.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Reuse {
+    /// Only under a broadcast or a reduction. Values as small as the node compute it again, so
+    /// that a scale and a zero point come out of the same pass.
+    WhenLarger,
+    Always,
+}
+
+pub struct Storage<'a> {
+    pub graph: &'a Graph,
+    users: Vec<Vec<NodeId>>,
+    cut: FxHashMap<NodeId, (Place, Reuse)>,
+    temps: Vec<Root>,
+    cuts: usize,
+}
+
+/// The length of each part, if a concatenation has a few equal ones.
+pub fn stacked(graph: &Graph, parts: &[NodeId], dim: usize) -> Option<i64> {
+    let length = graph[parts[0]].shape[dim];
+    (parts.len() <= STACKED_PARTS && parts.iter().all(|&part| graph[part].shape[dim] == length)).then_some(length)
+}
+
+impl<'a> Storage<'a> {
+    pub fn new(graph: &'a Graph) -> Storage<'a> {
+        let mut users = vec![Vec::new(); graph.nodes().len()];
+        for (id, node) in graph.nodes() {
+            node.kind.operands().iter().for_each(|operand| users[operand.index()].push(id));
+        }
+        Storage { graph, users, cut: FxHashMap::default(), temps: Vec::new(), cuts: 0 }
+    }
+
+    /// How many cuts have been made.
+    pub fn cuts(&self) -> usize {
+        self.cuts
+    }
+
+    /// The outputs and checks.
+    pub fn roots(&self) -> Vec<Root> {
+        let outputs = self.graph.outputs().iter().enumerate().map(|(position, output)| {
+            let place = Place { buffer: Buffer::Output(position), offset: 0, layout: output.layout.clone() };
+            Root { node: output.node, goal: Goal::Store(place) }
+        });
+        let checks = self.graph.checks().iter().enumerate();
+        outputs.chain(checks.map(|(position, check)| Root { node: check.node, goal: Goal::Check(position) })).collect()
+    }
+
+    /// The root that fills a temporary.
+    pub fn producer(&self, buffer: Buffer) -> Option<Root> {
+        if let Buffer::Temp(position) = buffer { Some(self.temps[position].clone()) } else { None }
+    }
+
+    /// The bytes of each temporary. One that a later cut made needless has none.
+    pub fn temp_sizes(&self, kernels: &[Kernel]) -> Vec<i64> {
+        let written: FxHashSet<Buffer> = kernels.iter().flat_map(Kernel::stores).map(|store| store.1.buffer).collect();
+        let bytes = |(position, root): (usize, &Root)| {
+            let node = &self.graph[root.node];
+            if written.contains(&Buffer::Temp(position)) { node.numel() * node.dtype.size() } else { 0 }
+        };
+        self.temps.iter().enumerate().map(bytes).collect()
+    }
+
+    /// The roots that do the work of `root`: none if it is empty, and one for each part of an
+    /// uneven concatenation.
+    pub fn parts(&self, root: &Root) -> Vec<Root> {
+        let mut found = Vec::new();
+        let mut waiting = vec![root.clone()];
+        while let Some(root) = waiting.pop() {
+            match &self.graph[root.node].kind {
+                _ if self.graph[root.node].numel() == 0 => {}
+                Kind::Concat(parts, dim) if stacked(self.graph, parts, *dim).is_none() => {
+                    let mut goal = root.goal;
+                    for &node in parts {
+                        let shape = &self.graph[node].shape;
+                        let mut part = goal.clone();
+                        if let (Goal::Store(rest), Goal::Store(place)) = (&mut goal, &mut part) {
+                            place.layout.shape = shape.clone();
+                            rest.offset += shape[*dim] * rest.layout.strides[*dim];
+                        }
+                        waiting.push(Root { node, goal: part });
+                    }
+                }
+                _ => found.push(root),
+            }
+        }
+        found
+    }
+
+    /// Where a reader finds `node` in memory. `larger` says that it is under a broadcast or a
+    /// reduction.
+    pub fn place(&self, node: NodeId, larger: bool) -> Option<Place> {
+        match self.cut.get(&node) {
+            Some((place, reuse)) if larger || *reuse == Reuse::Always => Some(place.clone()),
+            _ => self.input_place(node),
+        }
+    }
+
+    pub fn input_place(&self, node: NodeId) -> Option<Place> {
+        let Kind::Input(position) = self.graph[node].kind else { return None };
+        let layout = self.graph.inputs()[position].layout.clone();
+        Some(Place { buffer: Buffer::Input(position), offset: 0, layout })
+    }
+
+    /// Makes every reader load `node` from row-major memory.
+    pub fn cut(&mut self, node: NodeId) {
+        self.cut_with(node, Reuse::Always);
+    }
+
+    /// Takes a reduction out of the kernels that use it. The cut goes after the arithmetic on its
+    /// result, where that is broadcast or reduced again, so that readers don't repeat it.
+    pub fn cut_after(&mut self, reduction: NodeId) {
+        let before = self.cuts;
+        let mut seen = FxHashSet::default();
+        let mut waiting = vec![reduction];
+        while let Some(node) = waiting.pop() {
+            for user in self.users[node.index()].clone() {
+                let grows = self.graph[user].numel() > self.graph[node].numel();
+                match self.graph[user].kind {
+                    Kind::Expand(_) if grows => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
+                    Kind::Reduce(..) => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
+                    _ if seen.insert(user) => waiting.push(user),
+                    _ => {}
+                }
+            }
+        }
+        if self.cuts == before {
+            self.cut(reduction);
+        }
+    }
+
+    fn beneath_views(&self, mut node: NodeId) -> NodeId {
+        while let Kind::Reshape(source) | Kind::Permute(source, _) = self.graph[node].kind {
+            node = source;
+        }
+        node
+    }
+
+    fn cut_with(&mut self, node: NodeId, reuse: Reuse) {
+        if self.cut.get(&node).is_some_and(|cut| cut.1 >= reuse) {
+            return;
+        }
+        let suits = |layout: &Layout| reuse == Reuse::WhenLarger || layout.is_contiguous();
+        let outputs = self.graph.outputs();
+        let place = match outputs.iter().position(|output| output.node == node && suits(&output.layout)) {
+            Some(position) => Place { buffer: Buffer::Output(position), offset: 0, layout: outputs[position].layout.clone() },
+            None => {
+                let layout = Layout::contiguous(&self.graph[node].shape);
+                let place = Place { buffer: Buffer::Temp(self.temps.len()), offset: 0, layout };
+                self.temps.push(Root { node, goal: Goal::Store(place.clone()) });
+                place
+            }
+        };
+        self.cut.insert(node, (place, reuse));
+        self.cuts += 1;
+    }
+}

@@ -1,0 +1,293 @@
+//! Traces one root back to loads, as a kernel.
+//!
+//! Each node is visited with an index: an affine function of the kernel's axes for each of its
+//! dimensions. Views only change the index. Where a reshape would need a division, the axis is
+//! split and the trace starts over, so that no kernel divides to find an address.
+
+use std::collections::BTreeSet;
+
+use qfuse_ir::{DType, Graph, Kind, Layout, NodeId, Op, Origin};
+use rustc_hash::FxHashMap;
+
+use super::axes;
+use super::storage::{Goal, Place, Root, Storage, stacked};
+use crate::{Access, Affine, Axis, AxisSet, Builder, Kernel, Sink, ValueId};
+
+/// Past this many visits or this depth, further nodes are cut. That bounds a kernel and the stack.
+const MAX_VISITS: usize = 2048;
+const MAX_DEPTH: usize = 256;
+/// Past this many axes, further reductions are cut, which leaves room to split and merge.
+const MAX_AXES: usize = 24;
+
+pub struct Traced {
+    pub kernel: Kernel,
+    /// The reductions that the kernel computes.
+    pub reductions: Vec<NodeId>,
+}
+
+/// Why a trace must start over.
+enum Restart {
+    /// This axis must become two, the inner one of this extent.
+    Split(Axis, i64),
+    Cut(NodeId),
+}
+
+/// A dimension that gets axes of its own: one of the root's, or one that a reduction removes.
+type Dim = (NodeId, usize);
+
+struct Tracer<'a, 'g> {
+    graph: &'g Graph,
+    storage: &'a mut Storage<'g>,
+    /// The extents that each dimension is split into, outermost first.
+    factors: &'a FxHashMap<Dim, Vec<i64>>,
+    builder: Builder,
+    /// For each axis, its dimension and its position among that dimension's factors.
+    homes: Vec<(Dim, usize)>,
+    visited: FxHashMap<(NodeId, Vec<Affine>, bool), ValueId>,
+    /// The axes that choose a part of a concatenation.
+    choosing: AxisSet,
+    reductions: Vec<NodeId>,
+    origins: BTreeSet<Origin>,
+    depth: usize,
+}
+
+pub fn trace(storage: &mut Storage, root: &Root) -> Traced {
+    let mut factors: FxHashMap<Dim, Vec<i64>> = FxHashMap::default();
+    loop {
+        let mut tracer = Tracer {
+            graph: storage.graph,
+            storage,
+            factors: &factors,
+            builder: Builder::default(),
+            homes: Vec::new(),
+            visited: FxHashMap::default(),
+            choosing: AxisSet::EMPTY,
+            reductions: Vec::new(),
+            origins: BTreeSet::new(),
+            depth: 0,
+        };
+        match tracer.root(root) {
+            Ok(()) => {
+                let mut kernel = tracer.builder.finish();
+                kernel.origins = tracer.origins;
+                let unroll = |kernel: Kernel, axis| axes::unroll(&kernel, axis).unwrap_or(kernel);
+                return Traced { kernel: tracer.choosing.iter().fold(kernel, unroll), reductions: tracer.reductions };
+            }
+            Err(Restart::Cut(node)) => storage.cut(node),
+            Err(Restart::Split(axis, inner)) => {
+                let ((dim, position), extent) = (tracer.homes[axis], tracer.builder.kernel().extents[axis]);
+                let list = factors.entry(dim).or_insert_with(|| vec![extent]);
+                list.splice(position..=position, [extent / inner, inner]);
+            }
+        }
+    }
+}
+
+fn access(place: &Place, index: &[Affine], dtype: DType) -> Access {
+    let mut at = Affine::constant(place.offset * dtype.size());
+    index.iter().zip(&place.layout.strides).for_each(|(position, stride)| at.add_scaled(position, stride * dtype.size()));
+    Access { buffer: place.buffer, at }
+}
+
+impl Tracer<'_, '_> {
+    fn root(&mut self, root: &Root) -> Result<(), Restart> {
+        let node = &self.graph[root.node];
+        let index: Vec<Affine> = (0..node.shape.len()).map(|dim| self.fresh((root.node, dim), node.shape[dim])).collect();
+        let value = self.compute(root.node, &index, false)?;
+        let sink = match &root.goal {
+            Goal::Store(place) => Sink::Store(access(place, &index, node.dtype)),
+            Goal::Check(position) => Sink::Check(*position),
+        };
+        self.builder.effect(value, sink);
+        Ok(())
+    }
+
+    /// New axes that run over a dimension.
+    fn fresh(&mut self, dim: Dim, size: i64) -> Affine {
+        let whole = [size];
+        let (mut index, mut step) = (Affine::default(), size);
+        for (position, &extent) in self.factors.get(&dim).map_or(&whole[..], Vec::as_slice).iter().enumerate() {
+            if extent > 1 {
+                step /= extent;
+                index.add_term(self.builder.add_axis(extent), step);
+                self.homes.push((dim, position));
+            }
+        }
+        index
+    }
+
+    /// The value of a node, from memory if it is there. `larger` says that the reader is under a
+    /// broadcast or a reduction.
+    fn visit(&mut self, id: NodeId, index: Vec<Affine>, larger: bool) -> Result<ValueId, Restart> {
+        let key = (id, index, larger);
+        if let Some(&value) = self.visited.get(&key) {
+            return Ok(value);
+        }
+        let node = &self.graph[id];
+        let crowded = match node.kind {
+            Kind::Reduce(..) if self.homes.len() > MAX_AXES => true,
+            Kind::Apply(..) | Kind::Reduce(..) | Kind::Concat(..) if self.visited.len() > MAX_VISITS => true,
+            Kind::Input(_) | Kind::Const(_) | Kind::Iota => false,
+            _ => self.depth > MAX_DEPTH,
+        };
+        if crowded {
+            self.storage.cut(id);
+        }
+        self.depth += 1;
+        let value = match self.storage.place(id, larger) {
+            Some(place) => self.builder.load(access(&place, &key.1, node.dtype), node.dtype),
+            None => self.compute(id, &key.1, larger)?,
+        };
+        self.depth -= 1;
+        self.visited.insert(key, value);
+        Ok(value)
+    }
+
+    fn compute(&mut self, id: NodeId, index: &[Affine], larger: bool) -> Result<ValueId, Restart> {
+        let node = &self.graph[id];
+        if let Some(place) = self.storage.input_place(id).or_else(|| self.view_of_memory(id, larger)) {
+            return Ok(self.builder.load(access(&place, index, node.dtype), node.dtype));
+        }
+        self.origins.insert(node.origin);
+        let mut inner = index.to_vec();
+        match &node.kind {
+            Kind::Input(_) => unreachable!("an input has a place"),
+            Kind::Const(bits) => Ok(self.builder.bits(node.dtype, *bits)),
+            Kind::Iota => Ok(self.builder.index(inner.remove(0))),
+            Kind::Apply(op, operands) => {
+                let values = operands.iter().map(|&operand| self.visit(operand, inner.clone(), larger));
+                let values = values.collect::<Result<Vec<_>, _>>()?;
+                Ok(self.builder.apply(*op, &values))
+            }
+            Kind::Reduce(op, source) => self.reduce(id, *op, *source, inner),
+            Kind::Reshape(source) => {
+                let inner = self.reshape(&node.shape, index, *source)?;
+                self.visit(*source, inner, larger)
+            }
+            Kind::Permute(source, order) => {
+                order.iter().zip(index).for_each(|(&dim, position)| inner[dim] = position.clone());
+                self.visit(*source, inner, larger)
+            }
+            Kind::Expand(source) => {
+                let from = &self.graph[*source];
+                inner.iter_mut().zip(&from.shape).filter(|dim| *dim.1 == 1).for_each(|dim| *dim.0 = Affine::default());
+                self.visit(*source, inner, larger || from.numel() < node.numel())
+            }
+            &Kind::Slice { source, dim, start, step } => {
+                inner[dim] = Affine::constant(start);
+                inner[dim].add_scaled(&index[dim], step);
+                self.visit(source, inner, larger)
+            }
+            Kind::Concat(parts, dim) => self.concat(id, parts, *dim, inner, larger),
+        }
+    }
+
+    /// The place of a reshape of memory, which needs no splitting if strides can describe it.
+    fn view_of_memory(&mut self, id: NodeId, larger: bool) -> Option<Place> {
+        let Kind::Reshape(source) = self.graph[id].kind else { return None };
+        let mut views = vec![id];
+        let mut base = source;
+        let mut place = loop {
+            match (self.storage.place(base, larger), &self.graph[base].kind) {
+                (Some(place), _) => break place,
+                (None, &(Kind::Reshape(source) | Kind::Permute(source, _) | Kind::Slice { source, .. })) => {
+                    views.push(std::mem::replace(&mut base, source));
+                }
+                _ => return None,
+            }
+        };
+        for node in views.iter().rev().map(|&view| &self.graph[view]) {
+            match node.kind {
+                Kind::Permute(_, ref order) => place.layout = place.layout.permute(order),
+                Kind::Slice { dim, start, step, .. } => {
+                    place.offset += start * place.layout.strides[dim];
+                    place.layout.strides[dim] *= step.min(place.layout.shape[dim]);
+                    place.layout.shape[dim] = node.shape[dim];
+                }
+                _ => place.layout = place.layout.reshape(&node.shape)?,
+            }
+        }
+        self.origins.extend(views.iter().map(|&view| self.graph[view].origin));
+        Some(place)
+    }
+
+    fn reduce(&mut self, id: NodeId, op: Op, source: NodeId, mut index: Vec<Affine>) -> Result<ValueId, Restart> {
+        let (node, from) = (&self.graph[id], &self.graph[source]);
+        if let (0, Some(identity)) = (from.numel(), op.identity(node.dtype)) {
+            return Ok(self.builder.bits(node.dtype, identity));
+        }
+        let mut reduced = AxisSet::EMPTY;
+        for dim in (0..index.len()).filter(|&dim| node.shape[dim] == 1) {
+            index[dim] = self.fresh((id, dim), from.shape[dim]);
+            reduced = reduced | index[dim].axes();
+        }
+        self.reductions.push(id);
+        let value = self.visit(source, index, true)?;
+        Ok(self.builder.reduce(op, value, reduced))
+    }
+
+    /// The index into `source` of the element that a reshape to `shape` has at `index`.
+    fn reshape(&self, shape: &[i64], index: &[Affine], source: NodeId) -> Result<Vec<Affine>, Restart> {
+        let mut rest = Affine::default();
+        index.iter().zip(Layout::contiguous(shape).strides).for_each(|(position, step)| rest.add_scaled(position, step));
+        let mut inner = Vec::new();
+        for &size in self.graph[source].shape.iter().rev() {
+            let (quotient, remainder) = self.divide(&rest, size, source)?;
+            inner.push(remainder);
+            rest = quotient;
+        }
+        inner.reverse();
+        Ok(inner)
+    }
+
+    /// The quotient and the remainder as affine functions. If no split makes them so, `or_cut` is cut.
+    fn divide(&self, index: &Affine, size: i64, or_cut: NodeId) -> Result<(Affine, Affine), Restart> {
+        let extents = &self.builder.kernel().extents;
+        let (mut quotient, mut remainder) = (Affine::constant(index.offset / size), Affine::constant(index.offset % size));
+        for &(axis, step) in index.terms() {
+            if step % size == 0 { quotient.add_term(axis, step / size) } else { remainder.add_term(axis, step) }
+        }
+        if remainder.max(extents) < size {
+            return Ok((quotient, remainder));
+        }
+        let straddles = |&&(axis, step): &&(Axis, i64)| {
+            size % step == 0 && extents[axis] > size / step && extents[axis] % (size / step) == 0
+        };
+        Err(match remainder.terms().iter().find(straddles) {
+            Some(&(axis, step)) => Restart::Split(axis, size / step),
+            None => Restart::Cut(or_cut),
+        })
+    }
+
+    fn concat(&mut self, id: NodeId, parts: &[NodeId], dim: usize, mut index: Vec<Affine>, larger: bool) -> Result<ValueId, Restart> {
+        let last = index[dim].max(&self.builder.kernel().extents);
+        let mut start = 0;
+        for &part in parts {
+            let end = start + self.graph[part].shape[dim];
+            if start <= index[dim].offset && last < end {
+                index[dim].offset -= start;
+                return self.visit(part, index, larger);
+            }
+            start = end;
+        }
+        let length = stacked(self.graph, parts, dim).ok_or(Restart::Cut(id))?;
+        let (which, within) = self.divide(&index[dim], length, id)?;
+        index[dim] = within;
+        self.choosing = self.choosing | which.axes();
+        let which = self.builder.index(which);
+        // A select takes only arithmetic types, and the raw bits keep a narrow float's NaNs.
+        let dtype = self.graph[id].dtype;
+        let carrier = if dtype.is_narrow_float() { DType::raw(dtype.size()) } else { dtype };
+        let recast = |b: &mut Builder, value, to| if carrier == dtype { value } else { b.bitcast(value, to) };
+        let mut chosen = None;
+        for (position, &part) in parts.iter().enumerate() {
+            let value = self.visit(part, index.clone(), larger)?;
+            let value = recast(&mut self.builder, value, carrier);
+            let value = self.builder.cast(value, carrier.widened());
+            let here = self.builder.with_bits(Op::Eq, which, position as u64);
+            chosen = Some(chosen.map_or(value, |other| self.builder.apply(Op::Select, &[here, value, other])));
+        }
+        let chosen = self.builder.cast(chosen.ok_or(Restart::Cut(id))?, carrier);
+        Ok(recast(&mut self.builder, chosen, dtype))
+    }
+}

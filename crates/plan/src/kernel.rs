@@ -1,0 +1,253 @@
+//! The kernel description that every target reads.
+//!
+//! A value is an array over the axes that it depends on, and is broadcast along the others. The
+//! axes that some reduction's result lacks form the *tile*; the rest are parallel. In a finished
+//! kernel the axes are ordered from slowest to fastest in memory, and every extent is at least 2.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::Index;
+
+use qfuse_ir::{DType, Op, Origin, scalar};
+
+use crate::{Affine, AxisSet, Facts};
+
+/// A value of a [`Kernel`]. Operands always have smaller ids than their users.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ValueId(pub(crate) u32);
+
+impl ValueId {
+    /// The value's position in its kernel.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Memory that a kernel reads or writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Buffer {
+    /// The graph's input at this position.
+    Input(usize),
+    /// The graph's output at this position.
+    Output(usize),
+    /// The plan's temporary at this position.
+    Temp(usize),
+}
+
+/// A place in a buffer for each position of some axes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Access {
+    /// The memory.
+    pub buffer: Buffer,
+    /// The offset in bytes.
+    pub at: Affine,
+}
+
+/// How a value is computed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Expr {
+    /// These bits.
+    Const(u64),
+    /// A function of the position, as an `I32`.
+    Index(Affine),
+    /// An element of memory that this kernel doesn't write.
+    Load(Access),
+    /// An elementwise op.
+    Apply(Op, Vec<ValueId>),
+    /// Combines a value along some of the axes that it depends on.
+    Reduce(Op, ValueId, AxisSet),
+}
+
+impl Expr {
+    /// The values that this one reads.
+    pub fn operands(&self) -> &[ValueId] {
+        match self {
+            Expr::Apply(_, operands) => operands,
+            Expr::Reduce(_, operand, _) => std::slice::from_ref(operand),
+            _ => &[],
+        }
+    }
+}
+
+/// A scalar for each position of `axes`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Value {
+    pub expr: Expr,
+    pub dtype: DType,
+    pub axes: AxisSet,
+    /// The most reductions on a path from memory to this value.
+    pub phase: u32,
+    pub facts: Facts,
+}
+
+/// What an effect does with its value.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Sink {
+    /// Writes it. The access has every axis of the value, and no two positions share a place.
+    Store(Access),
+    /// Writes a reduction's result for each piece. Steps along reduced axes count pieces.
+    Partial(Access),
+    /// Fails the run with the message of the graph's check at this position, unless it is true.
+    Check(usize),
+}
+
+/// Something that a kernel does.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Effect {
+    pub value: ValueId,
+    pub sink: Sink,
+}
+
+impl Effect {
+    /// The memory that the effect writes.
+    pub fn access(&self) -> Option<&Access> {
+        match &self.sink {
+            Sink::Store(access) | Sink::Partial(access) => Some(access),
+            Sink::Check(_) => None,
+        }
+    }
+}
+
+/// One pass over memory.
+#[derive(Clone, Debug, Default)]
+pub struct Kernel {
+    /// The extent of each axis.
+    pub extents: Vec<i64>,
+    /// Every value, operands before users.
+    pub values: Vec<Value>,
+    /// The stores and checks.
+    pub effects: Vec<Effect>,
+    /// For a first pass of reductions, the length of a piece along each axis. Each reduction then
+    /// covers one piece, and only a [`Sink::Partial`] uses it.
+    pub pieces: Option<Vec<i64>>,
+    /// Whether to start at the far end, which an earlier kernel has just left in the cache.
+    pub backwards: bool,
+    /// What the kernel was made from.
+    pub origins: BTreeSet<Origin>,
+}
+
+impl Index<ValueId> for Kernel {
+    type Output = Value;
+
+    fn index(&self, id: ValueId) -> &Value {
+        &self.values[id.index()]
+    }
+}
+
+impl Kernel {
+    /// Every axis.
+    pub fn axes(&self) -> AxisSet {
+        (0..self.extents.len()).collect()
+    }
+
+    /// Every value with its id.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (ValueId, &Value)> {
+        self.values.iter().enumerate().map(|(index, value)| (ValueId(index as u32), value))
+    }
+
+    /// The axes that one unit of parallel work must cover, up to the length of a piece.
+    pub fn tile(&self) -> AxisSet {
+        self.reductions().fold(AxisSet::EMPTY, |tile, (id, _)| tile | (self.axes() - self[id].axes))
+    }
+
+    /// How much of each tile axis a tile covers. The entries of parallel axes are their extents.
+    pub fn tile_extents(&self) -> &[i64] {
+        self.pieces.as_deref().unwrap_or(&self.extents)
+    }
+
+    /// Each reduction with the axes that it reduces.
+    pub fn reductions(&self) -> impl Iterator<Item = (ValueId, AxisSet)> {
+        self.iter().filter_map(|(id, value)| match value.expr {
+            Expr::Reduce(_, _, axes) => Some((id, axes)),
+            _ => None,
+        })
+    }
+
+    /// Each load.
+    pub fn loads(&self) -> impl Iterator<Item = (ValueId, &Access)> {
+        self.iter().filter_map(|(id, value)| match &value.expr {
+            Expr::Load(access) => Some((id, access)),
+            _ => None,
+        })
+    }
+
+    /// Each write, with the value that it writes.
+    pub fn stores(&self) -> impl Iterator<Item = (ValueId, &Access)> {
+        self.effects.iter().filter_map(|effect| Some((effect.value, effect.access()?)))
+    }
+
+    /// The axes along which an effect acts within one piece.
+    pub fn effect_axes(&self, effect: &Effect) -> AxisSet {
+        match &effect.sink {
+            Sink::Store(access) => access.at.axes(),
+            _ => self[effect.value].axes,
+        }
+    }
+
+    /// The bytes that the kernel reads.
+    pub fn bytes_read(&self) -> i64 {
+        self.loads().map(|(id, access)| access.at.axes().volume(&self.extents) * self[id].dtype.size()).sum()
+    }
+
+    /// The bytes that the kernel writes.
+    pub fn bytes_written(&self) -> i64 {
+        let bytes = |effect: &Effect| {
+            let whole = self.effect_axes(effect);
+            let cut = effect.access()?.at.axes() - whole;
+            let pieces = cut.iter().map(|axis| (self.extents[axis] - 1) / self.tile_extents()[axis] + 1);
+            Some(whole.volume(&self.extents) * pieces.product::<i64>() * self[effect.value].dtype.size())
+        };
+        self.effects.iter().filter_map(bytes).sum()
+    }
+}
+
+impl fmt::Display for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Buffer::Input(position) => write!(f, "in{position}"),
+            Buffer::Output(position) => write!(f, "out{position}"),
+            Buffer::Temp(position) => write!(f, "tmp{position}"),
+        }
+    }
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}[{}]", self.buffer, self.at)
+    }
+}
+
+impl fmt::Display for ValueId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "v{}", self.0)
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "kernel extents={:?} tile={}", self.extents, self.tile())?;
+        if let Some(pieces) = &self.pieces {
+            write!(f, " pieces={pieces:?}")?;
+        }
+        writeln!(f, "{}", if self.backwards { " backwards" } else { "" })?;
+        for (id, value) in self.iter() {
+            write!(f, "  {id}: {}{} = ", value.dtype, value.axes)?;
+            match &value.expr {
+                Expr::Const(bits) => writeln!(f, "{}", scalar::show(value.dtype, *bits)),
+                Expr::Index(at) => writeln!(f, "index {at}"),
+                Expr::Load(access) => writeln!(f, "{access}"),
+                Expr::Apply(op, operands) => {
+                    writeln!(f, "{op}{}", operands.iter().map(|id| format!(" {id}")).collect::<String>())
+                }
+                Expr::Reduce(op, operand, axes) => writeln!(f, "reduce {op} {operand} over {axes}"),
+            }?;
+        }
+        self.effects.iter().try_for_each(|Effect { value, sink }| match sink {
+            Sink::Store(access) => writeln!(f, "  {access} = {value}"),
+            Sink::Partial(access) => writeln!(f, "  {access} = {value} for each piece"),
+            Sink::Check(_) => writeln!(f, "  check {value}"),
+        })
+    }
+}
