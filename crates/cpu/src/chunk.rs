@@ -76,17 +76,23 @@ pub struct Chunks {
 impl Chunks {
     pub fn new(kernel: &Kernel) -> Chunks {
         let (extents, tile, all) = (&kernel.extents, kernel.tile(), kernel.axes());
-        let mut shape: Vec<i64> = all.iter().map(|axis| if tile.has(axis) { kernel.tile_extents()[axis] } else { 1 }).collect();
+        let mut shape: Vec<i64> = all
+            .iter()
+            .map(|axis| if tile.has(axis) { kernel.tile_extents()[axis] } else { 1 })
+            .collect();
         let grow = |shape: &mut Vec<i64>, axis: usize, factor: i64| {
             let factor = factor.min(MOST / all.volume(shape)).max(1);
             if !tile.has(axis) {
                 shape[axis] = (shape[axis] << factor.ilog2()).min(extents[axis]);
             }
         };
-        let mut large: Vec<&Access> = kernel.loads().chain(kernel.stores()).map(|entry| entry.1).collect();
+        let mut large: Vec<&Access> =
+            kernel.loads().chain(kernel.stores()).map(|entry| entry.1).collect();
         large.retain(|access| access.at.axes() == all);
         for wanted in [SHORT_RUN, LONG_RUN] {
-            for access in large.iter().filter(|access| wanted == SHORT_RUN || access.at.fastest().is_some_and(|t| t.0 + 1 == extents.len())) {
+            for access in large.iter().filter(|access| {
+                wanted == SHORT_RUN || access.at.fastest().is_some_and(|t| t.0 + 1 == extents.len())
+            }) {
                 let mut terms = access.at.terms().to_vec();
                 terms.sort_by_key(|term| term.1);
                 for (axis, step) in terms.into_iter().take_while(|term| term.1 < wanted) {
@@ -131,9 +137,15 @@ impl Chunks {
     }
 
     /// Calls `work` once for each chunk, from up to `threads` threads, or until it fails.
-    pub fn for_each(&self, threads: usize, work: &(dyn Fn(&Chunk) -> Result<(), FailedCheck> + Sync)) -> Result<(), FailedCheck> {
+    pub fn for_each(
+        &self,
+        threads: usize,
+        work: &(dyn Fn(&Chunk) -> Result<(), FailedCheck> + Sync),
+    ) -> Result<(), FailedCheck> {
         let count: i64 = self.cut().iter().map(|axis| self.count_along(axis)).product();
-        let threads = (self.extents.iter().product::<i64>() / PER_THREAD).min(count).clamp(1, threads.max(1) as i64);
+        let threads = (self.extents.iter().product::<i64>() / PER_THREAD)
+            .min(count)
+            .clamp(1, threads.max(1) as i64);
         // Batches are long enough that threads seldom fault on the same huge page, and short
         // enough that a slow thread doesn't hold up the rest.
         let batch = (count - 1) / (threads * if count > 1024 * threads { 4 } else { 1 }) + 1;
@@ -146,7 +158,10 @@ impl Chunks {
                     return;
                 }
                 for number in first..count.min(first + batch) {
-                    self.locate(if self.backwards { count - 1 - number } else { number }, &mut chunk);
+                    self.locate(
+                        if self.backwards { count - 1 - number } else { number },
+                        &mut chunk,
+                    );
                     if let Err(failed) = work(&chunk) {
                         failure.get_or_init(|| failed);
                     }

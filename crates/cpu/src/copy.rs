@@ -13,7 +13,12 @@ pub struct Grid {
 impl Grid {
     /// The grid from this row and column on.
     pub fn from(self, row: usize, col: usize) -> Grid {
-        Grid { address: self.address.wrapping_offset(row as isize * self.row + col as isize * self.col), ..self }
+        Grid {
+            address: self
+                .address
+                .wrapping_offset(row as isize * self.row + col as isize * self.col),
+            ..self
+        }
     }
 }
 
@@ -40,7 +45,9 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
     unsafe {
         if to.col == size && from.col == size {
             for row in 0..rows {
-                to.from(row, 0).address.copy_from_nonoverlapping(from.from(row, 0).address, cols * SIZE);
+                to.from(row, 0)
+                    .address
+                    .copy_from_nonoverlapping(from.from(row, 0).address, cols * SIZE);
             }
             return;
         }
@@ -49,10 +56,22 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
             let side = 16 / SIZE;
             let (block_rows, block_cols) = (rows / side * side, cols / side * side);
             for row in (0..block_rows).step_by(side) {
-                (0..block_cols).step_by(side).for_each(|col| transpose::<SIZE>(to.from(row, col), from.from(row, col)));
+                (0..block_cols)
+                    .step_by(side)
+                    .for_each(|col| transpose::<SIZE>(to.from(row, col), from.from(row, col)));
             }
-            one_by_one::<SIZE>(to.from(0, block_cols), from.from(0, block_cols), block_rows, cols - block_cols);
-            return one_by_one::<SIZE>(to.from(block_rows, 0), from.from(block_rows, 0), rows - block_rows, cols);
+            one_by_one::<SIZE>(
+                to.from(0, block_cols),
+                from.from(0, block_cols),
+                block_rows,
+                cols - block_cols,
+            );
+            return one_by_one::<SIZE>(
+                to.from(block_rows, 0),
+                from.from(block_rows, 0),
+                rows - block_rows,
+                cols,
+            );
         }
         one_by_one::<SIZE>(to, from, rows, cols);
     }
@@ -62,7 +81,10 @@ unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
     for row in 0..rows {
         for col in 0..cols {
             // SAFETY: the element is inside both grids, and a byte array needs no alignment.
-            unsafe { *to.from(row, col).address.cast::<[u8; SIZE]>() = *from.from(row, col).address.cast() };
+            unsafe {
+                *to.from(row, col).address.cast::<[u8; SIZE]>() =
+                    *from.from(row, col).address.cast()
+            };
         }
     }
 }

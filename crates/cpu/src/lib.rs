@@ -84,7 +84,10 @@ impl FromStr for Isa {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Isa, Error> {
-        Isa::ALL.into_iter().find(|isa| isa.to_string() == name).ok_or_else(|| Error::UnknownIsa(name.into()))
+        Isa::ALL
+            .into_iter()
+            .find(|isa| isa.to_string() == name)
+            .ok_or_else(|| Error::UnknownIsa(name.into()))
     }
 }
 

@@ -4,7 +4,8 @@
 /// system may ignore, and never changes what memory holds.
 pub fn advise_huge_pages(address: usize, bytes: usize) {
     const HUGE_PAGE: usize = 2 << 20;
-    let (start, end) = (address.next_multiple_of(HUGE_PAGE), (address + bytes) / HUGE_PAGE * HUGE_PAGE);
+    let (start, end) =
+        (address.next_multiple_of(HUGE_PAGE), (address + bytes) / HUGE_PAGE * HUGE_PAGE);
     #[cfg(target_os = "linux")]
     if start < end {
         // SAFETY: `MADV_HUGEPAGE` neither reads nor changes memory, and fails on an unmapped range.

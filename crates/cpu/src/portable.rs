@@ -19,7 +19,8 @@ pub struct Interpreter {
 /// The offsets that `at` steps through over `axes` of a chunk, in row-major order, a row at a time.
 fn for_each_row(at: &Affine, axes: AxisSet, shape: &[i64], mut visit: impl FnMut(i64, i64, usize)) {
     let outer: Vec<usize> = axes.iter().rev().skip(1).collect();
-    let (step, length) = axes.iter().next_back().map_or((0, 1), |axis| (at.step(axis), shape[axis]));
+    let (step, length) =
+        axes.iter().next_back().map_or((0, 1), |axis| (at.step(axis), shape[axis]));
     let (mut position, mut offset) = (vec![0; outer.len()], 0);
     'rows: loop {
         visit(offset, step, length as usize);
@@ -98,18 +99,27 @@ impl Interpreter {
             value.expr.operands().iter().for_each(|operand| last_use[operand.index()] = id.index());
         }
         kernel.effects.iter().for_each(|effect| last_use[effect.value.index()] = usize::MAX);
-        let destinations = kernel.effects.iter().map(|effect| Destination::of(&kernel, effect)).collect();
+        let destinations =
+            kernel.effects.iter().map(|effect| Destination::of(&kernel, effect)).collect();
         Interpreter { kernel, destinations, last_use }
     }
 
     /// The elements of a value for each position of `axes`, if that takes repeating them.
-    fn broadcast(&self, arrays: &[Vec<u64>], id: ValueId, axes: AxisSet, shape: &[i64]) -> Option<Vec<u64>> {
+    fn broadcast(
+        &self,
+        arrays: &[Vec<u64>],
+        id: ValueId,
+        axes: AxisSet,
+        shape: &[i64],
+    ) -> Option<Vec<u64>> {
         let (array, own) = (&arrays[id.index()], self.kernel[id].axes);
         (own != axes).then(|| {
             let mut out = Vec::with_capacity(axes.volume(shape) as usize);
-            for_each_row(&Affine::dense(own, shape, 1), axes, shape, |offset, step, length| match step {
-                0 => out.resize(out.len() + length, array[offset as usize]),
-                _ => out.extend_from_slice(&array[offset as usize..][..length]),
+            for_each_row(&Affine::dense(own, shape, 1), axes, shape, |offset, step, length| {
+                match step {
+                    0 => out.resize(out.len() + length, array[offset as usize]),
+                    _ => out.extend_from_slice(&array[offset as usize..][..length]),
+                }
             });
             out
         })
@@ -125,25 +135,44 @@ impl Interpreter {
             Expr::Index(at) => {
                 out.clear();
                 for_each_row(at, value.axes, shape, |offset, step, length| {
-                    out.extend((0..length as i64).map(|col| (at.at(&chunk.start) + offset + col * step) as u64));
+                    out.extend(
+                        (0..length as i64)
+                            .map(|col| (at.at(&chunk.start) + offset + col * step) as u64),
+                    );
                 });
             }
             Expr::Apply(op, operands) => {
-                let repeated: Vec<_> = operands.iter().map(|&id| self.broadcast(arrays, id, value.axes, shape)).collect();
+                let repeated: Vec<_> = operands
+                    .iter()
+                    .map(|&id| self.broadcast(arrays, id, value.axes, shape))
+                    .collect();
                 let operand = |n: usize| {
                     let n = n.min(operands.len() - 1);
                     repeated[n].as_ref().unwrap_or(&arrays[operands[n].index()])
                 };
-                apply(*op, self.kernel[operands[0]].dtype, &mut out, operand(0), operand(1), operand(2));
+                apply(
+                    *op,
+                    self.kernel[operands[0]].dtype,
+                    &mut out,
+                    operand(0),
+                    operand(1),
+                    operand(2),
+                );
             }
             Expr::Reduce(op, operand, _) => {
                 out.fill(op.identity(value.dtype).unwrap_or(0));
                 let mut rest = &arrays[operand.index()][..];
-                for_each_row(&Affine::dense(value.axes, shape, 1), self.kernel[*operand].axes, shape, |offset, step, length| {
-                    let totals = &mut out[offset as usize..][..if step == 0 { 1 } else { length }];
-                    accumulate(*op, value.dtype, totals, &rest[..length]);
-                    rest = &rest[length..];
-                });
+                for_each_row(
+                    &Affine::dense(value.axes, shape, 1),
+                    self.kernel[*operand].axes,
+                    shape,
+                    |offset, step, length| {
+                        let totals =
+                            &mut out[offset as usize..][..if step == 0 { 1 } else { length }];
+                        accumulate(*op, value.dtype, totals, &rest[..length]);
+                        rest = &rest[length..];
+                    },
+                );
             }
         }
         out
@@ -191,12 +220,19 @@ impl Engine for Interpreter {
                 array.clear();
                 for_each_row(&access.at, value.axes, &chunk.shape, |offset, step, length| {
                     // SAFETY: the position is inside the kernel's domain, which the buffer covers.
-                    let element = |col| unsafe { read((base + offset + col * step) as *const u8, value.dtype) };
+                    let element = |col| unsafe {
+                        read((base + offset + col * step) as *const u8, value.dtype)
+                    };
                     array.extend((0..length as i64).map(element));
                 });
             }
             arrays.push(array);
-            for operand in value.expr.operands().iter().filter(|operand| self.last_use[operand.index()] == id.index()) {
+            for operand in value
+                .expr
+                .operands()
+                .iter()
+                .filter(|operand| self.last_use[operand.index()] == id.index())
+            {
                 arrays[operand.index()] = Vec::new();
             }
         }
@@ -205,7 +241,9 @@ impl Engine for Interpreter {
             let repeated = self.broadcast(&arrays, effect.value, axes, &chunk.shape);
             let mut elements = repeated.as_ref().unwrap_or(&arrays[effect.value.index()]).iter();
             match (&effect.sink, destination) {
-                (Sink::Check(check), _) if elements.any(|&holds| holds == 0) => return Err(FailedCheck(*check)),
+                (Sink::Check(check), _) if elements.any(|&holds| holds == 0) => {
+                    return Err(FailedCheck(*check));
+                }
                 (_, Some(to)) if chunk.leads(to.repeated) => {
                     let base = addresses(to.access.buffer) as i64 + to.offset(chunk);
                     for_each_row(&to.access.at, axes, &chunk.shape, |offset, step, length| {

@@ -27,7 +27,9 @@ fn find_openmp() -> Option<GompParallel> {
     unsafe {
         let loaded = libc::dlopen(c"libgomp.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
         let mut places = [libc::RTLD_DEFAULT, loaded].into_iter();
-        let symbol = places.find_map(|place| std::ptr::NonNull::new(libc::dlsym(place, c"GOMP_parallel".as_ptr())))?;
+        let symbol = places.find_map(|place| {
+            std::ptr::NonNull::new(libc::dlsym(place, c"GOMP_parallel".as_ptr()))
+        })?;
         Some(std::mem::transmute::<*mut c_void, GompParallel>(symbol.as_ptr()))
     }
 }
@@ -45,7 +47,9 @@ struct Shared<'a> {
 extern "C" fn enter(shared: *mut c_void) {
     // SAFETY: `run` passes a `Shared` that outlives the parallel region.
     let shared = unsafe { &*shared.cast::<Shared>() };
-    if let (Err(payload), Ok(mut slot)) = (catch_unwind(AssertUnwindSafe(shared.job)), shared.panic.lock()) {
+    if let (Err(payload), Ok(mut slot)) =
+        (catch_unwind(AssertUnwindSafe(shared.job)), shared.panic.lock())
+    {
         *slot = Some(payload);
     }
 }

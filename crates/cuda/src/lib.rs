@@ -1,0 +1,143 @@
+//! The CUDA target: CUDA C for each kernel, compiled by NVRTC and launched through the driver.
+//!
+//! A kernel is rewritten for the architecture (`prepare`), spread over blocks, threads and
+//! registers (`schedule`), and written out (`emit`). Compiling needs NVRTC but no GPU. Both
+//! libraries are loaded at run time, so nothing links against CUDA.
+
+mod cache;
+mod division;
+mod driver;
+mod emit;
+mod nvrtc;
+mod prepare;
+mod schedule;
+mod streams;
+
+use std::ffi::c_void;
+use std::sync::{Arc, OnceLock};
+
+use qfuse_ir::Graph;
+use qfuse_plan::{Buffer, Kernel, Limits};
+
+pub use cache::compilations;
+use emit::{Parameter, Source};
+
+/// A tile stays in the registers of one block.
+pub const LIMITS: Limits = Limits { tile: 1 << 15, line: 16, piece: 1 << 15, piece_line: 128 };
+
+/// A compute capability, such as 90 for an H100.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Architecture(pub u32);
+
+/// A CUDA stream, and the device that it belongs to.
+#[derive(Clone, Copy, Debug)]
+pub struct Stream {
+    /// The device's ordinal.
+    pub device: i32,
+    /// The `CUstream`, or 0 for the default stream.
+    pub handle: usize,
+}
+
+/// What can go wrong in compiling or launching.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// A library is missing.
+    #[error("can't load {library}: {cause}")]
+    #[allow(missing_docs)]
+    Library { library: &'static str, cause: String },
+    /// NVRTC refused the code or the architecture.
+    #[error("NVRTC failed: {0}")]
+    Compile(String),
+    /// A driver call failed.
+    #[error("{call} failed: {cause}")]
+    #[allow(missing_docs)]
+    Driver { call: &'static str, cause: String },
+    /// The kernel needs more blocks than a grid has.
+    #[error("a kernel needs more than 2^31 blocks")]
+    Grid,
+}
+
+/// A kernel that is ready to launch.
+pub struct Executable {
+    source: Source,
+    binary: Arc<cache::Binary>,
+    /// The function on the device of the first launch, which spares later ones a lookup.
+    first: OnceLock<(i32, driver::Function)>,
+}
+
+impl Executable {
+    /// Compiles, side by side, kernels that were planned for `graph` within [`LIMITS`].
+    pub fn compile_all(
+        graph: &Graph,
+        kernels: &[Kernel],
+        architecture: Architecture,
+    ) -> Result<Vec<Executable>, Error> {
+        let emit =
+            |kernel| emit::emit(graph, &prepare::prepare(kernel, architecture), architecture);
+        let sources: Vec<Source> = kernels.iter().map(emit).collect::<Result<_, _>>()?;
+        let binaries = cache::binaries(
+            &sources.iter().map(|source| source.text.as_str()).collect::<Vec<_>>(),
+            architecture,
+        )?;
+        Ok(sources
+            .into_iter()
+            .zip(binaries)
+            .map(|(source, binary)| Executable { source, binary, first: OnceLock::new() })
+            .collect())
+    }
+
+    /// The CUDA C, after a line on how it is launched.
+    pub fn listing(&self) -> String {
+        format!(
+            "// Launched as {:?} blocks of {} threads.\n{}",
+            self.source.grid, self.source.threads, self.source.text
+        )
+    }
+
+    /// Queues the kernel on a stream. It never waits for the device.
+    ///
+    /// # Safety
+    /// Each address is that of memory which covers the kernel's accesses to that buffer, with the
+    /// alignment that the graph states, or 16 bytes for outputs and temporaries. Device memory
+    /// stays valid until the stream has run the kernel.
+    pub unsafe fn launch(
+        &self,
+        addresses: &dyn Fn(Buffer) -> usize,
+        stream: Stream,
+    ) -> Result<(), Error> {
+        let value = |parameter: &Parameter| match *parameter {
+            Parameter::Address(buffer, offset) => addresses(buffer) as u64 + offset as u64,
+            Parameter::Number(number) => number as u64,
+            Parameter::HostValue(buffer, size) => {
+                let mut bytes = [0; 8];
+                // SAFETY: the buffer of a host input is host memory that holds its one element.
+                unsafe {
+                    bytes
+                        .as_mut_ptr()
+                        .copy_from_nonoverlapping(addresses(buffer) as *const u8, size as usize)
+                };
+                u64::from_le_bytes(bytes)
+            }
+        };
+        // A parameter narrower than 8 bytes takes the low ones, as hosts of CUDA are little-endian.
+        let mut values: Vec<u64> = self.source.parameters.iter().map(value).collect();
+        let mut pointers: Vec<*mut c_void> =
+            values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
+        let context = driver::enter(stream.device)?;
+        let function = match self.first.get() {
+            Some(&(device, function)) if device == stream.device => function,
+            _ => self.binary.function(&context)?,
+        };
+        self.first.get_or_init(|| (stream.device, function));
+        // SAFETY: the parameters are those that the source declares, and the caller vouches for memory.
+        unsafe {
+            context.launch(
+                function,
+                self.source.grid,
+                self.source.threads,
+                stream.handle,
+                &mut pointers,
+            )
+        }
+    }
+}

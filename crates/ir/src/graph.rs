@@ -127,7 +127,8 @@ fn require(holds: bool, message: impl FnOnce() -> String) -> Result<(), Invalid>
 }
 
 fn verify_shape(shape: &[i64]) -> Result<(), Invalid> {
-    let size = shape.iter().try_fold(1i64, |n, &size| (size >= 0).then(|| n.saturating_mul(size.max(1))));
+    let size =
+        shape.iter().try_fold(1i64, |n, &size| (size >= 0).then(|| n.saturating_mul(size.max(1))));
     require(shape.len() <= MAX_RANK && size.is_some_and(|n| n <= MAX_ELEMENTS), || {
         format!("{shape:?} is not a shape of at most {MAX_RANK} dimensions and 2^56 elements")
     })
@@ -187,10 +188,17 @@ impl Graph {
     }
 
     /// Adds an input.
-    pub fn input(&mut self, dtype: DType, layout: Layout, residence: Residence) -> Result<NodeId, Invalid> {
+    pub fn input(
+        &mut self,
+        dtype: DType,
+        layout: Layout,
+        residence: Residence,
+    ) -> Result<NodeId, Invalid> {
         verify_layout(&layout)?;
         match residence {
-            Residence::Host => require(layout.numel() == 1, || "a host input has one element".into())?,
+            Residence::Host => {
+                require(layout.numel() == 1, || "a host input has one element".into())?
+            }
             Residence::Device { align } => {
                 require(align >= dtype.size() && (align as u64).is_power_of_two(), || {
                     format!("an alignment of {align} is not a power of two that suits {dtype}")
@@ -222,10 +230,12 @@ impl Graph {
     /// Adds a node other than an input, once it is verified to have this dtype and shape.
     pub fn add(&mut self, kind: Kind, dtype: DType, shape: Vec<i64>) -> Result<NodeId, Invalid> {
         verify_shape(&shape)?;
-        let operands: Vec<&Node> = kind.operands().iter().map(|&id| self.get(id)).collect::<Result<_, _>>()?;
+        let operands: Vec<&Node> =
+            kind.operands().iter().map(|&id| self.get(id)).collect::<Result<_, _>>()?;
         let (name, rule, holds) = rule(&kind, &operands, dtype, &shape);
         require(holds, || {
-            let types: Vec<_> = operands.iter().map(|n| format!("{}{:?}", n.dtype, n.shape)).collect();
+            let types: Vec<_> =
+                operands.iter().map(|n| format!("{}{:?}", n.dtype, n.shape)).collect();
             format!("{name} can't make {dtype}{shape:?} from ({}): {rule}", types.join(", "))
         })?;
         Ok(self.push(kind, dtype, shape))
@@ -233,8 +243,10 @@ impl Graph {
 
     /// Adds an elementwise op.
     pub fn apply(&mut self, op: Op, operands: &[NodeId]) -> Result<NodeId, Invalid> {
-        let dtypes: Vec<DType> = operands.iter().map(|&id| Ok(self.get(id)?.dtype)).collect::<Result<_, _>>()?;
-        let dtype = op.result(&dtypes).ok_or_else(|| Invalid(format!("{op} doesn't take {dtypes:?}")))?;
+        let dtypes: Vec<DType> =
+            operands.iter().map(|&id| Ok(self.get(id)?.dtype)).collect::<Result<_, _>>()?;
+        let dtype =
+            op.result(&dtypes).ok_or_else(|| Invalid(format!("{op} doesn't take {dtypes:?}")))?;
         self.add(Kind::Apply(op, operands.to_vec()), dtype, self[operands[0]].shape.clone())
     }
 
@@ -254,11 +266,18 @@ impl Graph {
 }
 
 /// The name of a kind, its typing rule in words, and whether a node keeps that rule.
-fn rule(kind: &Kind, operands: &[&Node], dtype: DType, shape: &[i64]) -> (String, &'static str, bool) {
+fn rule(
+    kind: &Kind,
+    operands: &[&Node],
+    dtype: DType,
+    shape: &[i64],
+) -> (String, &'static str, bool) {
     let same_dtype = operands.iter().all(|node| node.dtype == dtype);
     let from = operands.first().map_or(&[][..], |node| &node.shape);
     let dims = |from: &[i64], fits: &dyn Fn(usize, i64, i64) -> bool| {
-        same_dtype && from.len() == shape.len() && (0..shape.len()).all(|d| fits(d, from[d], shape[d]))
+        same_dtype
+            && from.len() == shape.len()
+            && (0..shape.len()).all(|d| fits(d, from[d], shape[d]))
     };
     let (name, rule, holds) = match kind {
         Kind::Input(_) => ("input", "inputs are added on their own", false),
@@ -272,8 +291,10 @@ fn rule(kind: &Kind, operands: &[&Node], dtype: DType, shape: &[i64]) -> (String
         }
         Kind::Apply(op, _) => {
             let dtypes: Vec<DType> = operands.iter().map(|node| node.dtype).collect();
-            let holds = op.result(&dtypes) == Some(dtype) && operands.iter().all(|n| n.shape == shape);
-            let rule = "operands have the result's shape, and storage types are cast before arithmetic";
+            let holds =
+                op.result(&dtypes) == Some(dtype) && operands.iter().all(|n| n.shape == shape);
+            let rule =
+                "operands have the result's shape, and storage types are cast before arithmetic";
             return (op.to_string(), rule, holds);
         }
         Kind::Reduce(op, _) => (
@@ -288,21 +309,33 @@ fn rule(kind: &Kind, operands: &[&Node], dtype: DType, shape: &[i64]) -> (String
         ),
         Kind::Permute(_, order) => {
             let complete = order.len() == from.len() && (0..from.len()).all(|d| order.contains(&d));
-            ("permute", "it names each dimension once", complete && dims(from, &|d, _, to| to == from[order[d]]))
+            (
+                "permute",
+                "it names each dimension once",
+                complete && dims(from, &|d, _, to| to == from[order[d]]),
+            )
         }
-        Kind::Expand(_) => {
-            ("expand", "only dimensions of size 1 grow", dims(from, &|_, from, to| to == from || from == 1))
-        }
+        Kind::Expand(_) => (
+            "expand",
+            "only dimensions of size 1 grow",
+            dims(from, &|_, from, to| to == from || from == 1),
+        ),
         &Kind::Slice { dim, start, step, .. } => {
-            let inside = |from, to: i64| to == 0 || (to - 1).saturating_mul(step).saturating_add(start) < from;
+            let inside = |from, to: i64| {
+                to == 0 || (to - 1).saturating_mul(step).saturating_add(start) < from
+            };
             let fits = |d, from, to| if d == dim { inside(from, to) } else { from == to };
             let forwards = dim < shape.len() && start >= 0 && step > 0;
             ("slice", "it steps forwards inside one dimension", forwards && dims(from, &fits))
         }
         &Kind::Concat(_, dim) => {
-            let aligned = operands.iter().all(|node| dims(&node.shape, &|d, from, to| d == dim || from == to));
-            let total = || operands.iter().fold(0i64, |sum, node| sum.saturating_add(node.shape[dim]));
-            let holds = !operands.is_empty() && dim < shape.len() && aligned && total() == shape[dim];
+            let aligned = operands
+                .iter()
+                .all(|node| dims(&node.shape, &|d, from, to| d == dim || from == to));
+            let total =
+                || operands.iter().fold(0i64, |sum, node| sum.saturating_add(node.shape[dim]));
+            let holds =
+                !operands.is_empty() && dim < shape.len() && aligned && total() == shape[dim];
             ("concat", "sizes add up along one dimension and match along the rest", holds)
         }
     };

@@ -36,7 +36,8 @@ impl Layout {
         if self.shape.contains(&0) {
             return 0;
         }
-        self.dims().fold(1, |span, (size, stride)| span.saturating_add((size - 1).saturating_mul(stride)))
+        self.dims()
+            .fold(1, |span, (size, stride)| span.saturating_add((size - 1).saturating_mul(stride)))
     }
 
     /// Each dimension's size and stride.
@@ -75,7 +76,11 @@ impl Layout {
     /// The same elements in row-major order under another shape, if strides can describe them.
     pub fn reshape(&self, shape: &[i64]) -> Option<Layout> {
         if self.shape.is_empty() || self.numel() == 0 {
-            return Some(if shape == self.shape { self.clone() } else { Layout::contiguous(shape) });
+            return Some(if shape == self.shape {
+                self.clone()
+            } else {
+                Layout::contiguous(shape)
+            });
         }
         // A run is a stretch of dimensions that step evenly: (elements, stride), innermost first.
         let mut runs: Vec<(i64, i64)> = Vec::new();

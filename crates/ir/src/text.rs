@@ -31,7 +31,8 @@ impl fmt::Display for Graph {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for (id, node) in self.nodes() {
             write!(f, "%{}: {}{} = ", id.index(), node.dtype, list(&node.shape))?;
-            let names: String = node.kind.operands().iter().map(|id| format!(" %{}", id.index())).collect();
+            let names: String =
+                node.kind.operands().iter().map(|id| format!(" %{}", id.index())).collect();
             match &node.kind {
                 Kind::Input(position) => {
                     let input = &self.inputs()[*position];
@@ -58,7 +59,12 @@ impl fmt::Display for Graph {
             writeln!(f, "check %{} {}", check.node.index(), check.message)?;
         }
         for output in self.outputs() {
-            writeln!(f, "output %{} strides={}", output.node.index(), list(&output.layout.strides))?;
+            writeln!(
+                f,
+                "output %{} strides={}",
+                output.node.index(),
+                list(&output.layout.strides)
+            )?;
         }
         Ok(())
     }
@@ -87,7 +93,11 @@ impl<'a> Words<'a> {
     }
 
     fn next(&mut self, what: &str) -> Parsed<&'a str> {
-        if self.0.is_empty() { Err(format!("expected {what}").into()) } else { Ok(self.0.remove(0)) }
+        if self.0.is_empty() {
+            Err(format!("expected {what}").into())
+        } else {
+            Ok(self.0.remove(0))
+        }
     }
 
     /// What follows `prefix` in the first word that has it.
@@ -144,10 +154,12 @@ impl<'a> Parser<'a> {
             return words.finish();
         }
         let form = "expected `%name: dtype[shape] = op ...`, `check` or `output`";
-        let (name, rest) = line.strip_prefix('%').and_then(|rest| rest.split_once(':')).ok_or(form)?;
+        let (name, rest) =
+            line.strip_prefix('%').and_then(|rest| rest.split_once(':')).ok_or(form)?;
         let (tensor, body) = rest.split_once('=').ok_or(form)?;
         let (dtype, shape) = tensor.split_at(tensor.find('[').ok_or(form)?);
-        let dtype = DType::from_name(dtype.trim()).ok_or_else(|| format!("unknown dtype `{}`", dtype.trim()))?;
+        let dtype = DType::from_name(dtype.trim())
+            .ok_or_else(|| format!("unknown dtype `{}`", dtype.trim()))?;
         let mut words = Words::new(body);
         let node = self.definition(&mut words, dtype, parse_list(shape.trim())?)?;
         if self.names.insert(name.trim(), node).is_some() {
@@ -162,21 +174,26 @@ impl<'a> Parser<'a> {
             "input" => {
                 let residence = match words.take("host") {
                     Some(_) => Residence::Host,
-                    None => Residence::Device { align: words.number("align=", Some(dtype.size()))? },
+                    None => {
+                        Residence::Device { align: words.number("align=", Some(dtype.size()))? }
+                    }
                 };
                 return Ok(self.graph.input(dtype, words.layout(&shape)?, residence)?);
             }
             "const" => {
                 let text = words.next("a value")?;
-                Kind::Const(scalar::parse(dtype, text).ok_or_else(|| format!("`{text}` is no {dtype}"))?)
+                Kind::Const(
+                    scalar::parse(dtype, text).ok_or_else(|| format!("`{text}` is no {dtype}"))?,
+                )
             }
             "iota" => Kind::Iota,
             "reduce" => Kind::Reduce(op(words.next("an op")?)?, self.operand(words)?),
             "reshape" => Kind::Reshape(self.operand(words)?),
             "expand" => Kind::Expand(self.operand(words)?),
-            "permute" => {
-                Kind::Permute(self.operand(words)?, parse_list(words.take("order=").ok_or("expected `order=`")?)?)
-            }
+            "permute" => Kind::Permute(
+                self.operand(words)?,
+                parse_list(words.take("order=").ok_or("expected `order=`")?)?,
+            ),
             "slice" => Kind::Slice {
                 source: self.operand(words)?,
                 dim: words.number("dim=", None)?,
@@ -199,7 +216,9 @@ impl FromStr for Graph {
         for (line, statement) in (1..).zip(text.lines().map(str::trim)) {
             if !statement.is_empty() && !statement.starts_with('#') {
                 parser.graph.set_origin(Origin(line as u32));
-                parser.statement(statement).map_err(|fault| ParseError { line, message: fault.to_string() })?;
+                parser
+                    .statement(statement)
+                    .map_err(|fault| ParseError { line, message: fault.to_string() })?;
             }
         }
         Ok(parser.graph)

@@ -175,7 +175,8 @@ impl Affine {
 
 impl fmt::Display for Affine {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let mut parts: Vec<String> = self.terms.iter().map(|(axis, step)| format!("{step}*a{axis}")).collect();
+        let mut parts: Vec<String> =
+            self.terms.iter().map(|(axis, step)| format!("{step}*a{axis}")).collect();
         if self.offset != 0 || parts.is_empty() {
             parts.push(self.offset.to_string());
         }

@@ -6,7 +6,9 @@ use std::ops::Index;
 use qfuse_ir::{DType, Op, scalar};
 use rustc_hash::FxHashMap;
 
-use crate::{Access, Affine, Axis, AxisSet, Effect, Expr, Facts, Kernel, Sink, Value, ValueId, rewrite};
+use crate::{
+    Access, Affine, Axis, AxisSet, Effect, Expr, Facts, Kernel, Sink, Value, ValueId, rewrite,
+};
 
 /// A kernel under construction.
 #[derive(Default)]
@@ -28,7 +30,8 @@ impl Builder {
     pub fn like(model: &Kernel) -> Builder {
         let Kernel { extents, pieces, backwards, origins, .. } = model;
         let (extents, pieces, origins) = (extents.clone(), pieces.clone(), origins.clone());
-        let kernel = Kernel { extents, pieces, backwards: *backwards, origins, ..Kernel::default() };
+        let kernel =
+            Kernel { extents, pieces, backwards: *backwards, origins, ..Kernel::default() };
         Builder { kernel, known: FxHashMap::default() }
     }
 
@@ -76,7 +79,8 @@ impl Builder {
         if at.terms().is_empty() {
             return self.bits(DType::I32, at.offset as u64);
         }
-        let facts = Facts::between(DType::I32, at.offset as f64, at.max(&self.kernel.extents) as f64);
+        let facts =
+            Facts::between(DType::I32, at.offset as f64, at.max(&self.kernel.extents) as f64);
         self.intern(Expr::Index(at), DType::I32, |_| facts)
     }
 
@@ -129,7 +133,9 @@ impl Builder {
         let axes = axes & varying;
         match self[value].expr {
             _ if axes.is_empty() => value,
-            Expr::Reduce(first, operand, inner) if first == op && op != Op::Add && (inner & axes).is_empty() => {
+            Expr::Reduce(first, operand, inner)
+                if first == op && op != Op::Add && (inner & axes).is_empty() =>
+            {
                 self.reduce(op, operand, inner | axes)
             }
             _ => self.intern(Expr::Reduce(op, value, axes), dtype, |kernel| {
@@ -183,7 +189,9 @@ impl Builder {
             images.push(ValueId(kernel.values.len() as u32));
             match &mut value.expr {
                 _ if !live => continue,
-                Expr::Apply(_, operands) => operands.iter_mut().for_each(|id| *id = images[id.index()]),
+                Expr::Apply(_, operands) => {
+                    operands.iter_mut().for_each(|id| *id = images[id.index()])
+                }
                 Expr::Reduce(_, operand, _) => *operand = images[operand.index()],
                 _ => {}
             }
@@ -193,7 +201,12 @@ impl Builder {
         kernel
     }
 
-    fn intern(&mut self, expr: Expr, dtype: DType, facts: impl FnOnce(&Kernel) -> Facts) -> ValueId {
+    fn intern(
+        &mut self,
+        expr: Expr,
+        dtype: DType,
+        facts: impl FnOnce(&Kernel) -> Facts,
+    ) -> ValueId {
         let kernel = &mut self.kernel;
         *self.known.entry((expr, dtype)).or_insert_with_key(|(expr, _)| {
             let operands = || expr.operands().iter().map(|&id| &kernel[id]);
@@ -214,17 +227,23 @@ impl Builder {
 impl Kernel {
     /// The kernel with each value replaced by what `replace` builds from the images of the values
     /// before it, or copied where it returns `None`. Effects keep their places in memory.
-    pub fn map(&self, mut replace: impl FnMut(&mut Builder, &Value, &[ValueId]) -> Option<ValueId>) -> Kernel {
+    pub fn map(
+        &self,
+        mut replace: impl FnMut(&mut Builder, &Value, &[ValueId]) -> Option<ValueId>,
+    ) -> Kernel {
         let mut builder = Builder::like(self);
         let mut images = Vec::with_capacity(self.values.len());
         for value in &self.values {
-            let image = replace(&mut builder, value, &images).unwrap_or_else(|| builder.copy(value, &images));
+            let image = replace(&mut builder, value, &images)
+                .unwrap_or_else(|| builder.copy(value, &images));
             if builder[image].dtype == value.dtype {
                 builder.assume(image, value.facts);
             }
             images.push(image);
         }
-        self.effects.iter().for_each(|effect| builder.effect(images[effect.value.index()], effect.sink.clone()));
+        self.effects
+            .iter()
+            .for_each(|effect| builder.effect(images[effect.value.index()], effect.sink.clone()));
         builder.finish()
     }
 }

@@ -8,7 +8,8 @@ use qfuse_ir::{DType, Math, Op, scalar};
 /// Integers up to this size are exact in the `f64` bounds.
 const EXACT: f64 = (1u64 << 53) as f64;
 /// The floats that [`Facts::fits`] tracks, each with the size up to which it has every integer.
-const TRACKED: [(DType, f64); 3] = [(DType::BF16, 256.0), (DType::F16, 2048.0), (DType::F32, 16777216.0)];
+const TRACKED: [(DType, f64); 3] =
+    [(DType::BF16, 256.0), (DType::F16, 2048.0), (DType::F32, 16777216.0)];
 
 /// Properties that hold for every element of a value.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -74,7 +75,8 @@ impl Facts {
             return Facts::of(dtype);
         }
         let holds = |t: &DType| scalar::to_f64(*t, scalar::from_f64(*t, value)) == value;
-        let power_of_two = value.to_bits() << 12 == 0 && (2f64.powi(-126)..=2f64.powi(126)).contains(&value.abs());
+        let power_of_two =
+            value.to_bits() << 12 == 0 && (2f64.powi(-126)..=2f64.powi(126)).contains(&value.abs());
         Facts {
             lo: value,
             hi: value,
@@ -154,7 +156,9 @@ impl Facts {
     /// The facts of a reduction of `count` elements.
     pub(crate) fn reduce(op: Op, dtype: DType, of: &Facts, count: i64) -> Facts {
         match op {
-            Op::Add if dtype.is_int() => Facts::between(dtype, of.lo * count as f64, of.hi * count as f64),
+            Op::Add if dtype.is_int() => {
+                Facts::between(dtype, of.lo * count as f64, of.hi * count as f64)
+            }
             Op::Add if of.lo >= 0.0 => Facts::between(dtype, 0.0, f64::INFINITY),
             Op::Add => Facts::of(dtype),
             _ => *of,
@@ -165,7 +169,11 @@ impl Facts {
 /// The least and greatest of some results. A NaN among them makes the range unknown.
 fn hull(results: impl IntoIterator<Item = f64>) -> (f64, f64) {
     results.into_iter().fold((f64::INFINITY, f64::NEG_INFINITY), |(lo, hi), value| {
-        if value.is_nan() { (f64::NEG_INFINITY, f64::INFINITY) } else { (lo.min(value), hi.max(value)) }
+        if value.is_nan() {
+            (f64::NEG_INFINITY, f64::INFINITY)
+        } else {
+            (lo.min(value), hi.max(value))
+        }
     })
 }
 
@@ -195,7 +203,15 @@ fn cast(from: DType, to: DType, a: &Facts) -> Facts {
     // A wide integer bound is rounded already, and rounding it again could move it inwards.
     let (lo, hi) = if from.is_int() && a.size() >= EXACT { (-1e19, 1e19) } else { (a.lo, a.hi) };
     let negative_zero = from.is_float() && (a.negative_zero || a.lo < 0.0);
-    Facts { lo: round(lo), hi: round(hi), nan: a.nan, whole: a.whole, negative_zero, tidy_nan, ..any }
+    Facts {
+        lo: round(lo),
+        hi: round(hi),
+        nan: a.nan,
+        whole: a.whole,
+        negative_zero,
+        tidy_nan,
+        ..any
+    }
 }
 
 fn extreme(op: Op, a: &Facts, b: &Facts) -> Facts {
@@ -224,7 +240,9 @@ fn integer(op: Op, dtype: DType, a: &Facts, b: &Facts) -> Facts {
         Op::And if natural => (0.0, a.hi.min(b.hi)),
         Op::And if a.lo >= 0.0 => (0.0, a.hi),
         Op::And if b.lo >= 0.0 => (0.0, b.hi),
-        Op::Or | Op::Xor if natural => (0.0, ((a.hi.max(b.hi) as u64 + 1).next_power_of_two() - 1) as f64),
+        Op::Or | Op::Xor if natural => {
+            (0.0, ((a.hi.max(b.hi) as u64 + 1).next_power_of_two() - 1) as f64)
+        }
         Op::MinU if natural => corners(a, b, f64::min),
         Op::MaxU if natural => corners(a, b, f64::max),
         Op::Shl if counts => corners(a, b, |x, y| x * y.exp2()),
@@ -277,8 +295,12 @@ fn float(op: Op, dtype: DType, args: &[Facts]) -> Facts {
             let (lo, hi) = corners(a, b, run);
             Facts { lo, hi, nan: !finite, ..any }
         }
-        Op::Sqrt => Facts { lo: 0.0, nan: a.nan || a.lo < 0.0, negative_zero: a.negative_zero, ..any },
-        Op::Math(Math::Exp | Math::Exp2) => Facts { lo: 0.0, negative_zero: false, ..Facts::of(dtype) },
+        Op::Sqrt => {
+            Facts { lo: 0.0, nan: a.nan || a.lo < 0.0, negative_zero: a.negative_zero, ..any }
+        }
+        Op::Math(Math::Exp | Math::Exp2) => {
+            Facts { lo: 0.0, negative_zero: false, ..Facts::of(dtype) }
+        }
         Op::Math(_) | Op::Rem => Facts::of(dtype),
         _ => any,
     }

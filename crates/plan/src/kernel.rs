@@ -188,7 +188,9 @@ impl Kernel {
 
     /// The bytes that the kernel reads.
     pub fn bytes_read(&self) -> i64 {
-        self.loads().map(|(id, access)| access.at.axes().volume(&self.extents) * self[id].dtype.size()).sum()
+        self.loads()
+            .map(|(id, access)| access.at.axes().volume(&self.extents) * self[id].dtype.size())
+            .sum()
     }
 
     /// The bytes that the kernel writes.
@@ -196,8 +198,13 @@ impl Kernel {
         let bytes = |effect: &Effect| {
             let whole = self.effect_axes(effect);
             let cut = effect.access()?.at.axes() - whole;
-            let pieces = cut.iter().map(|axis| (self.extents[axis] - 1) / self.tile_extents()[axis] + 1);
-            Some(whole.volume(&self.extents) * pieces.product::<i64>() * self[effect.value].dtype.size())
+            let pieces =
+                cut.iter().map(|axis| (self.extents[axis] - 1) / self.tile_extents()[axis] + 1);
+            Some(
+                whole.volume(&self.extents)
+                    * pieces.product::<i64>()
+                    * self[effect.value].dtype.size(),
+            )
         };
         self.effects.iter().filter_map(bytes).sum()
     }
@@ -239,7 +246,11 @@ impl fmt::Display for Kernel {
                 Expr::Index(at) => writeln!(f, "index {at}"),
                 Expr::Load(access) => writeln!(f, "{access}"),
                 Expr::Apply(op, operands) => {
-                    writeln!(f, "{op}{}", operands.iter().map(|id| format!(" {id}")).collect::<String>())
+                    writeln!(
+                        f,
+                        "{op}{}",
+                        operands.iter().map(|id| format!(" {id}")).collect::<String>()
+                    )
                 }
                 Expr::Reduce(op, operand, axes) => writeln!(f, "reduce {op} {operand} over {axes}"),
             }?;

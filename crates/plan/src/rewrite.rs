@@ -50,11 +50,13 @@ fn fold_constants(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
 fn drop_neutral_operand(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     let &[left, right] = p.operands else { return None };
     let commutes = matches!(p.op, Op::Add | Op::Mul | Op::And | Op::Or | Op::Xor);
-    let (x, constant) = if commutes && b.as_bits(left).is_some() { (right, left) } else { (left, right) };
+    let (x, constant) =
+        if commutes && b.as_bits(left).is_some() { (right, left) } else { (left, right) };
     let (bits, dtype, facts) = (b.as_bits(constant)?, b[x].dtype, b[x].facts);
     let value = scalar::to_f64(dtype, bits);
     let ones = if dtype == DType::Bool { 1 } else { dtype.mask() };
-    let covers = facts.lo >= 0.0 && bits & bits.wrapping_add(1) == 0 && facts.hi <= value && bits < 1 << 53;
+    let covers =
+        facts.lo >= 0.0 && bits & bits.wrapping_add(1) == 0 && facts.hi <= value && bits < 1 << 53;
     match p.op {
         // -0 + 0 is +0.
         Op::Add if value == 0.0 && (bits != 0 || !facts.negative_zero) => Some(x),
@@ -73,7 +75,8 @@ fn drop_idle_op(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     let (x, y) = (b[first].facts, b[last].facts);
     // Whether `high` is never below `low`, and has its bits where they are equal.
     let above = |high: &Facts, low: &Facts| {
-        high.lo > low.hi || (high.lo == low.hi && (high.lo != 0.0 || !(high.negative_zero || low.negative_zero)))
+        high.lo > low.hi
+            || (high.lo == low.hi && (high.lo != 0.0 || !(high.negative_zero || low.negative_zero)))
     };
     let (first_wins, last_wins) = match p.op {
         Op::Round | Op::Floor | Op::Ceil | Op::Trunc => return x.whole.then_some(first),
@@ -139,7 +142,8 @@ fn shorten_conversions(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
             // An integer drops the sign of a zero, and so do some FP8 types.
             let keeps_zero = !from.is_float() || middle.size() > 1 && middle.is_float();
             let lossless = b[source].facts.fits(middle) && keeps_zero;
-            let truncates = from.is_int() && middle.is_int() && to.is_int() && to.size() <= middle.size();
+            let truncates =
+                from.is_int() && middle.is_int() && to.is_int() && to.size() <= middle.size();
             ((lossless || truncates) && (from == to || Op::Cast(to).result(&[from]).is_some()))
                 .then(|| b.cast(source, to))
         }
@@ -153,7 +157,8 @@ fn narrow_integers(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     let small = |facts: &Facts| facts.size() <= i32::MAX as f64;
     if let Op::Cast(to) = p.op {
         let from = b[x].dtype;
-        let wide = (to == DType::I64 && from != DType::I32) || (from == DType::I64 && to.is_float());
+        let wide =
+            (to == DType::I64 && from != DType::I32) || (from == DType::I64 && to.is_float());
         return (wide && small(&b[x].facts)).then(|| {
             let narrow = b.cast(x, DType::I32);
             b.cast(narrow, to)
@@ -168,7 +173,8 @@ fn narrow_integers(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     if !p.operands.iter().filter(wide).all(|&id| small(&b[id].facts)) {
         return None;
     }
-    let narrow = |&id: &ValueId| if b[id].dtype == DType::I64 { b.cast(id, DType::I32) } else { id };
+    let narrow =
+        |&id: &ValueId| if b[id].dtype == DType::I64 { b.cast(id, DType::I32) } else { id };
     let operands: Vec<ValueId> = p.operands.iter().map(narrow).collect();
     let result = b.apply(p.op, &operands);
     Some(b.cast(result, p.dtype))
@@ -189,7 +195,8 @@ fn merge_shifts(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
         Expr::Apply(Op::Cast(_), inner) if b[inner[0]].dtype.is_int() => {
             let narrow = b[inner[0]].dtype;
             let source = b.as_apply(inner[0], Op::Cast(narrow))?[0];
-            (b[source].dtype == p.dtype && kept <= narrow.mask()).then(|| b.apply(Op::Shl, &[source, count]))
+            (b[source].dtype == p.dtype && kept <= narrow.mask())
+                .then(|| b.apply(Op::Shl, &[source, count]))
         }
         _ => None,
     }
@@ -208,14 +215,20 @@ fn divide_by_power_of_two(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
 
 /// A clamp that keeps NaN, with bounds no tighter than the format's, precedes a saturating cast.
 fn saturate_in_the_cast(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
-    let (Op::Cast(DType::E4M3), Expr::Apply(op, operands)) = (p.op, &b[p.operands[0]].expr) else { return None };
+    let (Op::Cast(DType::E4M3), Expr::Apply(op, operands)) = (p.op, &b[p.operands[0]].expr) else {
+        return None;
+    };
     let (x, bound) = match op {
         Op::Min | Op::Max => (operands[1], b[operands[0]].facts),
         Op::Minimum | Op::Maximum => (operands[0], b[operands[1]].facts),
         _ => return None,
     };
     let largest = Facts::of(DType::E4M3).hi;
-    let loose = if matches!(op, Op::Min | Op::Minimum) { bound.lo >= largest } else { bound.hi <= -largest };
+    let loose = if matches!(op, Op::Min | Op::Minimum) {
+        bound.lo >= largest
+    } else {
+        bound.hi <= -largest
+    };
     (loose && !bound.nan).then(|| b.cast(x, DType::E4M3))
 }
 

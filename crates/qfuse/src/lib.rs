@@ -1,0 +1,77 @@
+//! A fusing compiler for quantization graphs that keeps every bit.
+//!
+//! ```
+//! use qfuse::{Graph, Target};
+//!
+//! let graph: Graph = "
+//!     %x: f32[2,4] = input
+//!     %size: f32[2,4] = abs %x
+//!     %peak: f32[2,1] = reduce maximum %size
+//!     output %peak
+//! ".parse()?;
+//! let program = qfuse::compile(&graph, Target::host()?)?;
+//!
+//! let x: [f32; 8] = [1.0, -3.0, 2.0, 0.0, 0.5, 0.25, -0.125, 0.0];
+//! let mut peak = [0f32; 2];
+//! program.run(&[bytemuck::cast_slice(&x)], &mut [bytemuck::cast_slice_mut(&mut peak)])?;
+//! assert_eq!(peak, [3.0, 0.5]);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod log;
+mod program;
+mod target;
+
+pub use program::{KernelReport, Memory, Program, Queue};
+pub use qfuse_cpu::Isa;
+pub use qfuse_cuda::{Architecture, Stream};
+pub use qfuse_ir::{
+    DType, Graph, Invalid, Kind, Layout, Math, NodeId, Op, Origin, ParseError, Residence,
+};
+pub use target::Target;
+
+use log::Stage;
+use program::Kernels;
+
+/// What can go wrong in compiling or running.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The CPU target can't be used.
+    #[error(transparent)]
+    Cpu(#[from] qfuse_cpu::Error),
+    /// The CUDA target can't be used.
+    #[error(transparent)]
+    Cuda(#[from] qfuse_cuda::Error),
+    /// One of the graph's checks failed, with this message.
+    #[error("{0}")]
+    Check(String),
+    /// The arguments don't suit the program.
+    #[error("{0}")]
+    Arguments(String),
+}
+
+/// Compiles a graph. This is the whole pipeline, after a front end has made the graph.
+pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
+    log::show(Stage::Ir, || graph.to_string());
+
+    // Simplify and fuse: the same for every target, within the target's limits.
+    let plan = qfuse_plan::fuse(graph, &target.limits());
+    log::show(Stage::Plan, || plan.to_string());
+
+    // Schedule and emit.
+    let kernels = match target {
+        Target::Cpu(isa) => Kernels::Cpu(
+            plan.kernels
+                .iter()
+                .map(|kernel| qfuse_cpu::Executable::new(kernel, isa))
+                .collect::<Result<_, _>>()?,
+        ),
+        Target::Cuda(architecture) => {
+            Kernels::Cuda(qfuse_cuda::Executable::compile_all(graph, &plan.kernels, architecture)?)
+        }
+    };
+    let program = Program::new(graph, target, plan, kernels);
+    log::show(Stage::Code, || program.kernels().map(|kernel| kernel.code).collect());
+    Ok(program)
+}

@@ -62,19 +62,36 @@ impl Loop {
     /// One loop that runs over this one and `outer`. This one must not be ragged.
     pub fn under(self, outer: Loop) -> Loop {
         let ragged = outer.ragged.map(|(axis, each)| (axis, each * self.count));
-        Loop { axes: self.axes | outer.axes, inner: self.inner, count: self.count * outer.count, ragged }
+        Loop {
+            axes: self.axes | outer.axes,
+            inner: self.inner,
+            count: self.count * outer.count,
+            ragged,
+        }
     }
 }
 
 /// The fewest loops over `order`, outermost first, that step through all of `memories` evenly.
 /// There are at least two.
-pub fn nest(chunks: &Chunks, order: impl DoubleEndedIterator<Item = Axis>, memories: &[&Affine]) -> Vec<Loop> {
+pub fn nest(
+    chunks: &Chunks,
+    order: impl DoubleEndedIterator<Item = Axis>,
+    memories: &[&Affine],
+) -> Vec<Loop> {
     let mut loops: Vec<Loop> = Vec::new();
     for axis in order.rev().filter(|&axis| chunks.shape()[axis] > 1) {
         let ragged = chunks.ragged().has(axis).then_some((axis, 1));
-        let next = Loop { axes: AxisSet::of(axis), inner: Some(axis), count: chunks.shape()[axis], ragged };
+        let next = Loop {
+            axes: AxisSet::of(axis),
+            inner: Some(axis),
+            count: chunks.shape()[axis],
+            ragged,
+        };
         match loops.last_mut() {
-            Some(last) if last.ragged.is_none() && memories.iter().all(|at| at.step(axis) == last.step(at) * last.count) => {
+            Some(last)
+                if last.ragged.is_none()
+                    && memories.iter().all(|at| at.step(axis) == last.step(at) * last.count) =>
+            {
                 *last = last.under(next);
             }
             _ => loops.push(next),

@@ -54,14 +54,20 @@ pub struct Interleaving {
 
 /// How `access` interleaves with some of `all`, if they leave no gap, so that whole vectors of
 /// their memory may be read or written.
-pub fn interleaving<'a>(all: impl Iterator<Item = (&'a Value, &'a Access)>, dtype: DType, access: &Access) -> Option<Interleaving> {
+pub fn interleaving<'a>(
+    all: impl Iterator<Item = (&'a Value, &'a Access)>,
+    dtype: DType,
+    access: &Access,
+) -> Option<Interleaving> {
     let (size, step) = (dtype.size(), access.at.fastest()?.1);
     let phases = step / size;
     if step % size != 0 || !(2..=MOST_PHASES).contains(&phases) || phases.count_ones() != 1 {
         return None;
     }
     let alike = all.filter(|(value, other)| {
-        value.dtype == dtype && other.buffer == access.buffer && other.at.terms() == access.at.terms()
+        value.dtype == dtype
+            && other.buffer == access.buffer
+            && other.at.terms() == access.at.terms()
     });
     let offsets: Vec<i64> = alike.map(|(_, other)| other.at.offset).collect();
     let within = (access.at.offset - offsets.iter().min()?) % step;
@@ -80,7 +86,12 @@ fn word_of(found: Interleaving, dtype: DType) -> Option<(Access, DType, u64)> {
 }
 
 /// Takes a narrow element out of the word that it shares with its neighbours, which needs no shuffle.
-fn load_from_word(b: &mut Builder, kernel: &Kernel, value: &Value, access: &Access) -> Option<ValueId> {
+fn load_from_word(
+    b: &mut Builder,
+    kernel: &Kernel,
+    value: &Value,
+    access: &Access,
+) -> Option<ValueId> {
     let loads = kernel.loads().map(|(id, access)| (&kernel[id], access));
     let (access, dtype, shift) = word_of(interleaving(loads, value.dtype, access)?, value.dtype)?;
     let word = b.load(access, dtype);
@@ -108,14 +119,17 @@ fn pack_stores(kernel: &Kernel) -> Kernel {
         let (value, dtype) = (images[effect.value.index()], kernel[effect.value].dtype);
         let stores = kernel.stores().map(|(id, access)| (&kernel[id], access));
         let found = match &effect.sink {
-            Sink::Store(access) => interleaving(stores, dtype, access).and_then(|found| word_of(found, dtype)),
+            Sink::Store(access) => {
+                interleaving(stores, dtype, access).and_then(|found| word_of(found, dtype))
+            }
             _ => None,
         };
         let Some((access, word, shift)) = found else {
             b.effect(value, effect.sink.clone());
             continue;
         };
-        let raw = if dtype == DType::Bool { value } else { b.bitcast(value, DType::raw(dtype.size())) };
+        let raw =
+            if dtype == DType::Bool { value } else { b.bitcast(value, DType::raw(dtype.size())) };
         let bits = b.cast(raw, DType::I32);
         let placed = b.with_bits(Op::Shl, bits, shift);
         match words.iter_mut().find(|entry| entry.0 == access) {

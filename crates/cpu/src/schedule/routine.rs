@@ -39,7 +39,9 @@ impl Operand {
         match self.pattern {
             Pattern::Uniform | Pattern::Lanes => 0,
             Pattern::Contiguous => cols * self.dtype.size(),
-            Pattern::Interleaved(count) | Pattern::Folded(count, _) => cols * count * self.dtype.size(),
+            Pattern::Interleaved(count) | Pattern::Folded(count, _) => {
+                cols * count * self.dtype.size()
+            }
             Pattern::Repeated(count) => cols / count * self.dtype.size(),
             Pattern::Ahead(bytes) => cols * bytes,
         }

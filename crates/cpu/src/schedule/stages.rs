@@ -57,19 +57,32 @@ struct Draft {
 }
 
 pub fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Schedule, Error> {
-    let mut planner =
-        Planner { kernel, chunks, scratch: Scratch::new(chunks), tasks: BTreeMap::new(), kept: FxHashMap::default(), costs: costs(kernel) };
+    let mut planner = Planner {
+        kernel,
+        chunks,
+        scratch: Scratch::new(chunks),
+        tasks: BTreeMap::new(),
+        kept: FxHashMap::default(),
+        costs: costs(kernel),
+    };
     for effect in &kernel.effects {
         // The stores to one buffer share a stage, since they may be interleaved.
         let buffer = effect.access().map(|access| access.buffer);
         let siblings = kernel.stores().filter(|(_, access)| Some(access.buffer) == buffer);
-        let phase = siblings.map(|(id, _)| kernel[id].phase).max().unwrap_or(kernel[effect.value].phase);
+        let phase =
+            siblings.map(|(id, _)| kernel[id].phase).max().unwrap_or(kernel[effect.value].phase);
         planner.ask(key(phase, kernel.effect_axes(effect)), Task::Effect(effect));
     }
     let mut drafts = Vec::new();
     while let Some((key, tasks)) = planner.tasks.pop_last() {
         let stage = Stage { axes: key.2, ports: Vec::new(), nodes: Vec::new() };
-        let mut draft = Draft { key, stage, nodes: FxHashMap::default(), before: Vec::new(), after: Vec::new() };
+        let mut draft = Draft {
+            key,
+            stage,
+            nodes: FxHashMap::default(),
+            before: Vec::new(),
+            after: Vec::new(),
+        };
         tasks.into_iter().for_each(|task| planner.perform(&mut draft, task));
         drafts.push(draft);
     }
@@ -91,7 +104,9 @@ fn costs(kernel: &Kernel) -> Vec<u32> {
         costs.push(match value.expr {
             Expr::Const(_) | Expr::Load(_) | Expr::Index(_) => 0,
             Expr::Apply(Op::Bitcast(_), _) => inherited,
-            Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _) | Expr::Reduce(..) => u32::MAX,
+            Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _) | Expr::Reduce(..) => {
+                u32::MAX
+            }
             Expr::Apply(..) => inherited.saturating_add(1),
         });
     }
@@ -109,20 +124,45 @@ impl<'a> Planner<'a> {
             Task::Keep(value, at) => (value, Memory::Scratch(at)),
             Task::Accumulate(reduction) => {
                 let Expr::Reduce(op, operand, reduced) = kernel[reduction].expr else { return };
-                let role = Role::Accumulate { reduction, op, reduced, node: self.node(draft, operand) };
+                let role =
+                    Role::Accumulate { reduction, op, reduced, node: self.node(draft, operand) };
                 // Any layout over the result's axes will do until the columns are chosen.
-                let memory = Memory::Scratch(Affine::dense(axes - reduced, self.chunks.shape(), kernel[operand].dtype.size()));
-                return draft.stage.ports.push(Port { memory, dtype: kernel[operand].dtype, phases: 1, role });
+                let memory = Memory::Scratch(Affine::dense(
+                    axes - reduced,
+                    self.chunks.shape(),
+                    kernel[operand].dtype.size(),
+                ));
+                return draft.stage.ports.push(Port {
+                    memory,
+                    dtype: kernel[operand].dtype,
+                    phases: 1,
+                    role,
+                });
             }
             Task::Effect(effect) => {
                 let dtype = kernel[effect.value].dtype;
                 match (&effect.sink, Destination::of(kernel, effect)) {
-                    (_, Some(to)) if (to.repeated & self.chunks.cut()).is_empty() => return self.store(draft, effect.value, to),
+                    (_, Some(to)) if (to.repeated & self.chunks.cut()).is_empty() => {
+                        return self.store(draft, effect.value, to);
+                    }
                     (sink, to) => {
                         let memory = Memory::Scratch(self.scratch.array(axes, dtype.size()));
                         draft.after.extend(match (sink, to) {
-                            (Sink::Check(check), _) => Some(Step::over(self.chunks, axes, Action::Check(*check), vec![memory.clone()])),
-                            (_, to) => to.map(|to| Step::copy(self.chunks, axes, dtype.size(), Memory::Buffer(to), memory.clone())),
+                            (Sink::Check(check), _) => Some(Step::over(
+                                self.chunks,
+                                axes,
+                                Action::Check(*check),
+                                vec![memory.clone()],
+                            )),
+                            (_, to) => to.map(|to| {
+                                Step::copy(
+                                    self.chunks,
+                                    axes,
+                                    dtype.size(),
+                                    Memory::Buffer(to),
+                                    memory.clone(),
+                                )
+                            }),
                         });
                         (effect.value, memory)
                     }
@@ -136,7 +176,8 @@ impl<'a> Planner<'a> {
     fn store(&mut self, draft: &mut Draft, value: ValueId, mut to: Destination) {
         let (kernel, dtype) = (self.kernel, self.kernel[value].dtype);
         let stores = kernel.stores().map(|(id, access)| (&kernel[id], access));
-        let found = interleaving(stores, dtype, &to.access).filter(|_| dtype.size() >= 4 && to.access.at.axes() == draft.key.2);
+        let found = interleaving(stores, dtype, &to.access)
+            .filter(|_| dtype.size() >= 4 && to.access.at.axes() == draft.key.2);
         let (phase, phases) = found.map_or((0, 1), |found| {
             to.access = found.first;
             (found.phase as usize, found.phases)
@@ -144,7 +185,12 @@ impl<'a> Planner<'a> {
         let (node, memory) = (self.stored_node(draft, value), Memory::Buffer(to));
         match draft.stage.ports.iter_mut().find(|port| port.memory == memory) {
             Some(Port { role: Role::Write(nodes), .. }) => nodes[phase] = node,
-            _ => draft.stage.ports.push(Port { memory, dtype, phases, role: Role::Write(vec![node; phases as usize]) }),
+            _ => draft.stage.ports.push(Port {
+                memory,
+                dtype,
+                phases,
+                role: Role::Write(vec![node; phases as usize]),
+            }),
         }
     }
 
@@ -154,7 +200,11 @@ impl<'a> Planner<'a> {
         let size = kernel[value].dtype.size();
         while let Expr::Apply(op, operands) = &kernel[value].expr {
             let (from, to) = (kernel[operands[0]].dtype, kernel[value].dtype);
-            let truncates = from.is_int() && to.is_int() && size <= from.size() && from.size() <= 4 && to.size() <= 4;
+            let truncates = from.is_int()
+                && to.is_int()
+                && size <= from.size()
+                && from.size() <= 4
+                && to.size() <= 4;
             match op {
                 Op::Bitcast(_) => value = operands[0],
                 Op::Cast(_) if truncates => value = operands[0],
@@ -176,21 +226,38 @@ impl<'a> Planner<'a> {
             Expr::Const(bits) => Node::Const(value.dtype, *bits),
             Expr::Load(access) => {
                 let loads = kernel.loads().map(|(id, access)| (&kernel[id], access));
-                match interleaving(loads, value.dtype, access).filter(|_| value.dtype.size() >= 4 && along_columns) {
-                    Some(found) => draft.read(Memory::of(&found.first), value.dtype, found.phase, found.phases),
+                match interleaving(loads, value.dtype, access)
+                    .filter(|_| value.dtype.size() >= 4 && along_columns)
+                {
+                    Some(found) => {
+                        draft.read(Memory::of(&found.first), value.dtype, found.phase, found.phases)
+                    }
                     None => draft.read(Memory::of(access), value.dtype, 0, 1),
                 }
             }
             Expr::Index(at) => {
                 let memory = Memory::Scratch(self.scratch.array(value.axes, 4));
-                draft.before.push(Step::over(self.chunks, value.axes, Action::Index, vec![memory.clone(), Memory::Scratch(at.clone())]));
+                draft.before.push(Step::over(
+                    self.chunks,
+                    value.axes,
+                    Action::Index,
+                    vec![memory.clone(), Memory::Scratch(at.clone())],
+                ));
                 draft.read(memory, DType::I32, 0, 1)
             }
-            Expr::Apply(op, operands) if here => Node::Apply(*op, operands.iter().map(|&operand| self.node(draft, operand)).collect()),
+            Expr::Apply(op, operands) if here => Node::Apply(
+                *op,
+                operands.iter().map(|&operand| self.node(draft, operand)).collect(),
+            ),
             Expr::Reduce(_, operand, _) if here => {
                 self.ask(key(kernel[*operand].phase, kernel[*operand].axes), Task::Accumulate(id));
                 let memory = Memory::Scratch(Affine::default());
-                draft.stage.ports.push(Port { memory, dtype: value.dtype, phases: 1, role: Role::Totals(id) });
+                draft.stage.ports.push(Port {
+                    memory,
+                    dtype: value.dtype,
+                    phases: 1,
+                    role: Role::Totals(id),
+                });
                 Node::Read { operand: draft.stage.ports.len() - 1, phase: 0 }
             }
             _ => {
@@ -212,7 +279,9 @@ impl<'a> Planner<'a> {
     fn look_ahead(&self, drafts: &mut [Draft]) {
         let all = self.kernel.axes();
         let mut whole = drafts.iter_mut().filter(|draft| draft.key.2 == all);
-        let (Some(last), Some(first), Some(next)) = (whole.next(), whole.last(), self.chunks.cut().iter().next_back()) else {
+        let (Some(last), Some(first), Some(next)) =
+            (whole.next(), whole.last(), self.chunks.cut().iter().next_back())
+        else {
             return;
         };
         for port in first.stage.ports.iter().filter(|port| matches!(port.role, Role::Read)) {
@@ -222,7 +291,11 @@ impl<'a> Planner<'a> {
                 let mut access = place.access.clone();
                 let distance = access.at.step(next) * self.chunks.shape()[next];
                 access.at.offset += if self.kernel.backwards { -distance } else { distance };
-                last.stage.ports.push(Port { memory: Memory::of(&access), role: Role::Ahead, ..*port });
+                last.stage.ports.push(Port {
+                    memory: Memory::of(&access),
+                    role: Role::Ahead,
+                    ..*port
+                });
             }
         }
     }
@@ -231,7 +304,11 @@ impl<'a> Planner<'a> {
 impl Draft {
     fn read(&mut self, memory: Memory, dtype: DType, phase: i64, phases: i64) -> Node {
         let ports = &mut self.stage.ports;
-        let same = |port: &Port| matches!(port.role, Role::Read) && port.memory == memory && (port.dtype, port.phases) == (dtype, phases);
+        let same = |port: &Port| {
+            matches!(port.role, Role::Read)
+                && port.memory == memory
+                && (port.dtype, port.phases) == (dtype, phases)
+        };
         let operand = ports.iter().position(same).unwrap_or_else(|| {
             ports.push(Port { memory, dtype, phases, role: Role::Read });
             ports.len() - 1

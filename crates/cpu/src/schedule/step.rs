@@ -67,10 +67,15 @@ impl Frame {
 impl Step {
     pub fn new(action: Action, loops: Vec<Loop>, memories: Vec<Memory>) -> Step {
         let repeated = match memories.first() {
-            Some(Memory::Buffer(destination)) if matches!(action, Action::Copy(_)) => destination.repeated,
+            Some(Memory::Buffer(destination)) if matches!(action, Action::Copy(_)) => {
+                destination.repeated
+            }
             _ => AxisSet::EMPTY,
         };
-        let stream = |memory: Memory| Stream { steps: loops.iter().map(|level| level.step(memory.at())).collect(), memory };
+        let stream = |memory: Memory| Stream {
+            steps: loops.iter().map(|level| level.step(memory.at())).collect(),
+            memory,
+        };
         Step { action, streams: memories.into_iter().map(stream).collect(), loops, repeated }
     }
 
@@ -89,13 +94,18 @@ impl Step {
         // A short run that is contiguous on both sides moves as one element.
         if let Some(run) = loops.pop_if(|run| {
             let bytes = run.count * size;
-            along(run, to.at(), size) && along(run, from.at(), size) && run.ragged.is_none() && bytes <= 16 && bytes.count_ones() == 1
+            along(run, to.at(), size)
+                && along(run, from.at(), size)
+                && run.ragged.is_none()
+                && bytes <= 16
+                && bytes.count_ones() == 1
         }) {
             size *= run.count;
             loops.insert(0, Loop::ONCE);
         }
         let cols = loops.len() - 1;
-        if let Some(position) = loops[..cols].iter().position(|level| along(level, from.at(), size)) {
+        if let Some(position) = loops[..cols].iter().position(|level| along(level, from.at(), size))
+        {
             loops[position..cols].rotate_left(1);
         }
         Step::new(Action::Copy(size as usize), loops, vec![to, from])
@@ -103,29 +113,49 @@ impl Step {
 
     /// # Safety
     /// The addresses cover the kernel's accesses, and the frame has the schedule's scratch memory.
-    pub unsafe fn run(&self, chunk: &Chunk, addresses: Addresses, frame: &mut Frame) -> Result<(), FailedCheck> {
+    pub unsafe fn run(
+        &self,
+        chunk: &Chunk,
+        addresses: Addresses,
+        frame: &mut Frame,
+    ) -> Result<(), FailedCheck> {
         if !chunk.leads(self.repeated) {
             return Ok(());
         }
         let scratch = frame.scratch.as_mut_ptr() as i64;
         frame.addresses.clear();
-        frame.addresses.extend(self.streams.iter().enumerate().map(|(position, stream)| match &stream.memory {
-            Memory::Scratch(at) if matches!(self.action, Action::Index) && position == 1 => at.at(&chunk.start),
-            Memory::Scratch(at) => scratch + at.offset,
-            Memory::Buffer(place) => addresses(place.access.buffer) as i64 + place.offset(chunk),
+        frame.addresses.extend(self.streams.iter().enumerate().map(|(position, stream)| {
+            match &stream.memory {
+                Memory::Scratch(at) if matches!(self.action, Action::Index) && position == 1 => {
+                    at.at(&chunk.start)
+                }
+                Memory::Scratch(at) => scratch + at.offset,
+                Memory::Buffer(place) => {
+                    addresses(place.access.buffer) as i64 + place.offset(chunk)
+                }
+            }
         }));
         // SAFETY: the addresses are those of the chunk's first position.
         unsafe { self.run_from(0, chunk, frame) }
     }
 
-    unsafe fn run_from(&self, level: usize, chunk: &Chunk, frame: &mut Frame) -> Result<(), FailedCheck> {
+    unsafe fn run_from(
+        &self,
+        level: usize,
+        chunk: &Chunk,
+        frame: &mut Frame,
+    ) -> Result<(), FailedCheck> {
         let count = self.loops[level].count(chunk);
         if level + 2 == self.loops.len() {
             // SAFETY: the outer loops have left the addresses at a row inside the chunk.
             return unsafe { self.act(count, self.loops[level + 1].count(chunk), frame) };
         }
         let advance = |frame: &mut Frame, by: i64| {
-            frame.addresses.iter_mut().zip(&self.streams).for_each(|(address, stream)| *address += by * stream.steps[level]);
+            frame
+                .addresses
+                .iter_mut()
+                .zip(&self.streams)
+                .for_each(|(address, stream)| *address += by * stream.steps[level]);
         };
         for _ in 0..count {
             // SAFETY: as above, one loop further in.
@@ -140,25 +170,39 @@ impl Step {
         let row = self.loops.len() - 2;
         let grid = |n: usize| {
             let steps = &self.streams[n].steps;
-            Grid { address: frame.addresses[n] as *mut u8, row: steps[row] as isize, col: steps[row + 1] as isize }
+            Grid {
+                address: frame.addresses[n] as *mut u8,
+                row: steps[row] as isize,
+                col: steps[row + 1] as isize,
+            }
         };
-        let mut cells = (0..rows as usize).flat_map(|row| (0..cols as usize).map(move |col| (row, col)));
+        let mut cells =
+            (0..rows as usize).flat_map(|row| (0..cols as usize).map(move |col| (row, col)));
         // SAFETY: each grid lies in a buffer that the caller vouches for, or in scratch memory
         // that the schedule laid out for these loops and padded for whole vectors.
         unsafe {
             match &self.action {
                 Action::Run(code) => {
-                    let streams = frame.addresses.iter().zip(&self.streams).map(|(&address, stream)| (address, stream.steps[row]));
+                    let streams = frame
+                        .addresses
+                        .iter()
+                        .zip(&self.streams)
+                        .map(|(&address, stream)| (address, stream.steps[row]));
                     code.arguments(rows, cols, streams, &mut frame.arguments);
                     reserve(&mut frame.spills, code.spill_bytes());
                     code.call(frame.arguments.as_mut_ptr(), frame.spills.as_mut_ptr().cast());
                 }
                 Action::Copy(size) => copy(*size, grid(0), grid(1), rows as usize, cols as usize),
-                Action::Fill(words, bits) => std::slice::from_raw_parts_mut(grid(0).address.cast(), *words).fill(*bits),
+                Action::Fill(words, bits) => {
+                    std::slice::from_raw_parts_mut(grid(0).address.cast(), *words).fill(*bits)
+                }
                 Action::Index => cells.for_each(|(row, col)| {
-                    *grid(0).from(row, col).address.cast::<i32>() = grid(1).from(row, col).address as i32;
+                    *grid(0).from(row, col).address.cast::<i32>() =
+                        grid(1).from(row, col).address as i32;
                 }),
-                Action::Check(check) if cells.any(|(row, col)| *grid(0).from(row, col).address == 0) => {
+                Action::Check(check)
+                    if cells.any(|(row, col)| *grid(0).from(row, col).address == 0) =>
+                {
                     return Err(FailedCheck(*check));
                 }
                 Action::Check(_) => {}
@@ -177,9 +221,13 @@ impl fmt::Display for Step {
         let operands = self.streams.iter().map(name).collect::<Vec<_>>().join(", ");
         let counts: Vec<i64> = self.loops.iter().map(|level| level.count).collect();
         match &self.action {
-            Action::Run(code) => write!(f, "; loops {counts:?} on {operands}\n{}", code.disassembly()),
+            Action::Run(code) => {
+                write!(f, "; loops {counts:?} on {operands}\n{}", code.disassembly())
+            }
             Action::Copy(size) => writeln!(f, "; copy {counts:?} of {size} bytes: {operands}"),
-            Action::Fill(words, bits) => writeln!(f, "; fill {words} words with {bits:#x}: {operands}"),
+            Action::Fill(words, bits) => {
+                writeln!(f, "; fill {words} words with {bits:#x}: {operands}")
+            }
             Action::Index => writeln!(f, "; count {counts:?}: {operands}"),
             Action::Check(_) => writeln!(f, "; check {counts:?}: {operands}"),
         }

@@ -49,7 +49,12 @@ pub enum Role {
     /// Writes a node for each phase.
     Write(Vec<usize>),
     /// Combines a node into the totals of a reduction.
-    Accumulate { reduction: ValueId, op: Op, reduced: AxisSet, node: usize },
+    Accumulate {
+        reduction: ValueId,
+        op: Op,
+        reduced: AxisSet,
+        node: usize,
+    },
     /// Reads the result of a reduction from its totals.
     Totals(ValueId),
     /// Prefetches.
@@ -86,12 +91,16 @@ impl Shape {
     /// How the port meets the columns, if generated code can follow it.
     fn pattern(&self, port: &Port) -> Option<Pattern> {
         let (at, unit) = (port.memory.at(), port.dtype.size() * port.phases);
-        let dense = if port.phases == 1 { Pattern::Contiguous } else { Pattern::Interleaved(port.phases) };
+        let dense =
+            if port.phases == 1 { Pattern::Contiguous } else { Pattern::Interleaved(port.phases) };
         let reads = matches!(port.role, Role::Read) && port.phases == 1;
         let step = if self.cols().count == 1 && !reads { unit } else { self.cols().step(at) };
         match self.joined {
             Some((short, outer)) if outer.step(at) != short.step(at) * short.count => {
-                let repeats = reads && step == 0 && outer.step(at) == unit && matches!(port.memory, Memory::Scratch(_));
+                let repeats = reads
+                    && step == 0
+                    && outer.step(at) == unit
+                    && matches!(port.memory, Memory::Scratch(_));
                 repeats.then_some(Pattern::Repeated(short.count))
             }
             _ if step == 0 && reads => Some(Pattern::Uniform),
@@ -102,7 +111,13 @@ impl Shape {
 
 impl Stage {
     /// Adds the steps that run the stage.
-    pub fn vectorize(mut self, isa: Isa, scratch: &mut Scratch, totals: &mut Totals, steps: &mut Vec<Step>) -> Result<(), Error> {
+    pub fn vectorize(
+        mut self,
+        isa: Isa,
+        scratch: &mut Scratch,
+        totals: &mut Totals,
+        steps: &mut Vec<Step>,
+    ) -> Result<(), Error> {
         for port in &mut self.ports {
             if let Role::Totals(reduction) = port.role {
                 port.memory = Memory::Scratch(totals[&reduction].0.clone());
@@ -111,31 +126,61 @@ impl Stage {
         let mut after = Vec::new();
         let shape = loop {
             let shape = self.shape(scratch.chunks, lanes(isa));
-            let awkward = |port: &&mut Port| matches!(port.role, Role::Read | Role::Write(_)) && shape.pattern(port).is_none();
+            let awkward = |port: &&mut Port| {
+                matches!(port.role, Role::Read | Role::Write(_)) && shape.pattern(port).is_none()
+            };
             match self.ports.iter_mut().find(awkward) {
-                Some(port) if matches!(port.role, Role::Read) => reroute(port, self.axes, scratch, steps),
+                Some(port) if matches!(port.role, Role::Read) => {
+                    reroute(port, self.axes, scratch, steps)
+                }
                 Some(port) => reroute(port, self.axes, scratch, &mut after),
                 None => break shape,
             }
         };
         let cols = shape.cols();
         let vectors = Some(cols.count / lanes(isa)).filter(|&vectors| {
-            let small = vectors <= UNROLLED_VECTORS && (vectors == 1 || vectors * self.nodes.len() as i64 <= UNROLLED_NODES);
+            let small = vectors <= UNROLLED_VECTORS
+                && (vectors == 1 || vectors * self.nodes.len() as i64 <= UNROLLED_NODES);
             small && cols.ragged.is_none() && cols.count % lanes(isa) == 0
         });
-        let mut routine = Routine { isa, vectors, operands: Vec::new(), nodes: std::mem::take(&mut self.nodes), writes: Vec::new() };
-        self.ports.retain(|port| !matches!(port.role, Role::Ahead) || shape.pattern(port).is_some());
+        let mut routine = Routine {
+            isa,
+            vectors,
+            operands: Vec::new(),
+            nodes: std::mem::take(&mut self.nodes),
+            writes: Vec::new(),
+        };
+        self.ports
+            .retain(|port| !matches!(port.role, Role::Ahead) || shape.pattern(port).is_some());
         for (operand, port) in self.ports.iter_mut().enumerate() {
             let pattern = match &port.role {
                 Role::Totals(reduction) => totals[reduction].1,
                 Role::Ahead => Pattern::Ahead(port.dtype.size() * port.phases),
-                Role::Accumulate { .. } => accumulate(port, operand, self.axes, &shape, &mut routine, scratch, totals, steps),
+                Role::Accumulate { .. } => accumulate(
+                    port,
+                    operand,
+                    self.axes,
+                    &shape,
+                    &mut routine,
+                    scratch,
+                    totals,
+                    steps,
+                ),
                 Role::Read | Role::Write(_) => shape.pattern(port).unwrap_or(Pattern::Contiguous),
             };
             if let Role::Write(nodes) = &port.role {
-                routine.writes.push(Write { operand, nodes: nodes.clone(), combine: None, accumulates: false });
+                routine.writes.push(Write {
+                    operand,
+                    nodes: nodes.clone(),
+                    combine: None,
+                    accumulates: false,
+                });
             }
-            routine.operands.push(Operand { dtype: port.dtype, pattern, padded: matches!(port.memory, Memory::Scratch(_)) });
+            routine.operands.push(Operand {
+                dtype: port.dtype,
+                pattern,
+                padded: matches!(port.memory, Memory::Scratch(_)),
+            });
         }
         let memories = self.ports.into_iter().map(|port| port.memory).collect();
         steps.push(Step::new(Action::Run(x86::compile(routine)?), shape.loops, memories));
@@ -148,7 +193,10 @@ impl Stage {
         let mut loops = nest(chunks, self.axes.iter(), &memories);
         let (short, outer) = (loops[loops.len() - 1], loops[loops.len() - 2]);
         let reduces_outer = |port: &Port| matches!(port.role, Role::Accumulate { reduced, .. } if !(reduced & outer.axes).is_empty());
-        let fills = short.count < lanes && short.count.count_ones() == 1 && short.ragged.is_none() && outer.count > 1;
+        let fills = short.count < lanes
+            && short.count.count_ones() == 1
+            && short.ragged.is_none()
+            && outer.count > 1;
         if !fills || self.ports.iter().any(reduces_outer) {
             return Shape { loops, joined: None };
         }
@@ -164,7 +212,11 @@ impl Stage {
 /// keeps a broadcast operand small; an array over all the stage's axes always fits.
 fn reroute(port: &mut Port, all: AxisSet, scratch: &mut Scratch, steps: &mut Vec<Step>) {
     let (size, reads) = (port.dtype.size(), matches!(port.role, Role::Read));
-    let axes = if reads && matches!(port.memory, Memory::Buffer(_)) { port.memory.at().axes() } else { all };
+    let axes = if reads && matches!(port.memory, Memory::Buffer(_)) {
+        port.memory.at().axes()
+    } else {
+        all
+    };
     let dense = Memory::Scratch(scratch.array(axes, size * port.phases));
     for phase in 0..port.phases {
         let (own, new) = (port.memory.shifted(phase * size), dense.shifted(phase * size));
@@ -187,7 +239,9 @@ fn accumulate(
     totals: &mut Totals,
     steps: &mut Vec<Step>,
 ) -> Pattern {
-    let Role::Accumulate { reduction, op, reduced, node } = port.role else { return Pattern::Contiguous };
+    let Role::Accumulate { reduction, op, reduced, node } = port.role else {
+        return Pattern::Contiguous;
+    };
     let (size, result, chunk) = (port.dtype.size(), axes - reduced, scratch.chunks.shape());
     let inner = shape.joined.map_or(shape.cols(), |(short, _)| short);
     let across = !(inner.axes & reduced).is_empty();
@@ -197,14 +251,26 @@ fn accumulate(
         None => (Pattern::Lanes, lanes(routine.isa)),
     };
     let at = scratch.array(result, size * kept);
-    let accumulates = (reduced - inner.axes).volume(chunk) > 1 || (pattern == Pattern::Lanes && routine.vectors.is_none());
+    let accumulates = (reduced - inner.axes).volume(chunk) > 1
+        || (pattern == Pattern::Lanes && routine.vectors.is_none());
     if accumulates {
         let identity = op.identity(port.dtype).unwrap_or(0);
-        let fill = Action::Fill((result.volume(chunk) * size * kept + 7) as usize / 8, identity | identity << (size * 8 % 64));
-        steps.push(Step::over(scratch.chunks, AxisSet::EMPTY, fill, vec![Memory::Scratch(at.clone())]));
+        let fill = Action::Fill(
+            (result.volume(chunk) * size * kept + 7) as usize / 8,
+            identity | identity << (size * 8 % 64),
+        );
+        steps.push(Step::over(
+            scratch.chunks,
+            AxisSet::EMPTY,
+            fill,
+            vec![Memory::Scratch(at.clone())],
+        ));
     }
     routine.writes.push(Write { operand, nodes: vec![node], combine: Some(op), accumulates });
-    totals.insert(reduction, (at.clone(), if across { Pattern::Folded(kept, op) } else { Pattern::Contiguous }));
+    totals.insert(
+        reduction,
+        (at.clone(), if across { Pattern::Folded(kept, op) } else { Pattern::Contiguous }),
+    );
     port.memory = Memory::Scratch(at);
     pattern
 }

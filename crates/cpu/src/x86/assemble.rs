@@ -17,11 +17,21 @@ const ROWS: Register = Register::RSI;
 /// The columns left in this row.
 const COLS: Register = Register::RDX;
 /// The cursors of the first operands. Those of the rest stay among the arguments.
-const CURSORS: [Register; 8] =
-    [Register::R8, Register::R9, Register::R10, Register::RBX, Register::R12, Register::R13, Register::R14, Register::R15];
-const CALLEE_SAVED: [Register; 6] = [Register::RBX, Register::RBP, Register::R12, Register::R13, Register::R14, Register::R15];
+const CURSORS: [Register; 8] = [
+    Register::R8,
+    Register::R9,
+    Register::R10,
+    Register::RBX,
+    Register::R12,
+    Register::R13,
+    Register::R14,
+    Register::R15,
+];
+const CALLEE_SAVED: [Register; 6] =
+    [Register::RBX, Register::RBP, Register::R12, Register::R13, Register::R14, Register::R15];
 /// An odd number, which with the return address and the six above keeps the stack aligned.
-const CALLER_SAVED: [Register; 7] = [ARGUMENTS, ROWS, COLS, Register::R8, Register::R9, Register::R10, Register::RAX];
+const CALLER_SAVED: [Register; 7] =
+    [ARGUMENTS, ROWS, COLS, Register::R8, Register::R9, Register::R10, Register::RAX];
 /// A column loop is unrolled to about this many nodes.
 const TRIP_NODES: i64 = 128;
 
@@ -54,7 +64,12 @@ pub fn assemble(routine: &Routine) -> Encoded<Assembled> {
     let allocated = allocate(&mut emitter, bodies);
 
     let entry = emitter.pool.len();
-    let mut a = Assembler { routine, encoder: Encoder::new(64), position: entry as u64, patches: Vec::new() };
+    let mut a = Assembler {
+        routine,
+        encoder: Encoder::new(64),
+        position: entry as u64,
+        patches: Vec::new(),
+    };
     a.encoder.set_buffer(emitter.pool);
     a.enter()?;
     a.insts(&allocated.prologue)?;
@@ -68,7 +83,8 @@ pub fn assemble(routine: &Routine) -> Encoded<Assembled> {
 
     let mut bytes = a.encoder.take_buffer();
     for (end, target) in a.patches {
-        bytes[end as usize - 4..end as usize].copy_from_slice(&((target - end) as u32).to_le_bytes());
+        bytes[end as usize - 4..end as usize]
+            .copy_from_slice(&((target - end) as u32).to_le_bytes());
     }
     Ok(Assembled { bytes, entry, work_bytes: emitter.work as usize })
 }
@@ -92,13 +108,22 @@ unsafe extern "sysv64" fn apply_lanes(work: *mut u8, request: u64) {
     let (Some(op), Some(dtype)) = (callable().nth(op), DType::all().nth(dtype)) else { return };
     // SAFETY: generated code passes working memory with room for two values of 64-bit lanes.
     let work = unsafe { std::slice::from_raw_parts_mut(work, 16 * lanes) };
-    let (from, to) = (dtype.size() as usize, if let Op::Cast(to) = op { to.size() } else { dtype.size() } as usize);
+    let (from, to) = (
+        dtype.size() as usize,
+        if let Op::Cast(to) = op { to.size() } else { dtype.size() } as usize,
+    );
     let mut results = [0; 16];
     for (lane, result) in results.iter_mut().enumerate().take(lanes) {
-        let [a, b] = [0, 8 * lanes].map(|start| work[start + lane * from..][..from].iter().rfold(0, |bits, &byte| bits << 8 | byte as u64));
+        let [a, b] = [0, 8 * lanes].map(|start| {
+            work[start + lane * from..][..from]
+                .iter()
+                .rfold(0, |bits, &byte| bits << 8 | byte as u64)
+        });
         *result = scalar::eval(op, dtype, [a, b, 0]);
     }
-    work.chunks_mut(to).zip(&results[..lanes]).for_each(|(lane, result)| lane.copy_from_slice(&result.to_le_bytes()[..to]));
+    work.chunks_mut(to)
+        .zip(&results[..lanes])
+        .for_each(|(lane, result)| lane.copy_from_slice(&result.to_le_bytes()[..to]));
 }
 
 impl Assembler<'_> {
@@ -117,16 +142,23 @@ impl Assembler<'_> {
     }
 
     fn enter(&mut self) -> Encoded {
-        CALLEE_SAVED.iter().try_for_each(|&register| self.put(Instruction::with1(Code::Push_r64, register)?))?;
+        CALLEE_SAVED
+            .iter()
+            .try_for_each(|&register| self.put(Instruction::with1(Code::Push_r64, register)?))?;
         self.put(Instruction::with2(Code::Mov_r64_rm64, WORK, Register::RSI)?)?;
         self.put(Instruction::with2(Code::Mov_r64_rm64, ROWS, argument(0))?)?;
         let cursors = CURSORS.iter().take(self.routine.operands.len());
-        cursors.enumerate().try_for_each(|(n, &cursor)| self.put(Instruction::with2(Code::Mov_r64_rm64, cursor, argument(2 + 2 * n))?))
+        cursors.enumerate().try_for_each(|(n, &cursor)| {
+            self.put(Instruction::with2(Code::Mov_r64_rm64, cursor, argument(2 + 2 * n))?)
+        })
     }
 
     fn leave(&mut self) -> Encoded {
         self.put(Instruction::with(Code::VEX_Vzeroupper))?;
-        CALLEE_SAVED.iter().rev().try_for_each(|&register| self.put(Instruction::with1(Code::Pop_r64, register)?))?;
+        CALLEE_SAVED
+            .iter()
+            .rev()
+            .try_for_each(|&register| self.put(Instruction::with1(Code::Pop_r64, register)?))?;
         self.put(Instruction::with(Code::Retnq))
     }
 
@@ -146,10 +178,20 @@ impl Assembler<'_> {
                 return a.insts(body);
             }
             a.insts(body)?;
-            for (n, operand) in a.routine.operands.iter().enumerate().filter(|entry| entry.1.advance(cols) != 0) {
+            for (n, operand) in
+                a.routine.operands.iter().enumerate().filter(|entry| entry.1.advance(cols) != 0)
+            {
                 a.put(match CURSORS.get(n) {
-                    Some(&cursor) => Instruction::with2(Code::Add_rm64_imm32, cursor, operand.advance(cols) as i32)?,
-                    None => Instruction::with2(Code::Add_rm64_imm32, argument(2 + 2 * n), operand.advance(cols) as i32)?,
+                    Some(&cursor) => Instruction::with2(
+                        Code::Add_rm64_imm32,
+                        cursor,
+                        operand.advance(cols) as i32,
+                    )?,
+                    None => Instruction::with2(
+                        Code::Add_rm64_imm32,
+                        argument(2 + 2 * n),
+                        operand.advance(cols) as i32,
+                    )?,
                 })?;
             }
             a.put(Instruction::with2(Code::Sub_rm64_imm32, COLS, cols as i32)?)?;
@@ -163,8 +205,16 @@ impl Assembler<'_> {
             if let Some(&cursor) = CURSORS.get(n) {
                 self.put(Instruction::with2(Code::Add_r64_rm64, cursor, argument(3 + 2 * n))?)?;
             } else {
-                self.put(Instruction::with2(Code::Mov_r64_rm64, Register::RAX, argument(3 + 2 * n))?)?;
-                self.put(Instruction::with2(Code::Add_rm64_r64, argument(2 + 2 * n), Register::RAX)?)?;
+                self.put(Instruction::with2(
+                    Code::Mov_r64_rm64,
+                    Register::RAX,
+                    argument(3 + 2 * n),
+                )?)?;
+                self.put(Instruction::with2(
+                    Code::Add_rm64_r64,
+                    argument(2 + 2 * n),
+                    Register::RAX,
+                )?)?;
             }
         }
         self.put(Instruction::with1(Code::Dec_rm64, ROWS)?)?;
@@ -178,7 +228,11 @@ impl Assembler<'_> {
             Address::Pool(offset) => MemoryOperand::with_base_displ_size(Register::RIP, offset, 8),
             Address::Operand(n, offset) if n < CURSORS.len() => at(CURSORS[n], offset),
             Address::Operand(n, offset) => {
-                self.put(Instruction::with2(Code::Mov_r64_rm64, Register::RAX, argument(2 + 2 * n))?)?;
+                self.put(Instruction::with2(
+                    Code::Mov_r64_rm64,
+                    Register::RAX,
+                    argument(2 + 2 * n),
+                )?)?;
                 at(Register::RAX, offset)
             }
         })
@@ -199,10 +253,13 @@ impl Assembler<'_> {
         for (position, &arg) in (0..).zip(args) {
             match arg {
                 Arg::Vector(real, bytes) => {
-                    let first = [Register::XMM0, Register::YMM0, Register::ZMM0][bytes as usize / 32];
+                    let first =
+                        [Register::XMM0, Register::YMM0, Register::ZMM0][bytes as usize / 32];
                     instruction.try_set_op_register(position, first + real as u32)?;
                 }
-                Arg::Mask(real) => instruction.try_set_op_register(position, Register::K1 + real as u32)?,
+                Arg::Mask(real) => {
+                    instruction.try_set_op_register(position, Register::K1 + real as u32)?
+                }
                 Arg::Immediate(value) => {
                     instruction.try_set_op_kind(position, OpKind::Immediate8)?;
                     instruction.set_immediate8(value);
@@ -226,9 +283,22 @@ impl Assembler<'_> {
             4 => (Code::Movsxd_r64_rm32, Code::Mov_rm32_r32, Register::R11D),
             _ => (Code::Mov_r64_rm64, Code::Mov_rm64_r64, Register::R11),
         };
-        let last = |memory: MemoryOperand| MemoryOperand::with_base_index_scale_displ_size(memory.base, Register::RCX, size as u32, memory.displacement - size, 1);
+        let last = |memory: MemoryOperand| {
+            MemoryOperand::with_base_index_scale_displ_size(
+                memory.base,
+                Register::RCX,
+                size as u32,
+                memory.displacement - size,
+                1,
+            )
+        };
         let (to, from) = (last(self.address(to)?), last(self.address(from)?));
-        self.put(Instruction::with3(Code::Imul_r64_rm64_imm32, Register::RCX, COLS, count as i32)?)?;
+        self.put(Instruction::with3(
+            Code::Imul_r64_rm64_imm32,
+            Register::RCX,
+            COLS,
+            count as i32,
+        )?)?;
         let top = self.position;
         self.put(Instruction::with2(load, Register::R11, from)?)?;
         self.put(Instruction::with2(store, to, part)?)?;
@@ -240,11 +310,20 @@ impl Assembler<'_> {
         let position = callable().position(|known| known == op).unwrap_or(0) as u64;
         let request = position | (dtype as u64) << 8 | (lanes(self.routine.isa) as u64) << 16;
         self.put(Instruction::with(Code::VEX_Vzeroupper))?;
-        CALLER_SAVED.iter().try_for_each(|&register| self.put(Instruction::with1(Code::Push_r64, register)?))?;
+        CALLER_SAVED
+            .iter()
+            .try_for_each(|&register| self.put(Instruction::with1(Code::Push_r64, register)?))?;
         self.put(Instruction::with2(Code::Lea_r64_m, Register::RDI, at(WORK, work))?)?;
         self.put(Instruction::with2(Code::Mov_r64_imm64, Register::RSI, request)?)?;
-        self.put(Instruction::with2(Code::Mov_r64_imm64, Register::RAX, apply_lanes as *const () as u64)?)?;
+        self.put(Instruction::with2(
+            Code::Mov_r64_imm64,
+            Register::RAX,
+            apply_lanes as *const () as u64,
+        )?)?;
         self.put(Instruction::with1(Code::Call_rm64, Register::RAX)?)?;
-        CALLER_SAVED.iter().rev().try_for_each(|&register| self.put(Instruction::with1(Code::Pop_r64, register)?))
+        CALLER_SAVED
+            .iter()
+            .rev()
+            .try_for_each(|&register| self.put(Instruction::with1(Code::Pop_r64, register)?))
     }
 }

@@ -27,13 +27,17 @@ struct Body<'a> {
 }
 
 pub fn lower(routine: &Routine, emitter: &mut Emitter, trip: Trip) -> Vec<Inst<Virtual>> {
-    let mut body = Body { routine, emitter, trip, read: FxHashMap::default(), gathered: FxHashMap::default() };
+    let mut body =
+        Body { routine, emitter, trip, read: FxHashMap::default(), gathered: FxHashMap::default() };
     let vectors = if let Trip::Vectors(vectors) = trip { vectors } else { 1 };
     let cols = vectors * lanes(routine.isa);
     for (position, operand) in routine.operands.iter().enumerate() {
         if matches!(operand.pattern, Pattern::Ahead(_)) && trip != Trip::Tail {
             for offset in (0..operand.advance(cols)).step_by(64) {
-                body.emitter.effect(Code::Prefetcht1_m8, &[Arg::Memory(Address::Operand(position, offset))]);
+                body.emitter.effect(
+                    Code::Prefetcht1_m8,
+                    &[Arg::Memory(Address::Operand(position, offset))],
+                );
             }
         }
     }
@@ -52,23 +56,49 @@ impl Body<'_> {
         for (position, node) in self.routine.nodes.iter().enumerate() {
             values.push(match node {
                 Node::Const(dtype, bits) => (*dtype, self.emitter.constant(*dtype, *bits)),
-                Node::Read { operand, phase } => (self.routine.operands[*operand].dtype, self.read(*operand, col)[*phase].clone()),
+                Node::Read { operand, phase } => (
+                    self.routine.operands[*operand].dtype,
+                    self.read(*operand, col)[*phase].clone(),
+                ),
                 Node::Apply(op, operands) => {
-                    let (last, args) = (operands[operands.len() - 1], operands.iter().map(|&node| &values[node]));
-                    let (dtypes, args): (Vec<DType>, Vec<&Registers>) = args.map(|(dtype, registers)| (dtype, registers)).unzip();
-                    let count = if let Node::Const(_, bits) = self.routine.nodes[last] { Some(bits) } else { None };
-                    (op.result(&dtypes).unwrap_or(dtypes[0]), self.emitter.apply(*op, values[last].0, &args, count))
+                    let (last, args) =
+                        (operands[operands.len() - 1], operands.iter().map(|&node| &values[node]));
+                    let (dtypes, args): (Vec<DType>, Vec<&Registers>) =
+                        args.map(|(dtype, registers)| (dtype, registers)).unzip();
+                    let count = if let Node::Const(_, bits) = self.routine.nodes[last] {
+                        Some(bits)
+                    } else {
+                        None
+                    };
+                    (
+                        op.result(&dtypes).unwrap_or(dtypes[0]),
+                        self.emitter.apply(*op, values[last].0, &args, count),
+                    )
                 }
             });
-            for write in self.routine.writes.iter().filter(|write| write.nodes.iter().max() == Some(&position)) {
-                self.write(write, col, write.nodes.iter().map(|&node| values[node].1.clone()).collect());
+            for write in self
+                .routine
+                .writes
+                .iter()
+                .filter(|write| write.nodes.iter().max() == Some(&position))
+            {
+                self.write(
+                    write,
+                    col,
+                    write.nodes.iter().map(|&node| values[node].1.clone()).collect(),
+                );
             }
         }
     }
 
     fn copy_tail(&mut self, operand: &Operand, to: Address, from: Address) {
         let size = operand.dtype.size();
-        self.emitter.insts.push(Inst::CopyTail { to, from, size, count: operand.advance(1) / size });
+        self.emitter.insts.push(Inst::CopyTail {
+            to,
+            from,
+            size,
+            count: operand.advance(1) / size,
+        });
     }
 
     fn staging(&mut self, operand: &Operand) -> Address {
@@ -113,8 +143,12 @@ impl Body<'_> {
         match (operand.pattern, write.combine) {
             (Pattern::Lanes, Some(op)) => {
                 if self.trip == Trip::Tail {
-                    let (lane, count) = (e.table(4, |lane| lane as u64), e.load_uniform(DType::I32, TAIL_COUNT));
-                    let (inside, identity) = (e.compare(Op::Lt, DType::I32, lane, count[0]), e.constant(dtype, op.identity(dtype).unwrap_or(0)));
+                    let (lane, count) =
+                        (e.table(4, |lane| lane as u64), e.load_uniform(DType::I32, TAIL_COUNT));
+                    let (inside, identity) = (
+                        e.compare(Op::Lt, DType::I32, lane, count[0]),
+                        e.constant(dtype, op.identity(dtype).unwrap_or(0)),
+                    );
                     registers = e.select(dtype, inside, &registers, &identity);
                 }
                 if let Some(total) = self.gathered.get(&write.operand) {

@@ -22,7 +22,8 @@ pub struct Code {
 
 /// The code for a routine.
 pub fn compile(routine: Routine) -> Result<Arc<Code>, Error> {
-    static COMPILED: LazyLock<Mutex<FxHashMap<Arc<Routine>, Arc<Code>>>> = LazyLock::new(Mutex::default);
+    static COMPILED: LazyLock<Mutex<FxHashMap<Arc<Routine>, Arc<Code>>>> =
+        LazyLock::new(Mutex::default);
     let compiled = || COMPILED.lock().unwrap_or_else(PoisonError::into_inner);
     if let Some(code) = compiled().get(&routine) {
         return Ok(code.clone());
@@ -32,7 +33,12 @@ pub fn compile(routine: Routine) -> Result<Arc<Code>, Error> {
     let mut memory = MmapMut::map_anon(assembled.bytes.len())?;
     memory.copy_from_slice(&assembled.bytes);
     let routine = Arc::new(routine);
-    let code = Arc::new(Code { routine: routine.clone(), memory: memory.make_exec()?, entry: assembled.entry, work_bytes: assembled.work_bytes });
+    let code = Arc::new(Code {
+        routine: routine.clone(),
+        memory: memory.make_exec()?,
+        entry: assembled.entry,
+        work_bytes: assembled.work_bytes,
+    });
     let mut compiled = compiled();
     if compiled.len() >= KEPT_ROUTINES {
         compiled.retain(|_, code| Arc::strong_count(code) > 1);
@@ -48,9 +54,16 @@ impl Code {
     }
 
     /// Lays out a call's arguments from each operand's address and the step between its rows.
-    pub fn arguments(&self, rows: i64, cols: i64, operands: impl Iterator<Item = (i64, i64)>, out: &mut Vec<i64>) {
+    pub fn arguments(
+        &self,
+        rows: i64,
+        cols: i64,
+        operands: impl Iterator<Item = (i64, i64)>,
+        out: &mut Vec<i64>,
+    ) {
         // Only whole vectors in a loop move the cursors.
-        let walked = if self.routine.vectors.is_some() { 0 } else { cols & -lanes(self.routine.isa) };
+        let walked =
+            if self.routine.vectors.is_some() { 0 } else { cols & -lanes(self.routine.isa) };
         out.clear();
         out.extend([rows, cols]);
         for ((address, step), operand) in operands.zip(&self.routine.operands) {
@@ -65,7 +78,8 @@ impl Code {
         // SAFETY: `assemble` put a function of this signature at `entry`, for an instruction set
         // that this processor was found to have.
         unsafe {
-            let function: unsafe extern "sysv64" fn(*mut i64, *mut u8) = std::mem::transmute(self.memory[self.entry..].as_ptr());
+            let function: unsafe extern "sysv64" fn(*mut i64, *mut u8) =
+                std::mem::transmute(self.memory[self.entry..].as_ptr());
             function(arguments, work);
         }
     }
@@ -74,7 +88,12 @@ impl Code {
         let (mut formatter, mut text) = (IntelFormatter::new(), String::new());
         formatter.options_mut().set_space_after_operand_separator(true);
         formatter.options_mut().set_branch_leading_zeros(false);
-        for instruction in Decoder::with_ip(64, &self.memory[self.entry..], self.entry as u64, DecoderOptions::NONE) {
+        for instruction in Decoder::with_ip(
+            64,
+            &self.memory[self.entry..],
+            self.entry as u64,
+            DecoderOptions::NONE,
+        ) {
             text += &format!("{:6X}  ", instruction.ip());
             formatter.format(&instruction, &mut text);
             text.push('\n');

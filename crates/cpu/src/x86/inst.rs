@@ -65,12 +65,26 @@ pub enum Form {
 
 #[derive(Clone, Debug)]
 pub enum Inst<R> {
-    Machine { code: Code, form: Form, args: Vec<Arg<R>>, mask: Option<R> },
+    Machine {
+        code: Code,
+        form: Form,
+        args: Vec<Arg<R>>,
+        mask: Option<R>,
+    },
     /// Copies `count` elements of `size` bytes for each column that is left.
-    CopyTail { to: Address, from: Address, size: i64, count: i64 },
+    CopyTail {
+        to: Address,
+        from: Address,
+        size: i64,
+        count: i64,
+    },
     /// Applies an op lane by lane to the two values at this offset in working memory, in Rust.
     /// The result replaces the first. No vector register survives it.
-    Call { op: Op, dtype: DType, work: i64 },
+    Call {
+        op: Op,
+        dtype: DType,
+        work: i64,
+    },
 }
 
 pub struct Emitter {
@@ -91,7 +105,15 @@ pub const TAIL_COUNT: Address = Address::Work(0);
 impl Emitter {
     pub fn new(isa: Isa) -> Emitter {
         let width = lanes(isa) * 4;
-        Emitter { isa, width, insts: Vec::new(), classes: Vec::new(), pool: Vec::new(), work: 64, constants: FxHashMap::default() }
+        Emitter {
+            isa,
+            width,
+            insts: Vec::new(),
+            classes: Vec::new(),
+            pool: Vec::new(),
+            work: 64,
+            constants: FxHashMap::default(),
+        }
     }
 
     pub fn has_masks(&self) -> bool {
@@ -116,7 +138,9 @@ impl Emitter {
 
     /// A constant with `element(n)` in its `n`th element of `size` bytes.
     pub fn table(&mut self, size: i64, element: impl Fn(i64) -> u64) -> Virtual {
-        let bytes: Vec<u8> = (0..self.width / size).flat_map(|n| element(n).to_le_bytes().into_iter().take(size as usize)).collect();
+        let bytes: Vec<u8> = (0..self.width / size)
+            .flat_map(|n| element(n).to_le_bytes().into_iter().take(size as usize))
+            .collect();
         if let Some(&known) = self.constants.get(&bytes) {
             return known;
         }
@@ -133,7 +157,11 @@ impl Emitter {
 
     /// A whole register, as an operand.
     pub fn arg(&self, register: Virtual) -> Arg<Virtual> {
-        if self.classes[register.0] == Class::Mask { Arg::Mask(register) } else { Arg::Vector(register, self.width) }
+        if self.classes[register.0] == Class::Mask {
+            Arg::Mask(register)
+        } else {
+            Arg::Vector(register, self.width)
+        }
     }
 
     /// The low half of a register, as an operand.
@@ -142,7 +170,14 @@ impl Emitter {
     }
 
     /// An instruction whose result fills `bytes` of a vector, or a mask if that is 0.
-    pub fn emit(&mut self, code: Code, form: Form, bytes: i64, sources: &[Arg<Virtual>], mask: Option<Virtual>) -> Virtual {
+    pub fn emit(
+        &mut self,
+        code: Code,
+        form: Form,
+        bytes: i64,
+        sources: &[Arg<Virtual>],
+        mask: Option<Virtual>,
+    ) -> Virtual {
         let result = self.fresh(if bytes == 0 { Class::Mask } else { Class::Vector });
         let first = if bytes == 0 { Arg::Mask(result) } else { Arg::Vector(result, bytes) };
         self.insts.push(Inst::Machine { code, form, args: [&[first], sources].concat(), mask });
@@ -151,7 +186,12 @@ impl Emitter {
 
     /// An instruction without a result in a register.
     pub fn effect(&mut self, code: Code, args: &[Arg<Virtual>]) {
-        self.insts.push(Inst::Machine { code, form: Form::Effect, args: args.to_vec(), mask: None });
+        self.insts.push(Inst::Machine {
+            code,
+            form: Form::Effect,
+            args: args.to_vec(),
+            mask: None,
+        });
     }
 
     /// A full-width instruction.
@@ -166,12 +206,22 @@ impl Emitter {
 
     /// A full-width instruction on whole registers and an immediate.
     pub fn with(&mut self, opcode: Opcode, registers: &[Virtual], immediate: u8) -> Virtual {
-        let sources: Vec<_> = registers.iter().map(|&register| self.arg(register)).chain([Arg::Immediate(immediate)]).collect();
+        let sources: Vec<_> = registers
+            .iter()
+            .map(|&register| self.arg(register))
+            .chain([Arg::Immediate(immediate)])
+            .collect();
         self.emit(opcode.on(self.isa), Form::Plain, self.width, &sources, None)
     }
 
     /// A full-width instruction that overwrites its first source.
     pub fn tied(&mut self, opcode: Opcode, registers: [Virtual; 3]) -> Virtual {
-        self.emit(opcode.on(self.isa), Form::Tied, self.width, &registers.map(|register| self.arg(register)), None)
+        self.emit(
+            opcode.on(self.isa),
+            Form::Tied,
+            self.width,
+            &registers.map(|register| self.arg(register)),
+            None,
+        )
     }
 }

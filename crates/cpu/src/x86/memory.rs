@@ -30,7 +30,8 @@ impl Emitter {
 
     /// One element in every lane.
     pub fn load_uniform(&mut self, dtype: DType, address: Address) -> Registers {
-        let opcode = [PBROADCASTB, PBROADCASTW, PBROADCASTD, PBROADCASTQ][dtype.size().ilog2() as usize];
+        let opcode =
+            [PBROADCASTB, PBROADCASTW, PBROADCASTD, PBROADCASTQ][dtype.size().ilog2() as usize];
         let lanes = self.op(opcode, &[Arg::Memory(address)]);
         match dtype.size() {
             8 => vec![lanes; 2],
@@ -44,7 +45,9 @@ impl Emitter {
         let words = (dtype.size() / 4).max(1);
         let (source, lanes) = (self.load_register(dtype, address), self.width / 4);
         let spread = |half| {
-            let picks = self.table(4, |lane| ((half * lanes + lane) / words / count * words + lane % words) as u64);
+            let picks = self.table(4, |lane| {
+                ((half * lanes + lane) / words / count * words + lane % words) as u64
+            });
             self.on(PERMD, &[picks, source])
         };
         (0..words).map(spread).collect()
@@ -73,13 +76,23 @@ impl Emitter {
                 16 => Code::VEX_Vmovups_xmmm128_xmm,
                 _ => Code::EVEX_Vmovups_ymmm256_k1z_ymm,
             };
-            let packed = if bytes < self.width { self.pack(register, dtype.size()) } else { register };
-            self.effect(code, &[Arg::Memory(address.plus(n * bytes)), Arg::Vector(packed, bytes.max(16))]);
+            let packed =
+                if bytes < self.width { self.pack(register, dtype.size()) } else { register };
+            self.effect(
+                code,
+                &[Arg::Memory(address.plus(n * bytes)), Arg::Vector(packed, bytes.max(16))],
+            );
         }
     }
 
     /// Picks elements of `size` bytes from two registers: `pick(n)` counts through both.
-    fn permute_two(&mut self, size: i64, a: Virtual, b: Virtual, pick: impl Fn(i64) -> i64) -> Virtual {
+    fn permute_two(
+        &mut self,
+        size: i64,
+        a: Virtual,
+        b: Virtual,
+        pick: impl Fn(i64) -> i64,
+    ) -> Virtual {
         let words = size / 4;
         let picks = self.table(4, |word| (pick(word / words) * words + word % words) as u64);
         self.tied(PERMT2D, [a, picks, b])
@@ -88,7 +101,9 @@ impl Emitter {
     /// The even and the odd elements, in an order that [`Emitter::settle`] corrects.
     fn unzip_unsettled(&mut self, size: i64, a: Virtual, b: Virtual) -> [Virtual; 2] {
         match size {
-            _ if self.has_masks() => [0, 1].map(|odd| self.permute_two(size, a, b, |n| 2 * n + odd)),
+            _ if self.has_masks() => {
+                [0, 1].map(|odd| self.permute_two(size, a, b, |n| 2 * n + odd))
+            }
             4 => [0x88, 0xdd].map(|picks| self.with(SHUFPS, &[a, b], picks)),
             _ => [PUNPCKLQDQ, PUNPCKHQDQ].map(|opcode| self.on(opcode, &[a, b])),
         }
@@ -106,7 +121,8 @@ impl Emitter {
     fn zip(&mut self, size: i64, a: Virtual, b: Virtual) -> [Virtual; 2] {
         let count = self.width / size;
         if self.has_masks() {
-            return [0, count / 2].map(|start| self.permute_two(size, a, b, |n| start + n / 2 + n % 2 * count));
+            return [0, count / 2]
+                .map(|start| self.permute_two(size, a, b, |n| start + n / 2 + n % 2 * count));
         }
         let opcodes = if size == 4 { [PUNPCKLDQ, PUNPCKHDQ] } else { [PUNPCKLQDQ, PUNPCKHQDQ] };
         let mixed = opcodes.map(|opcode| self.on(opcode, &[a, b]));
@@ -118,8 +134,10 @@ impl Emitter {
         if phases == 1 {
             return vec![registers];
         }
-        let (even, odd) = registers.chunks(2).map(|pair| self.unzip(size, pair[0], pair[1]).into()).unzip();
-        let (even, odd) = (self.deinterleave(size, even, phases / 2), self.deinterleave(size, odd, phases / 2));
+        let (even, odd) =
+            registers.chunks(2).map(|pair| self.unzip(size, pair[0], pair[1]).into()).unzip();
+        let (even, odd) =
+            (self.deinterleave(size, even, phases / 2), self.deinterleave(size, odd, phases / 2));
         even.into_iter().zip(odd).flat_map(<[Registers; 2]>::from).collect()
     }
 
@@ -128,7 +146,9 @@ impl Emitter {
         if phases.len() == 1 {
             return phases.concat();
         }
-        let [even, odd] = [0, 1].map(|odd| self.interleave(size, phases.iter().skip(odd).step_by(2).cloned().collect()));
+        let [even, odd] = [0, 1].map(|odd| {
+            self.interleave(size, phases.iter().skip(odd).step_by(2).cloned().collect())
+        });
         even.into_iter().zip(odd).flat_map(|(a, b)| self.zip(size, a, b)).collect()
     }
 
@@ -138,10 +158,13 @@ impl Emitter {
             return self.load(dtype, address, 1);
         }
         let span = count / 2 * dtype.size() * self.width / 4;
-        let registers = [0, span].map(|offset| self.load_folded(dtype, address.plus(offset), count / 2, op)).concat();
+        let registers = [0, span]
+            .map(|offset| self.load_folded(dtype, address.plus(offset), count / 2, op))
+            .concat();
         let fold = |pair: &[Virtual]| {
             let neighbours = self.unzip_unsettled(dtype.size(), pair[0], pair[1]);
-            let combined = self.apply(op, dtype, &[&vec![neighbours[0]], &vec![neighbours[1]]], None);
+            let combined =
+                self.apply(op, dtype, &[&vec![neighbours[0]], &vec![neighbours[1]]], None);
             self.settle(combined[0])
         };
         registers.chunks(2).map(fold).collect()

@@ -42,51 +42,87 @@ impl Emitter {
                 let lanes = self.constant(DType::I32, bits);
                 vec![self.nonzero(lanes[0])]
             }
-            _ if dtype.is_int() => vec![self.splat(dtype, scalar::to_i64(dtype, bits) as u64); by_width(dtype, 1, 2)],
+            _ if dtype.is_int() => {
+                vec![self.splat(dtype, scalar::to_i64(dtype, bits) as u64); by_width(dtype, 1, 2)]
+            }
             _ => vec![self.splat(dtype, bits); by_width(dtype, 1, 2)],
         }
     }
 
     /// Applies an op. `dtype` is that of its last operand, and `count` a shift's constant count.
-    pub fn apply(&mut self, op: Op, dtype: DType, args: &[&Registers], count: Option<u64>) -> Registers {
-        let halves = |this: &mut Self, f: &dyn Fn(&mut Self, &[Virtual]) -> Option<Virtual>| -> Option<Registers> {
-            (0..args[0].len()).map(|half| f(this, &args.iter().map(|arg| arg[half]).collect::<Vec<_>>())).collect()
+    pub fn apply(
+        &mut self,
+        op: Op,
+        dtype: DType,
+        args: &[&Registers],
+        count: Option<u64>,
+    ) -> Registers {
+        let halves = |this: &mut Self,
+                      f: &dyn Fn(&mut Self, &[Virtual]) -> Option<Virtual>|
+         -> Option<Registers> {
+            (0..args[0].len())
+                .map(|half| f(this, &args.iter().map(|arg| arg[half]).collect::<Vec<_>>()))
+                .collect()
         };
         let result = match op {
             Op::Cast(to) => self.cast(dtype, to, args[0]),
             Op::Bitcast(to) if to.size() < 4 && (to.is_int() || dtype.is_int()) => {
                 let signed = |dtype: DType| dtype.is_int() && dtype.int_range().0 < 0;
-                Some(if signed(to) == signed(dtype) { args[0].clone() } else { vec![self.wrap(args[0][0], to)] })
+                Some(if signed(to) == signed(dtype) {
+                    args[0].clone()
+                } else {
+                    vec![self.wrap(args[0][0], to)]
+                })
             }
             Op::Bitcast(_) => Some(args[0].clone()),
             Op::Select => Some(self.select(dtype, args[0][0], args[1], args[2])),
-            _ if dtype == DType::Bool => Some(vec![self.logic(op, args[0][0], args[args.len() - 1][0])]),
-            _ if op.compares() => halves(self, &|this, x| Some(this.compare(op, dtype, x[0], x[1]))).map(|masks| self.join_masks(masks)),
+            _ if dtype == DType::Bool => {
+                Some(vec![self.logic(op, args[0][0], args[args.len() - 1][0])])
+            }
+            _ if op.compares() => {
+                halves(self, &|this, x| Some(this.compare(op, dtype, x[0], x[1])))
+                    .map(|masks| self.join_masks(masks))
+            }
             _ => halves(self, &|this, x| this.arithmetic(op, dtype, x, count)),
         };
         result.unwrap_or_else(|| self.call(op, dtype, args))
     }
 
     /// An op on one register, if it has instructions.
-    pub fn arithmetic(&mut self, op: Op, dtype: DType, x: &[Virtual], count: Option<u64>) -> Option<Virtual> {
+    pub fn arithmetic(
+        &mut self,
+        op: Op,
+        dtype: DType,
+        x: &[Virtual],
+        count: Option<u64>,
+    ) -> Option<Virtual> {
         let sign = 1 << (dtype.bits() - 1);
         let by_immediate = match op {
             Op::Shl => by_width(dtype, PSLLD, PSLLQ),
             Op::Shr => by_width(dtype, PSRAD, PSRAQ),
             _ => by_width(dtype, PSRLD, PSRLQ),
         };
-        let column = [DType::F32, DType::F64, DType::I32, DType::I64].iter().position(|&t| t == dtype)?;
-        let direct = DIRECT.iter().find(|row| row.0 == op).and_then(|row| row.1[column]).filter(|&opcode| self.has(opcode));
+        let column =
+            [DType::F32, DType::F64, DType::I32, DType::I64].iter().position(|&t| t == dtype)?;
+        let direct = DIRECT
+            .iter()
+            .find(|row| row.0 == op)
+            .and_then(|row| row.1[column])
+            .filter(|&opcode| self.has(opcode));
         let masked = |this: &mut Self, opcode, bits| {
             let constant = this.splat(dtype, bits);
             this.on(opcode, &[x[0], constant])
         };
         Some(match (op, direct, count) {
-            (Op::Shl | Op::Shr | Op::ShrU, Some(_), Some(count)) => self.with(by_immediate, &x[..1], count.min(64) as u8),
+            (Op::Shl | Op::Shr | Op::ShrU, Some(_), Some(count)) => {
+                self.with(by_immediate, &x[..1], count.min(64) as u8)
+            }
             (_, Some(opcode), _) => self.on(opcode, x),
             (Op::Fma, ..) => self.tied(by_width(dtype, FMADD213PS, FMADD213PD), [x[0], x[1], x[2]]),
             (Op::Round | Op::Floor | Op::Ceil | Op::Trunc, ..) => {
-                let mode = [Op::Round, Op::Floor, Op::Ceil, Op::Trunc].iter().position(|&mode| mode == op)?;
+                let mode = [Op::Round, Op::Floor, Op::Ceil, Op::Trunc]
+                    .iter()
+                    .position(|&mode| mode == op)?;
                 self.with(by_width(dtype, ROUNDPS, ROUNDPD), x, 8 + mode as u8)
             }
             (Op::Neg, ..) if dtype.is_float() => masked(self, PXOR, sign),
@@ -99,9 +135,12 @@ impl Emitter {
             // AVX2 has no minimum or maximum of 64-bit lanes.
             (Op::Min | Op::Max | Op::MinU | Op::MaxU, ..) => {
                 let flip = self.splat(dtype, sign);
-                let keys = [x[0], x[1]].map(|x| if matches!(op, Op::Min | Op::Max) { x } else { self.on(PXOR, &[x, flip]) });
+                let keys = [x[0], x[1]].map(|x| {
+                    if matches!(op, Op::Min | Op::Max) { x } else { self.on(PXOR, &[x, flip]) }
+                });
                 let greater = self.on(PCMPGTQ, &keys);
-                let (yes, no) = if matches!(op, Op::Max | Op::MaxU) { (x[0], x[1]) } else { (x[1], x[0]) };
+                let (yes, no) =
+                    if matches!(op, Op::Max | Op::MaxU) { (x[0], x[1]) } else { (x[1], x[0]) };
                 self.blend(dtype, greater, yes, no)
             }
             _ => return None,
@@ -117,8 +156,18 @@ impl Emitter {
                 Op::Le => 2,
                 _ => 4,
             };
-            let opcode = if dtype.is_float() { by_width(dtype, CMPPS, CMPPD) } else { by_width(dtype, PCMPD, PCMPQ) };
-            return self.emit(opcode.on(self.isa), Form::Folding, bytes, &[self.arg(a), self.arg(b), Arg::Immediate(predicate)], None);
+            let opcode = if dtype.is_float() {
+                by_width(dtype, CMPPS, CMPPD)
+            } else {
+                by_width(dtype, PCMPD, PCMPQ)
+            };
+            return self.emit(
+                opcode.on(self.isa),
+                Form::Folding,
+                bytes,
+                &[self.arg(a), self.arg(b), Arg::Immediate(predicate)],
+                None,
+            );
         }
         let mask = match op {
             Op::Eq | Op::Ne => self.on(by_width(dtype, PCMPEQD, PCMPEQQ), &[a, b]),
@@ -141,7 +190,13 @@ impl Emitter {
             _ => (PXOR, Code::VEX_Knotw_kr_kr),
         };
         if self.has_masks() {
-            return self.emit(code, Form::Plain, 0, &[Arg::Mask(a), Arg::Mask(b)][..if op == Op::Not { 1 } else { 2 }], None);
+            return self.emit(
+                code,
+                Form::Plain,
+                0,
+                &[Arg::Mask(a), Arg::Mask(b)][..if op == Op::Not { 1 } else { 2 }],
+                None,
+            );
         }
         let b = if op == Op::Not { self.splat(DType::I32, u64::MAX) } else { b };
         self.on(opcode, &[a, b])
@@ -151,7 +206,13 @@ impl Emitter {
     fn join_masks(&mut self, masks: Registers) -> Registers {
         match masks[..] {
             [low, high] if self.has_masks() => {
-                vec![self.emit(Code::VEX_Kunpckbw_kr_kr_kr, Form::Plain, 0, &[Arg::Mask(high), Arg::Mask(low)], None)]
+                vec![self.emit(
+                    Code::VEX_Kunpckbw_kr_kr_kr,
+                    Form::Plain,
+                    0,
+                    &[Arg::Mask(high), Arg::Mask(low)],
+                    None,
+                )]
             }
             [low, high] => vec![self.unzip(4, low, high)[0]],
             _ => masks,
@@ -161,12 +222,30 @@ impl Emitter {
     fn blend(&mut self, dtype: DType, mask: Virtual, yes: Virtual, no: Virtual) -> Virtual {
         if self.has_masks() {
             let code = by_width(dtype, PBLENDMD, PBLENDMQ).on(self.isa);
-            return self.emit(code, Form::Folding, self.width, &[self.arg(no), self.arg(yes)], Some(mask));
+            return self.emit(
+                code,
+                Form::Folding,
+                self.width,
+                &[self.arg(no), self.arg(yes)],
+                Some(mask),
+            );
         }
-        self.emit(BLENDVPS.on(self.isa), Form::Plain, self.width, &[no, yes, mask].map(|x| self.arg(x)), None)
+        self.emit(
+            BLENDVPS.on(self.isa),
+            Form::Plain,
+            self.width,
+            &[no, yes, mask].map(|x| self.arg(x)),
+            None,
+        )
     }
 
-    pub fn select(&mut self, dtype: DType, mask: Virtual, yes: &Registers, no: &Registers) -> Registers {
+    pub fn select(
+        &mut self,
+        dtype: DType,
+        mask: Virtual,
+        yes: &Registers,
+        no: &Registers,
+    ) -> Registers {
         if dtype == DType::Bool {
             let other = self.logic(Op::Not, mask, mask);
             let (a, b) = (self.logic(Op::And, mask, yes[0]), self.logic(Op::And, other, no[0]));
@@ -175,7 +254,16 @@ impl Emitter {
         let masks = match yes.len() {
             1 => vec![mask],
             _ if self.has_masks() => {
-                vec![mask, self.emit(Code::VEX_Kshiftrw_kr_kr_imm8, Form::Plain, 0, &[Arg::Mask(mask), Arg::Immediate(8)], None)]
+                vec![
+                    mask,
+                    self.emit(
+                        Code::VEX_Kshiftrw_kr_kr_imm8,
+                        Form::Plain,
+                        0,
+                        &[Arg::Mask(mask), Arg::Immediate(8)],
+                        None,
+                    ),
+                ]
             }
             _ => self.widen(PMOVSXDQ, mask),
         };
@@ -194,13 +282,21 @@ impl Emitter {
 
     /// An instruction from half a register to a whole one, on both halves.
     fn widen(&mut self, opcode: Opcode, x: Virtual) -> Registers {
-        let high = self.emit(EXTRACT.on(self.isa), Form::Plain, self.width / 2, &[self.arg(x), Arg::Immediate(1)], None);
+        let high = self.emit(
+            EXTRACT.on(self.isa),
+            Form::Plain,
+            self.width / 2,
+            &[self.arg(x), Arg::Immediate(1)],
+            None,
+        );
         [x, high].iter().map(|&half| self.op(opcode, &[self.half(half)])).collect()
     }
 
     /// An instruction from a whole register to half of one, on both registers.
     fn narrow(&mut self, opcode: Opcode, x: &Registers) -> Registers {
-        let [low, high] = [x[0], x[1]].map(|x| self.emit(opcode.on(self.isa), Form::Folding, self.width / 2, &[self.arg(x)], None));
+        let [low, high] = [x[0], x[1]].map(|x| {
+            self.emit(opcode.on(self.isa), Form::Folding, self.width / 2, &[self.arg(x)], None)
+        });
         vec![self.op(INSERT, &[self.arg(low), self.half(high), Arg::Immediate(1)])]
     }
 
@@ -210,7 +306,11 @@ impl Emitter {
         Some(match (from, to) {
             (Bool, _) => {
                 let (one, zero) = (self.constant(I32, 1), self.constant(I32, 0));
-                if self.has_masks() { self.select(I32, x[0], &one, &zero) } else { vec![self.on(PAND, &[x[0], one[0]])] }
+                if self.has_masks() {
+                    self.select(I32, x[0], &one, &zero)
+                } else {
+                    vec![self.on(PAND, &[x[0], one[0]])]
+                }
             }
             (_, Bool) => vec![self.nonzero(x[0])],
             (F16, _) => {
@@ -218,7 +318,13 @@ impl Emitter {
                 vec![self.op(CVTPH2PS, &[self.half(packed)])]
             }
             (_, F16) => {
-                let packed = self.emit(CVTPS2PH.on(self.isa), Form::Plain, self.width / 2, &[self.arg(x[0]), Arg::Immediate(0)], None);
+                let packed = self.emit(
+                    CVTPS2PH.on(self.isa),
+                    Form::Plain,
+                    self.width / 2,
+                    &[self.arg(x[0]), Arg::Immediate(0)],
+                    None,
+                );
                 vec![self.op(PMOVZXWD, &[self.half(packed)])]
             }
             (I32, F32) => each(self, CVTDQ2PS),
@@ -243,7 +349,9 @@ impl Emitter {
     /// Has Rust apply an op that has no instructions.
     fn call(&mut self, op: Op, dtype: DType, args: &[&Registers]) -> Registers {
         let work = self.reserve(4 * self.width);
-        let slot = |this: &Self, arg: usize, half: usize| Arg::Memory(Address::Work(work + (2 * arg + half) as i64 * this.width));
+        let slot = |this: &Self, arg: usize, half: usize| {
+            Arg::Memory(Address::Work(work + (2 * arg + half) as i64 * this.width))
+        };
         for (arg, registers) in args.iter().enumerate() {
             for (half, &register) in registers.iter().enumerate() {
                 self.effect(STORE.on(self.isa), &[slot(self, arg, half), self.arg(register)]);

@@ -77,7 +77,8 @@ fn encode_minifloat(b: &mut Builder, x: ValueId, format: Minifloat) -> ValueId {
     let dropped = 23 - format.mantissa as u64;
     let least_field = (128 - format.bias) as u64;
     let top_step = format.largest() - format.decode(format.largest_code() - 1);
-    let overflow = format.largest() + if format.specials == Specials::Saturating { 0.0 } else { top_step };
+    let overflow =
+        format.largest() + if format.specials == Specials::Saturating { 0.0 } else { top_step };
 
     let bits = b.bitcast(x, DType::I32);
     let size = b.with_bits(Op::And, bits, SIZE);

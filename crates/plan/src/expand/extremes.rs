@@ -15,7 +15,9 @@ pub fn elementwise(b: &mut Builder, op: Op, x: ValueId, y: ValueId) -> ValueId {
     let (x, y) = if b[x].facts.nan { (y, x) } else { (x, y) };
     let (first, second, dtype) = (b[x].facts, b[y].facts, b[x].dtype);
     let mut result = b.apply(ordered, &[x, y]);
-    if (first.negative_zero && second.may_be_zero()) || (second.negative_zero && first.may_be_zero()) {
+    if (first.negative_zero && second.may_be_zero())
+        || (second.negative_zero && first.may_be_zero())
+    {
         let raw = [x, y].map(|value| b.bitcast(value, DType::raw(dtype.size())));
         let signed = b.apply(tie, &raw);
         let operands = [b.apply(Op::Eq, &[x, y]), b.bitcast(signed, dtype), result];
@@ -41,12 +43,18 @@ pub fn reduction(b: &mut Builder, op: Op, x: ValueId, axes: AxisSet) -> ValueId 
     if op == Op::Maximum && is_size(b, x) {
         return b.bitcast(unsigned_max, dtype);
     }
-    let (signed_max, unsigned_min) = (b.reduce(Op::Max, bits, axes), b.reduce(Op::MinU, bits, axes));
+    let (signed_max, unsigned_min) =
+        (b.reduce(Op::Max, bits, axes), b.reduce(Op::MinU, bits, axes));
     // `near` is the extreme if it has the wanted sign, and a NaN of that sign if there is one.
     // Otherwise every element has the other sign, and the extreme is the one least in size.
-    let (near, far) = if op == Op::Maximum { (signed_max, unsigned_max) } else { (unsigned_max, signed_max) };
+    let (near, far) =
+        if op == Op::Maximum { (signed_max, unsigned_max) } else { (unsigned_max, signed_max) };
     let negative = b.with_bits(Op::Lt, near, 0);
-    let arms = if op == Op::Maximum { [negative, unsigned_min, near] } else { [negative, near, unsigned_min] };
+    let arms = if op == Op::Maximum {
+        [negative, unsigned_min, near]
+    } else {
+        [negative, near, unsigned_min]
+    };
     let extreme = b.apply(Op::Select, &arms);
     let far_size = b.with_bits(Op::And, far, raw.mask() >> 1);
     let number = b.with_bits(Op::Le, far_size, scalar::from_f64(dtype, f64::INFINITY));

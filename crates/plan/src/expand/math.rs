@@ -13,10 +13,18 @@ const EXP: [f64; 6] = [0.5, 0.166666672, 0.041666463, 0.00833329838, 0.001393367
 /// `(atanh(s) / s - 1) / s^2` in `s^2`, for `|s| <= 3 - 2 sqrt(2)`.
 const ATANH: [f64; 4] = [0.333333343, 0.200000614, 0.142753512, 0.116668031];
 /// `(tanh(x) / x - 1) / x^2` in `x^2`, for `|x| <= 0.625`.
-const TANH: [f64; 6] = [-0.333333343, 0.133333012, -0.0539586246, 0.0217636358, -0.00832640938, 0.00227271183];
+const TANH: [f64; 6] =
+    [-0.333333343, 0.133333012, -0.0539586246, 0.0217636358, -0.00832640938, 0.00227271183];
 /// `erf(x) / x - 1` in `x^2`, for `|x| <= 1`.
-const ERF: [f64; 7] =
-    [0.128379166, -0.37612626, 0.112835974, -0.0268543288, 0.00518931216, -0.000801885501, 7.88249745e-5];
+const ERF: [f64; 7] = [
+    0.128379166,
+    -0.37612626,
+    0.112835974,
+    -0.0268543288,
+    0.00518931216,
+    -0.000801885501,
+    7.88249745e-5,
+];
 /// `ln(erfc(1 + t))` for `0 <= t <= 3`.
 const LOG_ERFC: [f64; 10] = [
     -1.84960556,
@@ -140,13 +148,25 @@ fn log(b: &mut Builder, x: ValueId, function: Math) -> ValueId {
     };
 
     let operands = [b.with_number(Op::Lt, x, f64::INFINITY), result, x];
-    let operands = [b.with_number(Op::Eq, x, 0.0), number(b, f64::NEG_INFINITY), b.apply(Op::Select, &operands)];
-    let operands = [b.with_number(Op::Lt, x, 0.0), number(b, f64::NAN), b.apply(Op::Select, &operands)];
+    let operands = [
+        b.with_number(Op::Eq, x, 0.0),
+        number(b, f64::NEG_INFINITY),
+        b.apply(Op::Select, &operands),
+    ];
+    let operands =
+        [b.with_number(Op::Lt, x, 0.0), number(b, f64::NAN), b.apply(Op::Select, &operands)];
     b.apply(Op::Select, &operands)
 }
 
 /// An odd function that is `near` where `size < edge` and `far` elsewhere, for positive `x`.
-fn odd(b: &mut Builder, x: ValueId, size: ValueId, edge: f64, near: ValueId, far: ValueId) -> ValueId {
+fn odd(
+    b: &mut Builder,
+    x: ValueId,
+    size: ValueId,
+    edge: f64,
+    near: ValueId,
+    far: ValueId,
+) -> ValueId {
     let is_near = b.with_number(Op::Lt, size, edge);
     let magnitude = b.apply(Op::Select, &[is_near, near, far]);
     let bits = b.bitcast(x, DType::I32);

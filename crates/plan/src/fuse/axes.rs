@@ -17,9 +17,12 @@ fn transplant(builder: &mut Builder, kernel: &Kernel, images: &[Affine]) {
     for value in &kernel.values {
         copies.push(match &value.expr {
             Expr::Index(at) => builder.index(at.substitute(images)),
-            Expr::Load(access) => builder.load(moved(access, access.at.substitute(images)), value.dtype),
+            Expr::Load(access) => {
+                builder.load(moved(access, access.at.substitute(images)), value.dtype)
+            }
             Expr::Reduce(op, operand, reduced) => {
-                let reduced = reduced.iter().fold(AxisSet::EMPTY, |set, axis| set | images[axis].axes());
+                let reduced =
+                    reduced.iter().fold(AxisSet::EMPTY, |set, axis| set | images[axis].axes());
                 builder.reduce(*op, copies[operand.index()], reduced)
             }
             _ => builder.copy(value, &copies),
@@ -82,7 +85,9 @@ pub fn split(kernel: &Kernel, axis: Axis, inner: i64) -> Option<Kernel> {
 /// Replaces what depends on `axis` by a copy for each of its positions, unless that is too much.
 pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
     let extent = kernel.extents[axis];
-    if kernel.values.iter().filter(|value| value.axes.has(axis)).count() as i64 * extent > UNROLLED_VALUES {
+    if kernel.values.iter().filter(|value| value.axes.has(axis)).count() as i64 * extent
+        > UNROLLED_VALUES
+    {
         return None;
     }
     let mut builder = Builder::like(kernel);
@@ -92,7 +97,9 @@ pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
             let copy = match &value.expr {
                 _ if position > 0 && !value.axes.has(axis) => copies[0][copies[position].len()],
                 Expr::Index(at) => builder.index(at.pin(axis, position as i64)),
-                Expr::Load(access) => builder.load(moved(access, access.at.pin(axis, position as i64)), value.dtype),
+                Expr::Load(access) => {
+                    builder.load(moved(access, access.at.pin(axis, position as i64)), value.dtype)
+                }
                 Expr::Reduce(op, operand, reduced) if reduced.has(axis) => {
                     let mut combined = copies[0][operand.index()];
                     for copy in &copies[1..] {
@@ -108,7 +115,9 @@ pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
     for effect in &kernel.effects {
         for (position, copy) in copies.iter().enumerate() {
             let sink = match &effect.sink {
-                Sink::Store(access) => Sink::Store(moved(access, access.at.pin(axis, position as i64))),
+                Sink::Store(access) => {
+                    Sink::Store(moved(access, access.at.pin(axis, position as i64)))
+                }
                 other => other.clone(),
             };
             builder.effect(copy[effect.value.index()], sink);
@@ -124,13 +133,17 @@ pub fn normalize(kernel: Kernel) -> Kernel {
         _ => None,
     });
     let mut accesses: Vec<(ValueId, &Access)> = kernel.loads().chain(kernel.stores()).collect();
-    accesses.sort_by_key(|&(id, access)| Reverse((access.at.axes().volume(&kernel.extents), kernel[id].dtype.size())));
+    accesses.sort_by_key(|&(id, access)| {
+        Reverse((access.at.axes().volume(&kernel.extents), kernel[id].dtype.size()))
+    });
     let functions: Vec<&Affine> = accesses.iter().map(|entry| &entry.1.at).chain(indices).collect();
 
     let used = functions.iter().fold(AxisSet::EMPTY, |set, at| set | at.axes());
     let mut order: Vec<Axis> = used.iter().filter(|&axis| kernel.extents[axis] > 1).collect();
     // The largest access decides. An axis that it lacks goes outside, by the next that has it.
-    order.sort_by_key(|&axis| Reverse(functions.iter().map(|at| at.step(axis)).enumerate().find(|step| step.1 != 0)));
+    order.sort_by_key(|&axis| {
+        Reverse(functions.iter().map(|at| at.step(axis)).enumerate().find(|step| step.1 != 0))
+    });
 
     let joins = |outer: Axis, inner: Axis| {
         functions.iter().all(|at| at.step(outer) == at.step(inner) * kernel.extents[inner])

@@ -85,7 +85,9 @@ fn trace_all(storage: &mut Storage, limits: &Limits) -> Vec<Kernel> {
         for root in roots.iter().flat_map(|root| storage.parts(root)).rev().collect::<Vec<_>>() {
             let kernel = trace_fitting(storage, &root, limits);
             for (_, access) in kernel.loads() {
-                if let Some(root) = storage.producer(access.buffer).filter(|_| !wanted.contains(&access.buffer)) {
+                if let Some(root) =
+                    storage.producer(access.buffer).filter(|_| !wanted.contains(&access.buffer))
+                {
                     wanted.push(access.buffer);
                     waiting.entry(root.node).or_default().push(root);
                 }
@@ -154,7 +156,8 @@ fn try_merge(first: &Kernel, second: &Kernel, limits: &Limits) -> Option<Kernel>
         return None;
     }
     let both = axes::side_by_side(first, second)?;
-    let both = axes::normalize(if shares { unify::by_loads(both) } else { unify::by_extents(both) });
+    let both =
+        axes::normalize(if shares { unify::by_loads(both) } else { unify::by_extents(both) });
     (both.values.len() <= MERGED_VALUES && pieces::fits(&both, limits)).then_some(both)
 }
 
@@ -162,7 +165,8 @@ fn try_merge(first: &Kernel, second: &Kernel, limits: &Limits) -> Option<Kernel>
 fn walk_back_into_cache(kernels: &mut [Kernel]) {
     let mut went_forwards: FxHashMap<Buffer, bool> = FxHashMap::default();
     for kernel in kernels {
-        let largest = kernel.loads().max_by_key(|(_, access)| access.at.axes().volume(&kernel.extents));
+        let largest =
+            kernel.loads().max_by_key(|(_, access)| access.at.axes().volume(&kernel.extents));
         if let Some(buffer) = largest.map(|(_, access)| access.buffer) {
             kernel.backwards = went_forwards.get(&buffer) == Some(&true);
             went_forwards.insert(buffer, !kernel.backwards);

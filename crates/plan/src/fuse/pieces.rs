@@ -6,11 +6,18 @@ use crate::{Access, Affine, AxisSet, Buffer, Builder, Expr, Kernel, Sink};
 /// The elements along the fastest axes, as far as they are parallel.
 fn parallel_line(kernel: &Kernel) -> i64 {
     let tile = kernel.tile();
-    kernel.axes().iter().rev().take_while(|&axis| !tile.has(axis)).collect::<AxisSet>().volume(&kernel.extents)
+    kernel
+        .axes()
+        .iter()
+        .rev()
+        .take_while(|&axis| !tile.has(axis))
+        .collect::<AxisSet>()
+        .volume(&kernel.extents)
 }
 
 fn tile_fits(kernel: &Kernel, limits: &Limits) -> bool {
-    kernel.tile().volume(&kernel.extents).saturating_mul(parallel_line(kernel).min(limits.line)) <= limits.tile
+    kernel.tile().volume(&kernel.extents).saturating_mul(parallel_line(kernel).min(limits.line))
+        <= limits.tile
 }
 
 /// Whether the tile is needed only once: every reduction takes all of it, and nothing returns to it.
@@ -19,7 +26,10 @@ fn streams(kernel: &Kernel) -> bool {
     let returns = |phase: u32, axes: AxisSet| phase > 0 && !(axes & tile).is_empty();
     kernel.reductions().all(|(id, reduced)| reduced == tile && kernel[id].phase == 1)
         && !kernel.values.iter().any(|value| returns(value.phase, value.axes))
-        && !kernel.effects.iter().any(|effect| returns(kernel[effect.value].phase, kernel.effect_axes(effect)))
+        && !kernel
+            .effects
+            .iter()
+            .any(|effect| returns(kernel[effect.value].phase, kernel.effect_axes(effect)))
 }
 
 /// Whether [`push_in_passes`] can make the kernel one that the target runs.
@@ -62,7 +72,11 @@ pub fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
         });
     }
     for effect in &kernel.effects {
-        let (builder, images) = if kernel[effect.value].phase == 0 { (&mut first, &early) } else { (&mut second, &late) };
+        let (builder, images) = if kernel[effect.value].phase == 0 {
+            (&mut first, &early)
+        } else {
+            (&mut second, &late)
+        };
         builder.effect(images[effect.value.index()], effect.sink.clone());
     }
     plan.kernels.push(Kernel { pieces: Some(pieces), ..first.finish() });

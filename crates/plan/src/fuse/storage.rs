@@ -49,7 +49,8 @@ pub struct Storage<'a> {
 /// The length of each part, if a concatenation has a few equal ones.
 pub fn stacked(graph: &Graph, parts: &[NodeId], dim: usize) -> Option<i64> {
     let length = graph[parts[0]].shape[dim];
-    (parts.len() <= STACKED_PARTS && parts.iter().all(|&part| graph[part].shape[dim] == length)).then_some(length)
+    (parts.len() <= STACKED_PARTS && parts.iter().all(|&part| graph[part].shape[dim] == length))
+        .then_some(length)
 }
 
 impl<'a> Storage<'a> {
@@ -69,11 +70,22 @@ impl<'a> Storage<'a> {
     /// The outputs and checks.
     pub fn roots(&self) -> Vec<Root> {
         let outputs = self.graph.outputs().iter().enumerate().map(|(position, output)| {
-            let place = Place { buffer: Buffer::Output(position), offset: 0, layout: output.layout.clone() };
+            let place = Place {
+                buffer: Buffer::Output(position),
+                offset: 0,
+                layout: output.layout.clone(),
+            };
             Root { node: output.node, goal: Goal::Store(place) }
         });
         let checks = self.graph.checks().iter().enumerate();
-        outputs.chain(checks.map(|(position, check)| Root { node: check.node, goal: Goal::Check(position) })).collect()
+        outputs
+            .chain(
+                checks.map(|(position, check)| Root {
+                    node: check.node,
+                    goal: Goal::Check(position),
+                }),
+            )
+            .collect()
     }
 
     /// The root that fills a temporary.
@@ -83,10 +95,15 @@ impl<'a> Storage<'a> {
 
     /// The bytes of each temporary. One that a later cut made needless has none.
     pub fn temp_sizes(&self, kernels: &[Kernel]) -> Vec<i64> {
-        let written: FxHashSet<Buffer> = kernels.iter().flat_map(Kernel::stores).map(|store| store.1.buffer).collect();
+        let written: FxHashSet<Buffer> =
+            kernels.iter().flat_map(Kernel::stores).map(|store| store.1.buffer).collect();
         let bytes = |(position, root): (usize, &Root)| {
             let node = &self.graph[root.node];
-            if written.contains(&Buffer::Temp(position)) { node.numel() * node.dtype.size() } else { 0 }
+            if written.contains(&Buffer::Temp(position)) {
+                node.numel() * node.dtype.size()
+            } else {
+                0
+            }
         };
         self.temps.iter().enumerate().map(bytes).collect()
     }
@@ -147,7 +164,9 @@ impl<'a> Storage<'a> {
             for user in self.users[node.index()].clone() {
                 let grows = self.graph[user].numel() > self.graph[node].numel();
                 match self.graph[user].kind {
-                    Kind::Expand(_) if grows => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
+                    Kind::Expand(_) if grows => {
+                        self.cut_with(self.beneath_views(node), Reuse::WhenLarger)
+                    }
                     Kind::Reduce(..) => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
                     _ if seen.insert(user) => waiting.push(user),
                     _ => {}
@@ -172,15 +191,20 @@ impl<'a> Storage<'a> {
         }
         let suits = |layout: &Layout| reuse == Reuse::WhenLarger || layout.is_contiguous();
         let outputs = self.graph.outputs();
-        let place = match outputs.iter().position(|output| output.node == node && suits(&output.layout)) {
-            Some(position) => Place { buffer: Buffer::Output(position), offset: 0, layout: outputs[position].layout.clone() },
-            None => {
-                let layout = Layout::contiguous(&self.graph[node].shape);
-                let place = Place { buffer: Buffer::Temp(self.temps.len()), offset: 0, layout };
-                self.temps.push(Root { node, goal: Goal::Store(place.clone()) });
-                place
-            }
-        };
+        let place =
+            match outputs.iter().position(|output| output.node == node && suits(&output.layout)) {
+                Some(position) => Place {
+                    buffer: Buffer::Output(position),
+                    offset: 0,
+                    layout: outputs[position].layout.clone(),
+                },
+                None => {
+                    let layout = Layout::contiguous(&self.graph[node].shape);
+                    let place = Place { buffer: Buffer::Temp(self.temps.len()), offset: 0, layout };
+                    self.temps.push(Root { node, goal: Goal::Store(place.clone()) });
+                    place
+                }
+            };
         self.cut.insert(node, (place, reuse));
         self.cuts += 1;
     }

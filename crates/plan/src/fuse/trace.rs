@@ -71,11 +71,15 @@ pub fn trace(storage: &mut Storage, root: &Root) -> Traced {
                 let mut kernel = tracer.builder.finish();
                 kernel.origins = tracer.origins;
                 let unroll = |kernel: Kernel, axis| axes::unroll(&kernel, axis).unwrap_or(kernel);
-                return Traced { kernel: tracer.choosing.iter().fold(kernel, unroll), reductions: tracer.reductions };
+                return Traced {
+                    kernel: tracer.choosing.iter().fold(kernel, unroll),
+                    reductions: tracer.reductions,
+                };
             }
             Err(Restart::Cut(node)) => storage.cut(node),
             Err(Restart::Split(axis, inner)) => {
-                let ((dim, position), extent) = (tracer.homes[axis], tracer.builder.kernel().extents[axis]);
+                let ((dim, position), extent) =
+                    (tracer.homes[axis], tracer.builder.kernel().extents[axis]);
                 let list = factors.entry(dim).or_insert_with(|| vec![extent]);
                 list.splice(position..=position, [extent / inner, inner]);
             }
@@ -85,14 +89,19 @@ pub fn trace(storage: &mut Storage, root: &Root) -> Traced {
 
 fn access(place: &Place, index: &[Affine], dtype: DType) -> Access {
     let mut at = Affine::constant(place.offset * dtype.size());
-    index.iter().zip(&place.layout.strides).for_each(|(position, stride)| at.add_scaled(position, stride * dtype.size()));
+    index
+        .iter()
+        .zip(&place.layout.strides)
+        .for_each(|(position, stride)| at.add_scaled(position, stride * dtype.size()));
     Access { buffer: place.buffer, at }
 }
 
 impl Tracer<'_, '_> {
     fn root(&mut self, root: &Root) -> Result<(), Restart> {
         let node = &self.graph[root.node];
-        let index: Vec<Affine> = (0..node.shape.len()).map(|dim| self.fresh((root.node, dim), node.shape[dim])).collect();
+        let index: Vec<Affine> = (0..node.shape.len())
+            .map(|dim| self.fresh((root.node, dim), node.shape[dim]))
+            .collect();
         let value = self.compute(root.node, &index, false)?;
         let sink = match &root.goal {
             Goal::Store(place) => Sink::Store(access(place, &index, node.dtype)),
@@ -106,7 +115,9 @@ impl Tracer<'_, '_> {
     fn fresh(&mut self, dim: Dim, size: i64) -> Affine {
         let whole = [size];
         let (mut index, mut step) = (Affine::default(), size);
-        for (position, &extent) in self.factors.get(&dim).map_or(&whole[..], Vec::as_slice).iter().enumerate() {
+        for (position, &extent) in
+            self.factors.get(&dim).map_or(&whole[..], Vec::as_slice).iter().enumerate()
+        {
             if extent > 1 {
                 step /= extent;
                 index.add_term(self.builder.add_axis(extent), step);
@@ -126,7 +137,11 @@ impl Tracer<'_, '_> {
         let node = &self.graph[id];
         let crowded = match node.kind {
             Kind::Reduce(..) if self.homes.len() > MAX_AXES => true,
-            Kind::Apply(..) | Kind::Reduce(..) | Kind::Concat(..) if self.visited.len() > MAX_VISITS => true,
+            Kind::Apply(..) | Kind::Reduce(..) | Kind::Concat(..)
+                if self.visited.len() > MAX_VISITS =>
+            {
+                true
+            }
             Kind::Input(_) | Kind::Const(_) | Kind::Iota => false,
             _ => self.depth > MAX_DEPTH,
         };
@@ -145,7 +160,9 @@ impl Tracer<'_, '_> {
 
     fn compute(&mut self, id: NodeId, index: &[Affine], larger: bool) -> Result<ValueId, Restart> {
         let node = &self.graph[id];
-        if let Some(place) = self.storage.input_place(id).or_else(|| self.view_of_memory(id, larger)) {
+        if let Some(place) =
+            self.storage.input_place(id).or_else(|| self.view_of_memory(id, larger))
+        {
             return Ok(self.builder.load(access(&place, index, node.dtype), node.dtype));
         }
         self.origins.insert(node.origin);
@@ -155,7 +172,8 @@ impl Tracer<'_, '_> {
             Kind::Const(bits) => Ok(self.builder.bits(node.dtype, *bits)),
             Kind::Iota => Ok(self.builder.index(inner.remove(0))),
             Kind::Apply(op, operands) => {
-                let values = operands.iter().map(|&operand| self.visit(operand, inner.clone(), larger));
+                let values =
+                    operands.iter().map(|&operand| self.visit(operand, inner.clone(), larger));
                 let values = values.collect::<Result<Vec<_>, _>>()?;
                 Ok(self.builder.apply(*op, &values))
             }
@@ -170,7 +188,11 @@ impl Tracer<'_, '_> {
             }
             Kind::Expand(source) => {
                 let from = &self.graph[*source];
-                inner.iter_mut().zip(&from.shape).filter(|dim| *dim.1 == 1).for_each(|dim| *dim.0 = Affine::default());
+                inner
+                    .iter_mut()
+                    .zip(&from.shape)
+                    .filter(|dim| *dim.1 == 1)
+                    .for_each(|dim| *dim.0 = Affine::default());
                 self.visit(*source, inner, larger || from.numel() < node.numel())
             }
             &Kind::Slice { source, dim, start, step } => {
@@ -190,7 +212,12 @@ impl Tracer<'_, '_> {
         let mut place = loop {
             match (self.storage.place(base, larger), &self.graph[base].kind) {
                 (Some(place), _) => break place,
-                (None, &(Kind::Reshape(source) | Kind::Permute(source, _) | Kind::Slice { source, .. })) => {
+                (
+                    None,
+                    &(Kind::Reshape(source)
+                    | Kind::Permute(source, _)
+                    | Kind::Slice { source, .. }),
+                ) => {
                     views.push(std::mem::replace(&mut base, source));
                 }
                 _ => return None,
@@ -211,7 +238,13 @@ impl Tracer<'_, '_> {
         Some(place)
     }
 
-    fn reduce(&mut self, id: NodeId, op: Op, source: NodeId, mut index: Vec<Affine>) -> Result<ValueId, Restart> {
+    fn reduce(
+        &mut self,
+        id: NodeId,
+        op: Op,
+        source: NodeId,
+        mut index: Vec<Affine>,
+    ) -> Result<ValueId, Restart> {
         let (node, from) = (&self.graph[id], &self.graph[source]);
         if let (0, Some(identity)) = (from.numel(), op.identity(node.dtype)) {
             return Ok(self.builder.bits(node.dtype, identity));
@@ -227,9 +260,17 @@ impl Tracer<'_, '_> {
     }
 
     /// The index into `source` of the element that a reshape to `shape` has at `index`.
-    fn reshape(&self, shape: &[i64], index: &[Affine], source: NodeId) -> Result<Vec<Affine>, Restart> {
+    fn reshape(
+        &self,
+        shape: &[i64],
+        index: &[Affine],
+        source: NodeId,
+    ) -> Result<Vec<Affine>, Restart> {
         let mut rest = Affine::default();
-        index.iter().zip(Layout::contiguous(shape).strides).for_each(|(position, step)| rest.add_scaled(position, step));
+        index
+            .iter()
+            .zip(Layout::contiguous(shape).strides)
+            .for_each(|(position, step)| rest.add_scaled(position, step));
         let mut inner = Vec::new();
         for &size in self.graph[source].shape.iter().rev() {
             let (quotient, remainder) = self.divide(&rest, size, source)?;
@@ -241,11 +282,21 @@ impl Tracer<'_, '_> {
     }
 
     /// The quotient and the remainder as affine functions. If no split makes them so, `or_cut` is cut.
-    fn divide(&self, index: &Affine, size: i64, or_cut: NodeId) -> Result<(Affine, Affine), Restart> {
+    fn divide(
+        &self,
+        index: &Affine,
+        size: i64,
+        or_cut: NodeId,
+    ) -> Result<(Affine, Affine), Restart> {
         let extents = &self.builder.kernel().extents;
-        let (mut quotient, mut remainder) = (Affine::constant(index.offset / size), Affine::constant(index.offset % size));
+        let (mut quotient, mut remainder) =
+            (Affine::constant(index.offset / size), Affine::constant(index.offset % size));
         for &(axis, step) in index.terms() {
-            if step % size == 0 { quotient.add_term(axis, step / size) } else { remainder.add_term(axis, step) }
+            if step % size == 0 {
+                quotient.add_term(axis, step / size)
+            } else {
+                remainder.add_term(axis, step)
+            }
         }
         if remainder.max(extents) < size {
             return Ok((quotient, remainder));
@@ -259,7 +310,14 @@ impl Tracer<'_, '_> {
         })
     }
 
-    fn concat(&mut self, id: NodeId, parts: &[NodeId], dim: usize, mut index: Vec<Affine>, larger: bool) -> Result<ValueId, Restart> {
+    fn concat(
+        &mut self,
+        id: NodeId,
+        parts: &[NodeId],
+        dim: usize,
+        mut index: Vec<Affine>,
+        larger: bool,
+    ) -> Result<ValueId, Restart> {
         let last = index[dim].max(&self.builder.kernel().extents);
         let mut start = 0;
         for &part in parts {
@@ -278,14 +336,18 @@ impl Tracer<'_, '_> {
         // A select takes only arithmetic types, and the raw bits keep a narrow float's NaNs.
         let dtype = self.graph[id].dtype;
         let carrier = if dtype.is_narrow_float() { DType::raw(dtype.size()) } else { dtype };
-        let recast = |b: &mut Builder, value, to| if carrier == dtype { value } else { b.bitcast(value, to) };
+        let recast = |b: &mut Builder, value, to| {
+            if carrier == dtype { value } else { b.bitcast(value, to) }
+        };
         let mut chosen = None;
         for (position, &part) in parts.iter().enumerate() {
             let value = self.visit(part, index.clone(), larger)?;
             let value = recast(&mut self.builder, value, carrier);
             let value = self.builder.cast(value, carrier.widened());
             let here = self.builder.with_bits(Op::Eq, which, position as u64);
-            chosen = Some(chosen.map_or(value, |other| self.builder.apply(Op::Select, &[here, value, other])));
+            chosen = Some(
+                chosen.map_or(value, |other| self.builder.apply(Op::Select, &[here, value, other])),
+            );
         }
         let chosen = self.builder.cast(chosen.ok_or(Restart::Cut(id))?, carrier);
         Ok(recast(&mut self.builder, chosen, dtype))

@@ -27,7 +27,9 @@ fn streams(kernel: &Kernel) -> Vec<Stream<'_>> {
             None => streams.push(Stream { buffer, terms, offsets: vec![offset] }),
         }
     }
-    streams.sort_by_key(|stream| Reverse(stream.terms.iter().map(|term| kernel.extents[term.0]).product::<i64>()));
+    streams.sort_by_key(|stream| {
+        Reverse(stream.terms.iter().map(|term| kernel.extents[term.0]).product::<i64>())
+    });
     streams
 }
 
@@ -66,7 +68,8 @@ fn align_once(kernel: &Kernel) -> Option<Kernel> {
         all.filter(|(a, b)| a.buffer == b.buffer && a.terms != b.terms)
     };
     let strangers = || {
-        let all = pairs().flat_map(|(a, b)| a.terms.iter().flat_map(|&p| b.terms.iter().map(move |&q| (p, q))));
+        let all = pairs()
+            .flat_map(|(a, b)| a.terms.iter().flat_map(|&p| b.terms.iter().map(move |&q| (p, q))));
         all.filter(|(p, q)| !companions[p.0].has(q.0))
     };
     let rename = || {
@@ -75,8 +78,10 @@ fn align_once(kernel: &Kernel) -> Option<Kernel> {
     };
     let split = || {
         strangers().find_map(|((axis, step), q)| {
-            let inside = |edge: &i64| edge % step == 0 && (2..extents[axis]).contains(&(edge / step));
-            let inner = [q.1, q.1 * extents[q.0]].into_iter().filter(inside).map(|edge| edge / step);
+            let inside =
+                |edge: &i64| edge % step == 0 && (2..extents[axis]).contains(&(edge / step));
+            let inner =
+                [q.1, q.1 * extents[q.0]].into_iter().filter(inside).map(|edge| edge / step);
             axes::split(kernel, axis, inner.into_iter().find(|inner| extents[axis] % inner == 0)?)
         })
     };
@@ -85,7 +90,8 @@ fn align_once(kernel: &Kernel) -> Option<Kernel> {
             let picked = |&&(axis, step): &&(Axis, i64)| {
                 extents[axis] <= UNROLLED_EXTENT
                     && b.terms.iter().all(|term| term.0 != axis)
-                    && (0..extents[axis]).all(|position| b.offsets.contains(&(a.offsets[0] + position * step)))
+                    && (0..extents[axis])
+                        .all(|position| b.offsets.contains(&(a.offsets[0] + position * step)))
             };
             axes::unroll(kernel, a.terms.iter().find(picked)?.0)
         })
@@ -97,10 +103,13 @@ fn align_once(kernel: &Kernel) -> Option<Kernel> {
 pub fn by_extents(mut kernel: Kernel) -> Kernel {
     loop {
         let companions = companions(&kernel);
-        let domain = axis_sets(&kernel).max_by_key(|set| set.volume(&kernel.extents)).unwrap_or_default();
+        let domain =
+            axis_sets(&kernel).max_by_key(|set| set.volume(&kernel.extents)).unwrap_or_default();
         let strays = (kernel.axes() - domain).iter().filter(|&axis| !companions[axis].is_empty());
         let twin = |from: Axis| {
-            let to = (domain - companions[from]).iter().find(|&to| kernel.extents[to] == kernel.extents[from])?;
+            let to = (domain - companions[from])
+                .iter()
+                .find(|&to| kernel.extents[to] == kernel.extents[from])?;
             Some((from, to))
         };
         match strays.into_iter().find_map(twin) {

@@ -1,0 +1,55 @@
+//! ATen calls and their operands, free of PyTorch's objects.
+
+use qfuse_ir::{DType, Layout, Residence};
+
+/// A Python number.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Number {
+    Bool(bool),
+    Int(i64),
+    Float(f64),
+}
+
+/// An argument of a call.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Arg {
+    None,
+    Number(Number),
+    /// A string, or the name of a memory format.
+    Text(String),
+    DType(DType),
+    /// An operand of the region, or past those the result of an earlier call, by position.
+    Value(usize),
+    List(Vec<Arg>),
+}
+
+/// A call of an op.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    /// The op without its overload, such as `aten.add`.
+    pub op: String,
+    /// The arguments by their names in the op's schema, defaults included.
+    pub args: Vec<(String, Arg)>,
+}
+
+/// What lowering needs to know of a tensor.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct TensorType {
+    pub dtype: DType,
+    pub layout: Layout,
+    pub residence: Residence,
+}
+
+/// What a region is given.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Operand {
+    /// A tensor, which becomes an input of the graph.
+    Tensor(TensorType),
+    /// A number that the graph is specialised for.
+    Number(Number),
+    /// A Python float that changes between runs. It becomes an `F64` input in host memory.
+    Float,
+}

@@ -1,0 +1,44 @@
+//! How the running PyTorch computes on one kind of device.
+
+use qfuse_ir::DType;
+
+/// The kind of device, which decides whose library functions eager calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Device {
+    Cpu,
+    Cuda,
+}
+
+/// Which of two zeros of opposite sign a minimum or a maximum gives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum ZeroTie {
+    First,
+    Second,
+    /// -0 counts as less than +0.
+    Ordered,
+}
+
+/// The arithmetic that differs by device and release, as probed from the running PyTorch.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dialect {
+    /// The kind of device.
+    pub device: Device,
+    /// The dtype that a Python float gives an integer tensor.
+    pub default_float: DType,
+    /// Where a division by a host scalar is a product, the type that its reciprocal is taken in.
+    pub reciprocal_in: Option<DType>,
+    /// Whether a cast to `E4M3` saturates. Otherwise overflow gives NaN.
+    pub e4m3_saturates: bool,
+    /// Whether `F64` goes to a narrow float in one rounding. Otherwise it goes through `F32`.
+    pub f64_rounds_once: bool,
+    /// Whether an integer clamp takes a bound past its dtype's range. Otherwise it raises.
+    pub wide_clamp_bounds: bool,
+    /// The tie in a clamp to numbers, where the clamped value is first.
+    pub clamp_tie: ZeroTie,
+    /// The tie in `minimum`, `maximum` and a clamp to tensors.
+    pub extreme_tie: ZeroTie,
+    /// Whether to also lower the ops whose last bits can't be matched.
+    pub fast: bool,
+}

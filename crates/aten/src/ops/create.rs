@@ -1,0 +1,85 @@
+//! Copies, conversions and new tensors.
+
+use qfuse_ir::{DType, Kind, Layout, Op};
+
+use super::Entry;
+use crate::convert::{must_fit, result_type};
+use crate::lowering::{Args, Lowering, Value};
+use crate::{Number, Result, decline, strides};
+
+const ZERO: Value = Value::Number(Number::Float(0.0));
+const ONE: Value = Value::Number(Number::Float(1.0));
+
+pub const OPS: &[Entry] = &[
+    ("aten._to_copy", |cx, args| like(cx, args, &args["self"])),
+    ("aten.clone", |cx, args| like(cx, args, &args["self"])),
+    ("aten.lift_fresh_copy", |cx, args| Ok(cx.fresh_contiguous(args.this()?.node))),
+    ("aten.copy", |cx, args| like(cx, args, &args["src"])),
+    ("aten.fill", |cx, args| like(cx, args, &args["value"])),
+    ("aten.zeros_like", |cx, args| like(cx, args, &ZERO)),
+    ("aten.ones_like", |cx, args| like(cx, args, &ONE)),
+    ("aten.full_like", |cx, args| like(cx, args, &args["fill_value"])),
+    ("aten.zeros", |cx, args| full(cx, args, &ZERO)),
+    ("aten.ones", |cx, args| full(cx, args, &ONE)),
+    ("aten.full", |cx, args| full(cx, args, &args["fill_value"])),
+    ("aten.new_zeros", |cx, args| full(cx, args, &ZERO)),
+    ("aten.new_ones", |cx, args| full(cx, args, &ONE)),
+    ("aten.new_full", |cx, args| full(cx, args, &args["fill_value"])),
+    ("aten.scalar_tensor", |cx, args| {
+        filled(
+            cx,
+            &args["s"],
+            args["dtype"].dtype().unwrap_or(cx.dialect.default_float),
+            Layout::default(),
+        )
+    }),
+    ("aten.arange", arange),
+];
+
+fn filled(cx: &mut Lowering, value: &Value, dtype: DType, layout: Layout) -> Result<Value> {
+    must_fit(value, dtype)?;
+    let node = cx.converted(value, dtype, &layout.shape)?;
+    Ok(cx.fresh(node, layout))
+}
+
+/// `value` in a tensor like `self`, unless the call names another dtype or memory format.
+fn like(cx: &mut Lowering, args: &Args, value: &Value) -> Result<Value> {
+    let this = args.this()?;
+    let layout = strides::in_format(&this.layout, args["memory_format"].text())?;
+    filled(cx, value, args["dtype"].dtype().unwrap_or(this.dtype), layout)
+}
+
+fn full(cx: &mut Lowering, args: &Args, value: &Value) -> Result<Value> {
+    let inferred = result_type(cx, &[args["self"].given().unwrap_or(value)])?;
+    filled(
+        cx,
+        value,
+        args["dtype"].dtype().unwrap_or(inferred),
+        Layout::contiguous(&args["size"].ints()?),
+    )
+}
+
+fn arange(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let bound = |name, default| {
+        let small = args[name]
+            .given()
+            .map_or(Ok(default), Value::int)
+            .ok()
+            .filter(|value| value.abs() < 1 << 24);
+        small.map_or_else(|| decline("only a range of small whole numbers is fused"), Ok)
+    };
+    let (start, end, step) = (bound("start", 0)?, bound("end", 0)?, bound("step", 1)?);
+    let dtype = args["dtype"].dtype().unwrap_or(DType::I64);
+    if step == 0 || (end - start) * step < 0 || dtype.is_narrow_float() || dtype == DType::Bool {
+        return decline("eager refuses this range, or rounds along it");
+    }
+    [start, end]
+        .iter()
+        .try_for_each(|&value| must_fit(&Value::Number(Number::Int(value)), dtype))?;
+    let count = (end - start).unsigned_abs().div_ceil(step.unsigned_abs()) as i64;
+    let positions = cx.graph.add(Kind::Iota, DType::I32, vec![count])?;
+    let scaled = cx.with(Op::Mul, positions, step as f64)?;
+    let values = cx.with(Op::Add, scaled, start as f64)?;
+    let values = cx.convert(values, dtype)?;
+    Ok(cx.fresh_contiguous(values))
+}

@@ -1,0 +1,112 @@
+//! Ops that build a tensor from parts.
+
+use qfuse_ir::{Layout, NodeId};
+
+use super::Entry;
+use super::views::{narrow, slice_bounds, unsqueeze};
+use crate::convert::{must_fit, result_type};
+use crate::lowering::{Args, Lowering, Tensor, Value, wrap_dim};
+use crate::{Result, decline, strides};
+
+pub const OPS: &[Entry] = &[
+    ("aten.cat", |cx, args| cat(cx, args["tensors"].list(), args["dim"].int()?)),
+    ("aten.stack", stack),
+    ("aten.constant_pad_nd", pad),
+    ("aten.slice_scatter", slice_scatter),
+    ("aten.select_scatter", select_scatter),
+];
+
+fn cat(cx: &mut Lowering, values: &[Value], dim: i64) -> Result<Value> {
+    let dtype = result_type(cx, &values.iter().collect::<Vec<_>>())?;
+    let tensors = values.iter().map(Value::tensor).collect::<Result<Vec<_>>>()?;
+    // An empty vector may stand among tensors of any shape.
+    let parts: Vec<&Tensor> =
+        tensors.iter().copied().filter(|tensor| tensor.shape() != [0]).collect();
+    let Some(first) = parts.first() else { return decline("there is nothing to join") };
+    let dim = wrap_dim(dim, first.rank())?;
+    let nodes = parts.iter().map(|part| cx.convert(part.node, dtype)).collect::<Result<_>>()?;
+    let joined = cx.concat(nodes, dim)?;
+    let layout =
+        strides::suggested(&cx.graph[joined].shape, tensors.iter().map(|tensor| &tensor.layout));
+    Ok(cx.fresh(joined, layout))
+}
+
+fn stack(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let dim = args["dim"].int()?;
+    let tensors = args["tensors"].list().iter().map(Value::tensor).collect::<Result<Vec<_>>>()?;
+    let parts =
+        tensors.iter().map(|tensor| unsqueeze(cx, tensor, dim)).collect::<Result<Vec<_>>>()?;
+    if tensors.into_iter().chain(&parts).any(|tensor| strides::looks_channels_last(&tensor.layout))
+    {
+        return decline("eager's strides for a stack of channels-last tensors vary");
+    }
+    cat(cx, &parts.into_iter().map(Value::from).collect::<Vec<_>>(), dim)
+}
+
+fn pad(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, pads) = (args.this()?, args["pad"].ints()?);
+    must_fit(&args["value"], this.dtype)?;
+    let sides = || (0..this.rank()).rev().zip(pads.chunks_exact(2));
+    let mut cropped = this.clone();
+    for (dim, side) in sides() {
+        let length = this.shape()[dim] + side[0].min(0) + side[1].min(0);
+        cropped = narrow(cx, &cropped, dim, -side[0].min(0), length, 1)?;
+    }
+    if pads.iter().all(|&pad| pad <= 0) {
+        return Ok(cx.fresh(cropped.node, strides::preserved(&cropped.layout)));
+    }
+    let mut node = cropped.node;
+    for (dim, side) in sides().filter(|(_, side)| side[0] > 0 || side[1] > 0) {
+        let mut shape = cx.graph[node].shape.clone();
+        let [before, after] = [side[0], side[1]].map(|length| {
+            shape[dim] = length.max(0);
+            cx.converted(&args["value"], this.dtype, &shape)
+        });
+        node = cx.concat(vec![before?, node, after?], dim)?;
+    }
+    let layout = strides::suggested(&cx.graph[node].shape, [&this.layout].into_iter());
+    Ok(cx.fresh(node, layout))
+}
+
+/// A copy of `this` with `part` in place of the positions from `start` along `dim`.
+fn overwrite(
+    cx: &mut Lowering,
+    this: &Tensor,
+    dim: usize,
+    start: i64,
+    part: NodeId,
+) -> Result<Value> {
+    let end = start + cx.graph[part].shape[dim];
+    let parts = vec![
+        cx.slice(this.node, dim, 0, start, 1)?,
+        cx.convert(part, this.dtype)?,
+        cx.slice(this.node, dim, end, this.shape()[dim] - end, 1)?,
+    ];
+    let node = cx.concat(parts, dim)?;
+    Ok(cx.fresh(node, same_strides(this)?))
+}
+
+/// The layout of a functional op that stands for a write into `this`.
+fn same_strides(this: &Tensor) -> Result<Layout> {
+    if this.layout.is_dense() {
+        Ok(this.layout.clone())
+    } else {
+        decline("a write into a tensor with gaps")
+    }
+}
+
+fn slice_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let ((dim, start, end), this, part) =
+        (slice_bounds(args)?, args.this()?, args["src"].tensor()?);
+    if args["step"].int()? != 1 || part.shape().get(dim) != Some(&(end - start)) {
+        return decline("a write with a step");
+    }
+    overwrite(cx, this, dim, start, part.node)
+}
+
+fn select_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, index) = (args.this()?, args["index"].int()?);
+    let dim = wrap_dim(args["dim"].int()?, this.rank())?;
+    let part = unsqueeze(cx, args["src"].tensor()?, dim as i64)?;
+    overwrite(cx, this, dim, if index < 0 { index + this.shape()[dim] } else { index }, part.node)
+}

@@ -1,0 +1,115 @@
+//! A region: a run of calls that is lowered to one graph.
+
+use qfuse_ir::{DType, Graph, Layout, Origin, Residence};
+
+use crate::lowering::{Args, Lowering, Tensor, Value};
+use crate::{Arg, Call, Declined, Dialect, Number, Operand, Result, decline, ops};
+
+/// Calls in order, and which of their results are needed afterwards.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Region {
+    /// The calls. Each one's position is the [`Origin`] of the nodes that it makes.
+    pub calls: Vec<Call>,
+    /// What the region returns, numbered as [`Arg::Value`] is.
+    pub results: Vec<usize>,
+}
+
+/// A result of a region.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Returned {
+    /// A view of the graph's output at position `output`. The offset counts elements of `dtype`.
+    #[allow(missing_docs)]
+    Tensor { output: usize, dtype: DType, layout: Layout, offset: i64 },
+    /// A size, which is known without running anything.
+    Int(i64),
+}
+
+/// A region for operands of one type and layout.
+#[derive(Clone, Debug)]
+pub struct Lowered {
+    /// Its inputs are the tensors and floats among the operands, in order.
+    pub graph: Graph,
+    /// One for each of the region's results.
+    pub returned: Vec<Returned>,
+}
+
+impl Region {
+    /// Lowers the calls for these operands.
+    pub fn lower(&self, operands: &[Operand], dialect: &Dialect) -> Result<Lowered> {
+        let mut cx = Lowering { graph: Graph::default(), dialect, storages: Vec::new() };
+        let mut values = operands
+            .iter()
+            .map(|operand| bind(&mut cx, operand))
+            .collect::<Result<Vec<Value>>>()?;
+        for (position, call) in self.calls.iter().enumerate() {
+            cx.graph.set_origin(Origin(position as u32));
+            let args =
+                call.args.iter().map(|(name, arg)| Ok((name.as_str(), resolve(arg, &values)?)));
+            let result = ops::lower(&mut cx, &call.op, &Args(args.collect::<Result<_>>()?));
+            values.push(result.map_err(|reason| {
+                if self.calls.len() > 1 {
+                    Declined(format!("{}: {reason}", call.op))
+                } else {
+                    reason
+                }
+            })?);
+        }
+        let mut outputs: Vec<Option<usize>> = vec![None; cx.storages.len()];
+        let mut returned = Vec::new();
+        for &result in &self.results {
+            returned.push(match resolve(&Arg::Value(result), &values)? {
+                Value::Tensor(Tensor { dtype, layout, storage, offset, .. }) => {
+                    let output = match (outputs[storage], &cx.storages[storage]) {
+                        (Some(output), _) => output,
+                        (None, Some(owner)) => cx.graph.output(owner.node, owner.layout.clone())?,
+                        (None, None) => return decline("a result is a view of an operand"),
+                    };
+                    outputs[storage] = Some(output);
+                    Returned::Tensor { output, dtype, layout, offset }
+                }
+                Value::Number(Number::Int(size)) => Returned::Int(size),
+                _ => return decline("a result is neither a tensor nor a size"),
+            });
+        }
+        Ok(Lowered { graph: cx.graph, returned })
+    }
+}
+
+fn bind(cx: &mut Lowering, operand: &Operand) -> Result<Value> {
+    Ok(match operand {
+        Operand::Number(number) => Value::Number(*number),
+        Operand::Float => {
+            Value::Float(cx.graph.input(DType::F64, Layout::default(), Residence::Host)?)
+        }
+        Operand::Tensor(tensor) => {
+            let (dtype, layout) = (tensor.dtype, tensor.layout.clone());
+            let node = cx.graph.input(dtype, layout.clone(), tensor.residence)?;
+            cx.storages.push(None);
+            Tensor {
+                node,
+                dtype,
+                layout,
+                storage: cx.storages.len() - 1,
+                offset: 0,
+                on_host: tensor.residence == Residence::Host,
+            }
+            .into()
+        }
+    })
+}
+
+fn resolve(arg: &Arg, values: &[Value]) -> Result<Value> {
+    Ok(match arg {
+        Arg::None => Value::None,
+        Arg::Number(number) => Value::Number(*number),
+        Arg::Text(text) => Value::Text(text.clone()),
+        Arg::DType(dtype) => Value::DType(*dtype),
+        Arg::Value(position) => values
+            .get(*position)
+            .cloned()
+            .ok_or_else(|| Declined(format!("there is no value {position}")))?,
+        Arg::List(items) => {
+            Value::List(items.iter().map(|item| resolve(item, values)).collect::<Result<_>>()?)
+        }
+    })
+}

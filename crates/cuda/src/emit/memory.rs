@@ -1,0 +1,207 @@
+//! Loads and stores, as wide as each stream's layout and alignment allow.
+
+use qfuse_ir::{DType, Op};
+use qfuse_plan::{Axis, AxisSet, Expr, ValueId};
+
+use super::ops::{c_type, extend, memory_type};
+use super::text::{sum, times};
+use super::{Emitter, Parameter};
+use crate::streams::{Direction, Stream};
+
+/// The elements of a stream that a thread moves in one statement.
+struct Run {
+    /// The heads of the loops around it.
+    loops: String,
+    address: String,
+    /// The tests that it lies inside the tensor.
+    inside: Vec<String>,
+    /// Its axis and the positions that it has along that, if it has several.
+    along: Option<(Axis, i64)>,
+    /// The type that holds it, if it moves as words.
+    words: Option<String>,
+}
+
+impl Emitter<'_> {
+    fn run(&mut self, number: usize, stream: &Stream) -> Run {
+        let access = &stream.access;
+        let vector = stream.contiguous_axis().map_or(1, |axis| self.splits[axis].vector);
+        let (bytes, align) = (stream.unit() * vector, stream.align(vector));
+        let align = align.min(1 << bytes.trailing_zeros());
+        let words = (align >= 4 && bytes > stream.dtype.size())
+            .then(|| format!("Words<{}, {align}>", bytes / 4));
+        let along = stream
+            .contiguous_axis()
+            .filter(|_| vector > 1 && words.is_some())
+            .map(|axis| (axis, vector));
+
+        let name = format!("{}_{number}", access.buffer);
+        let pointer = if stream.direction == Direction::Load {
+            "const char* __restrict__"
+        } else {
+            "char* __restrict__"
+        };
+        let mut terms = vec![self.parameter(
+            pointer,
+            name.clone(),
+            Parameter::Address(access.buffer, access.at.offset),
+        )];
+        let (mut loops, mut inside) = (String::new(), Vec::new());
+        for &(axis, step) in access.at.terms() {
+            let split = self.splits[axis];
+            let position = if stream.direction == Direction::Partial && self.kernel.tile().has(axis)
+            {
+                if split.blocked { format!("block{axis}") } else { continue }
+            } else if along.is_some_and(|along| along.0 == axis) {
+                loops += &format!("FOR(u, {}) ", split.unroll);
+                inside.extend(self.inside(axis, "u"));
+                self.position(axis, "u")
+            } else {
+                loops += &self.each(AxisSet::of(axis));
+                inside.extend(self.inside(axis, &self.parts(axis).0));
+                self.position_in_loop(axis)
+            };
+            terms.push(times(&position, self.number(format!("{name}_step{axis}"), step)));
+        }
+        let offset = sum(terms.split_off(1));
+        Run { loops, address: format!("{} + ({offset})", terms[0]), inside, along, words }
+    }
+
+    /// The element of `id` that is at `lane` of a run.
+    fn in_run(&self, id: ValueId, run: &Run, lane: &str) -> String {
+        self.element(id, |axis| match run.along {
+            Some((along, vector)) if along == axis => sum([times("u", vector), lane.into()]),
+            _ => format!("i{axis}"),
+        })
+    }
+
+    pub(super) fn load(&mut self, number: usize, stream: &Stream) {
+        let (dtype, phases) = (stream.dtype, stream.values.len());
+        stream.values.iter().for_each(|&id| self.declare(id));
+        if stream.direction == Direction::Host {
+            let parameter = Parameter::HostValue(stream.access.buffer, dtype.size());
+            let name =
+                self.parameter(memory_type(dtype), stream.access.buffer.to_string(), parameter);
+            return self.out.line(format!("{} = {name};", self.value(stream.values[0])));
+        }
+        let run = self.run(number, stream);
+        self.out.open(&run.loops);
+        let Some(words) = &run.words else {
+            for (phase, &id) in stream.values.iter().enumerate() {
+                self.out.line(format!(
+                    "{} = ((const {}*)({}))[{phase}];",
+                    self.value(id),
+                    memory_type(dtype),
+                    run.address
+                ));
+            }
+            return self.out.close();
+        };
+        self.out.line(format!("const auto run = *(const {words}*)({});", run.address));
+        for (phase, &id) in stream.values.iter().enumerate() {
+            let n = sum([times("lane", phases), phase.to_string()]);
+            let element = match dtype {
+                DType::F32 => format!("__int_as_float(run.word[{n}])"),
+                DType::I32 => format!("run.word[{n}]"),
+                DType::F64 => format!("__longlong_as_double(long_of(run.word, {n}))"),
+                DType::I64 => format!("long_of(run.word, {n})"),
+                _ => {
+                    let raw = format!(
+                        "{}(run.word, {n})",
+                        if dtype.size() == 1 { "byte_of" } else { "half_of" }
+                    );
+                    if matches!(dtype, DType::I8 | DType::I16) { extend(dtype, &raw) } else { raw }
+                }
+            };
+            self.out.line(format!(
+                "FOR(lane, {}) {} = {element};",
+                run.along.map_or(1, |along| along.1),
+                self.in_run(id, &run, "lane")
+            ));
+        }
+        self.out.close();
+    }
+
+    pub(super) fn store(&mut self, number: usize, stream: &Stream) {
+        let mut run = self.run(number, stream);
+        // Of the threads and blocks that have the same element, the first writes it.
+        let varying = if stream.direction == Direction::Partial {
+            self.kernel[stream.values[0]].axes
+        } else {
+            stream.access.at.axes()
+        };
+        for axis in (self.kernel.axes() - varying).iter() {
+            run.inside
+                .extend((self.splits[axis].threads > 1).then(|| format!("thread{axis} == 0")));
+            run.inside.extend(
+                (self.splits[axis].blocked && !stream.access.at.axes().has(axis))
+                    .then(|| format!("block{axis} == 0")),
+            );
+        }
+        let guard = if run.inside.is_empty() {
+            String::new()
+        } else {
+            format!("if ({}) ", run.inside.join(" && "))
+        };
+        self.out.open(format!("{}{guard}", run.loops));
+        match &run.words {
+            Some(words) => {
+                let lanes = 0..run.along.map_or(1, |along| along.1);
+                let elements: Vec<(ValueId, String)> = lanes
+                    .flat_map(|lane| stream.values.iter().map(move |&id| (id, lane.to_string())))
+                    .collect();
+                self.out.open(format!("*({words}*)({}) = ", run.address));
+                for word in elements.chunks((4 / stream.dtype.size()).max(1) as usize) {
+                    self.out.line(format!("{},", self.word(stream.dtype, word, &run)));
+                }
+                self.out.close_with("};");
+            }
+            None => {
+                for (phase, &id) in stream.values.iter().enumerate() {
+                    self.out.line(format!(
+                        "(({}*)({}))[{phase}] = {};",
+                        memory_type(stream.dtype),
+                        run.address,
+                        self.value(id)
+                    ));
+                }
+            }
+        }
+        self.out.close();
+    }
+
+    /// The float that a stored value is the conversion of, if an instruction converts two at once.
+    pub(super) fn converted_in_pairs(&self, id: ValueId) -> Option<ValueId> {
+        match &self.kernel[id].expr {
+            Expr::Apply(Op::Cast(DType::BF16 | DType::E4M3 | DType::E5M2), operands) => {
+                Some(operands[0])
+            }
+            _ => None,
+        }
+    }
+
+    /// A word of a stored run, from its elements. One of 64 bits makes two words.
+    fn word(&self, dtype: DType, elements: &[(ValueId, String)], run: &Run) -> String {
+        let sources: Option<Vec<String>> = elements
+            .iter()
+            .map(|(id, lane)| Some(self.in_run(self.converted_in_pairs(*id)?, run, lane)))
+            .collect();
+        let x: Vec<String> =
+            elements.iter().map(|(id, lane)| self.in_run(*id, run, lane)).collect();
+        match (sources, dtype.size()) {
+            (Some(x), 1) => format!(
+                "pack_halves(pack_{dtype}({}), pack_{dtype}({}))",
+                x[..2].join(", "),
+                x[2..].join(", ")
+            ),
+            (Some(x), _) => format!("pack_bf16({})", x.join(", ")),
+            (None, 1) => format!("pack_bytes({})", x.join(", ")),
+            (None, 2) => format!("pack_halves({})", x.join(", ")),
+            _ if c_type(dtype) == "float" => format!("__float_as_uint({})", x[0]),
+            (None, 4) => format!("(unsigned){}", x[0]),
+            _ if dtype == DType::F64 => {
+                format!("(unsigned)__double2loint({0}), (unsigned)__double2hiint({0})", x[0])
+            }
+            _ => format!("(unsigned){0}, (unsigned)({0} >> 32)", x[0]),
+        }
+    }
+}

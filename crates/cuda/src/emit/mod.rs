@@ -1,0 +1,224 @@
+//! Writes a scheduled kernel as CUDA C with no headers.
+//!
+//! A value is an array over the positions that a thread holds of its axes, and every loop over
+//! them is unrolled, so all of it lives in registers. Large extents and strides are parameters.
+
+mod compute;
+mod memory;
+mod ops;
+mod positions;
+mod text;
+
+use qfuse_ir::Graph;
+use qfuse_plan::{Axis, AxisSet, Buffer, Kernel, Sink, ValueId};
+
+use crate::schedule::{Split, schedule};
+use crate::streams::{Direction, Stream, streams};
+use crate::{Architecture, Error, driver};
+use text::Text;
+
+/// What a launch passes for a parameter.
+#[derive(Clone, Copy, Debug)]
+pub enum Parameter {
+    /// A buffer's address plus an offset.
+    Address(Buffer, i64),
+    /// The element of this size in a host buffer.
+    HostValue(Buffer, i64),
+    Number(i64),
+}
+
+pub struct Source {
+    pub text: String,
+    pub parameters: Vec<Parameter>,
+    pub grid: [u32; 3],
+    pub threads: u32,
+}
+
+struct Emitter<'a> {
+    graph: &'a Graph,
+    kernel: &'a Kernel,
+    splits: Vec<Split>,
+    /// The C type of positions and offsets.
+    index: &'static str,
+    /// The declaration of each parameter.
+    parameters: Vec<(String, Parameter)>,
+    /// The values that live only inside the loop that computes them, and so are no arrays.
+    local: Vec<bool>,
+    shared_bytes: i64,
+    out: Text,
+}
+
+pub fn emit(graph: &Graph, kernel: &Kernel, architecture: Architecture) -> Result<Source, Error> {
+    let streams = streams(graph, kernel);
+    let splits = schedule(kernel, &streams);
+    let padded: Vec<i64> = splits.iter().map(|split| split.blocks * split.span()).collect();
+    let furthest = streams
+        .iter()
+        .map(|stream| stream.access.at.max(&padded) - stream.access.at.offset)
+        .chain(padded.iter().copied())
+        .max();
+    let index = if furthest.unwrap_or(0) < i32::MAX as i64 - 16 { "int" } else { "long long" };
+    let local = vec![false; kernel.values.len()];
+    let mut e = Emitter {
+        graph,
+        kernel,
+        splits,
+        index,
+        parameters: Vec::new(),
+        local,
+        shared_bytes: 0,
+        out: Text::new(1),
+    };
+    let grid = e.find_block()?;
+    e.body(&streams);
+
+    let threads = e.threads();
+    let declarations: Vec<&str> =
+        e.parameters.iter().map(|parameter| parameter.0.as_str()).collect();
+    let shared = if e.shared_bytes > 0 {
+        format!("    __shared__ long long shared[{}];\n", (e.shared_bytes + 7) / 8)
+    } else {
+        String::new()
+    };
+    let function = format!(
+        "extern \"C\" __global__ void __launch_bounds__({threads}) {}(\n    {}\n) {{\n{shared}{}}}\n",
+        driver::ENTRY.to_string_lossy(),
+        declarations.join(",\n    "),
+        e.out.finish(),
+    );
+    let text = format!("// For sm_{}.\n{}{function}", architecture.0, text::prelude_for(&function));
+    Ok(Source {
+        text,
+        parameters: e.parameters.into_iter().map(|parameter| parameter.1).collect(),
+        grid,
+        threads: threads as u32,
+    })
+}
+
+impl Emitter<'_> {
+    fn body(&mut self, streams: &[Stream]) {
+        let kernel = self.kernel;
+        let last_phase = kernel.values.iter().map(|value| value.phase).max().unwrap_or(0);
+        let phase_of = |stream: &Stream| stream.values.iter().map(|&id| kernel[id].phase).max();
+        kernel.reductions().for_each(|(id, _)| self.start_reduction(id));
+        let loops = self.open_trips();
+        for (number, stream) in streams
+            .iter()
+            .enumerate()
+            .filter(|entry| matches!(entry.1.direction, Direction::Load | Direction::Host))
+        {
+            self.load(number, stream);
+        }
+        for phase in 0..=last_phase {
+            kernel
+                .reductions()
+                .filter(|(id, _)| kernel[*id].phase == phase)
+                .for_each(|(id, axes)| self.finish_reduction(id, axes));
+            self.compute(phase);
+            kernel
+                .reductions()
+                .filter(|(id, _)| kernel[*id].phase == phase + 1)
+                .for_each(|(id, axes)| self.accumulate(id, axes));
+            for (number, stream) in
+                streams.iter().enumerate().filter(|entry| phase_of(entry.1) == Some(phase))
+            {
+                if matches!(stream.direction, Direction::Store | Direction::Partial) {
+                    self.store(number, stream);
+                }
+            }
+            for effect in kernel.effects.iter().filter(|effect| kernel[effect.value].phase == phase)
+            {
+                if let Sink::Check(position) = effect.sink {
+                    self.check(effect.value, position);
+                }
+            }
+            if phase == 0 && loops > 0 {
+                (0..loops).for_each(|_| self.out.close());
+            }
+        }
+    }
+
+    fn check(&mut self, holds: ValueId, position: usize) {
+        let message = &self.graph.checks()[position].message;
+        let plain: String = message
+            .chars()
+            .map(|c| if c.is_ascii_graphic() && !"\"\\?".contains(c) { c } else { ' ' })
+            .collect();
+        let line = format!(
+            "{}if (!{}) __assertfail(\"{plain}\", \"qfuse\", 0, \"\", 1);",
+            self.each(self.kernel[holds].axes),
+            self.value(holds)
+        );
+        self.out.line(line);
+    }
+
+    fn threads(&self) -> i64 {
+        self.splits.iter().map(|split| split.threads).product()
+    }
+
+    /// The axes among these along which a thread holds several positions.
+    fn held(&self, axes: AxisSet) -> AxisSet {
+        axes.iter().filter(|&axis| self.splits[axis].registers() > 1).collect()
+    }
+
+    /// The positions that a thread holds of these axes.
+    fn count(&self, axes: AxisSet) -> i64 {
+        axes.iter().map(|axis| self.splits[axis].registers()).product()
+    }
+
+    /// The heads of the loops over those positions.
+    fn each(&self, axes: AxisSet) -> String {
+        self.held(axes)
+            .iter()
+            .map(|axis| format!("FOR(i{axis}, {}) ", self.splits[axis].registers()))
+            .collect()
+    }
+
+    /// The element of a value that the enclosing loops are at.
+    fn value(&self, id: ValueId) -> String {
+        self.element(id, |axis| format!("i{axis}"))
+    }
+
+    /// The element of a value with the register `register(axis)` along each axis.
+    fn element(&self, id: ValueId, register: impl Fn(Axis) -> String) -> String {
+        let value = &self.kernel[id];
+        match value.expr {
+            qfuse_plan::Expr::Const(bits) => ops::literal(value.dtype, bits),
+            _ if self.local[id.index()] => id.to_string(),
+            _ => format!("{id}[{}]", self.subscript(value.axes, register)),
+        }
+    }
+
+    fn subscript(&self, axes: AxisSet, register: impl Fn(Axis) -> String) -> String {
+        let (mut terms, mut step) = (Vec::new(), 1);
+        for axis in self.held(axes).iter().rev() {
+            terms.push(text::times(&register(axis), step));
+            step *= self.splits[axis].registers();
+        }
+        terms.reverse();
+        text::sum(terms)
+    }
+
+    fn declare(&mut self, id: ValueId) {
+        let value = &self.kernel[id];
+        self.out.line(format!("{} {id}[{}];", ops::c_type(value.dtype), self.count(value.axes)));
+    }
+
+    /// The name of a parameter, which is added unless it is there.
+    fn parameter(&mut self, c_type: &str, name: String, value: Parameter) -> String {
+        let declaration = format!("{c_type} {name}");
+        if self.parameters.iter().all(|known| known.0 != declaration) {
+            self.parameters.push((declaration, value));
+        }
+        name
+    }
+
+    /// A count or a step: a literal if it is a small power of two, as those rarely vary, or else a parameter.
+    fn number(&mut self, name: String, value: i64) -> String {
+        if value <= 512 && value.count_ones() == 1 {
+            value.to_string()
+        } else {
+            self.parameter(self.index, name, Parameter::Number(value))
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Groups a kernel's loads and stores into streams that a thread can move as vectors.
+
+use qfuse_ir::{DType, Graph, Residence};
+use qfuse_plan::{Access, Axis, Buffer, Kernel, Sink, ValueId};
+
+/// The widest access, and the alignment of every output and temporary.
+pub const WIDEST: i64 = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Direction {
+    Load,
+    /// A load of one element of host memory, which arrives as a parameter.
+    Host,
+    Store,
+    Partial,
+}
+
+/// One access, or several whose elements take turns in memory.
+pub struct Stream {
+    pub direction: Direction,
+    /// The first of them.
+    pub access: Access,
+    pub dtype: DType,
+    pub values: Vec<ValueId>,
+    /// The alignment of the buffer.
+    base_align: i64,
+}
+
+impl Stream {
+    /// The bytes for each position.
+    pub fn unit(&self) -> i64 {
+        self.dtype.size() * self.values.len() as i64
+    }
+
+    /// The axis along which the stream has no gaps.
+    pub fn contiguous_axis(&self) -> Option<Axis> {
+        self.access
+            .at
+            .fastest()
+            .filter(|term| term.1 == self.unit() && self.direction != Direction::Partial)
+            .map(|term| term.0)
+    }
+
+    /// The alignment of each run of `vector` positions along the contiguous axis.
+    pub fn align(&self, vector: i64) -> i64 {
+        let step = |&(axis, step): &(Axis, i64)| {
+            if Some(axis) == self.contiguous_axis() { step * vector } else { step }
+        };
+        let bits = self
+            .access
+            .at
+            .terms()
+            .iter()
+            .map(step)
+            .fold(self.base_align | self.access.at.offset | WIDEST, |a, b| a | b);
+        1 << bits.trailing_zeros()
+    }
+}
+
+pub fn streams(graph: &Graph, kernel: &Kernel) -> Vec<Stream> {
+    let loads = kernel.loads().map(|(id, access)| (Direction::Load, id, access));
+    let stores = kernel.effects.iter().filter_map(|effect| match &effect.sink {
+        Sink::Store(access) => Some((Direction::Store, effect.value, access)),
+        Sink::Partial(access) => Some((Direction::Partial, effect.value, access)),
+        Sink::Check(_) => None,
+    });
+    let mut accesses: Vec<_> = loads.chain(stores).collect();
+    accesses.sort_by_key(|(_, _, access)| (access.buffer, access.at.terms(), access.at.offset));
+    let mut streams: Vec<Stream> = Vec::new();
+    for (direction, id, access) in accesses {
+        let dtype = kernel[id].dtype;
+        let follows = |last: &&mut Stream| {
+            (last.direction, last.dtype, last.access.buffer, last.access.at.terms())
+                == (direction, dtype, access.buffer, access.at.terms())
+                && access.at.offset == last.access.at.offset + last.unit()
+                && access.at.fastest().is_some_and(|term| last.unit() < term.1)
+        };
+        if let Some(last) = streams.last_mut().filter(follows) {
+            last.values.push(id);
+            continue;
+        }
+        let (direction, base_align) = match access.buffer {
+            Buffer::Input(position) => match graph.inputs()[position].residence {
+                Residence::Device { align } => (direction, align),
+                Residence::Host => (Direction::Host, WIDEST),
+            },
+            _ => (direction, WIDEST),
+        };
+        streams.push(Stream {
+            direction,
+            access: access.clone(),
+            dtype,
+            values: vec![id],
+            base_align,
+        });
+    }
+    streams
+}

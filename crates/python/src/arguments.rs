@@ -1,0 +1,108 @@
+//! Calls and dialects, from the plain Python values that describe them.
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString};
+use qfuse::{Architecture, DType, Target};
+use qfuse_aten::{Arg, Call, Device, Number, ZeroTie};
+
+use crate::tensors::Torch;
+
+/// How the running PyTorch computes on one kind of device.
+#[pyclass(frozen, module = "qfuse._native")]
+pub struct Dialect(pub qfuse_aten::Dialect);
+
+fn tie(name: &str) -> PyResult<ZeroTie> {
+    match name {
+        "first" => Ok(ZeroTie::First),
+        "second" => Ok(ZeroTie::Second),
+        "ordered" => Ok(ZeroTie::Ordered),
+        _ => Err(PyValueError::new_err(format!("unknown tie `{name}`"))),
+    }
+}
+
+#[pymethods]
+impl Dialect {
+    #[new]
+    #[pyo3(signature = (*, cuda, default_float, reciprocal_in, e4m3_saturates, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, fast))]
+    #[allow(clippy::too_many_arguments)]
+    fn new(
+        cuda: bool,
+        default_float: Bound<PyAny>,
+        reciprocal_in: Option<Bound<PyAny>>,
+        e4m3_saturates: bool,
+        f64_rounds_once: bool,
+        wide_clamp_bounds: bool,
+        clamp_tie: &str,
+        extreme_tie: &str,
+        fast: bool,
+    ) -> PyResult<Dialect> {
+        let torch = Torch::get(default_float.py())?;
+        Ok(Dialect(qfuse_aten::Dialect {
+            device: if cuda { Device::Cuda } else { Device::Cpu },
+            default_float: torch.dtype(&default_float).unwrap_or(DType::F32),
+            reciprocal_in: reciprocal_in.and_then(|dtype| torch.dtype(&dtype)),
+            e4m3_saturates,
+            f64_rounds_once,
+            wide_clamp_bounds,
+            clamp_tie: tie(clamp_tie)?,
+            extreme_tie: tie(extreme_tie)?,
+            fast,
+        }))
+    }
+}
+
+/// A target by the name that it prints as.
+pub fn target(name: &str) -> PyResult<Target> {
+    match name.strip_prefix("cuda sm_").map(str::parse) {
+        Some(Ok(capability)) => Ok(Target::Cuda(Architecture(capability))),
+        _ => name
+            .parse()
+            .map(Target::Cpu)
+            .map_err(|cause: qfuse_cpu::Error| PyValueError::new_err(cause.to_string())),
+    }
+}
+
+/// A Python number, unless it is some other object or too large.
+pub fn number(object: &Bound<PyAny>) -> Option<Number> {
+    if let Ok(value) = object.cast::<PyBool>() {
+        Some(Number::Bool(value.is_true()))
+    } else if object.is_instance_of::<PyInt>() {
+        object.extract().ok().map(Number::Int)
+    } else {
+        object.cast::<PyFloat>().ok().map(|value| Number::Float(value.value()))
+    }
+}
+
+/// A list is a list, and a tuple holds the position of a value.
+fn arg(object: &Bound<PyAny>) -> PyResult<Arg> {
+    if object.is_none() {
+        Ok(Arg::None)
+    } else if let Some(number) = number(object) {
+        Ok(Arg::Number(number))
+    } else if let Ok(text) = object.cast::<PyString>() {
+        Ok(Arg::Text(text.to_string()))
+    } else if let Ok(items) = object.cast::<PyList>() {
+        items.iter().map(|item| arg(&item)).collect::<PyResult<_>>().map(Arg::List)
+    } else if let Some(dtype) = Torch::get(object.py())?.dtype(object) {
+        Ok(Arg::DType(dtype))
+    } else {
+        let position = object
+            .extract()
+            .map_err(|_| PyValueError::new_err(format!("qfuse can't take the argument {object}")));
+        position.map(|(position,)| Arg::Value(position))
+    }
+}
+
+/// An op's name, and its arguments with their names.
+pub type CallSpec<'py> = (String, Vec<(String, Bound<'py, PyAny>)>);
+
+pub fn call((op, args): CallSpec) -> PyResult<Call> {
+    Ok(Call {
+        op,
+        args: args
+            .into_iter()
+            .map(|(name, value)| Ok((name, arg(&value)?)))
+            .collect::<PyResult<_>>()?,
+    })
+}

@@ -1,0 +1,134 @@
+//! A region compiled for one signature: it allocates, launches and hands back tensors.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+use qfuse::{DType, Layout, Memory, Program, Queue, Stream, Target};
+use qfuse_aten::{Lowered, Returned};
+
+use crate::tensors::{Allocation, Torch, address};
+
+/// From this size on, an output gets huge pages and other Python threads may run meanwhile.
+const LARGE_BYTES: usize = 1 << 22;
+
+static LAUNCHED: AtomicUsize = AtomicUsize::new(0);
+
+/// How many kernels have been run in this process.
+#[pyfunction]
+pub fn kernels_run() -> usize {
+    LAUNCHED.load(Ordering::Relaxed)
+}
+
+enum Handback {
+    /// The output at this position, as it was allocated.
+    Whole(usize),
+    Part(Returned),
+}
+
+pub struct Compiled {
+    pub program: Program,
+    outputs: Vec<Allocation>,
+    workspace: Option<Allocation>,
+    handbacks: Vec<Handback>,
+}
+
+impl Compiled {
+    pub fn new(lowered: Lowered, program: Program, device: &Bound<PyAny>) -> PyResult<Compiled> {
+        let graph = &lowered.graph;
+        let mut shapes: Vec<(DType, Layout)> = graph
+            .outputs()
+            .iter()
+            .map(|output| (graph[output.node].dtype, output.layout.clone()))
+            .collect();
+        // An output is allocated as the first result that covers it, which saves making a view.
+        let mut claimed = vec![false; shapes.len()];
+        let mut handback = |returned: Returned| match &returned {
+            Returned::Tensor { output, dtype, layout, offset: 0 }
+                if layout.is_dense()
+                    && layout.numel() * dtype.size()
+                        == shapes[*output].1.numel() * shapes[*output].0.size()
+                    && !std::mem::replace(&mut claimed[*output], true) =>
+            {
+                shapes[*output] = (*dtype, layout.clone());
+                Handback::Whole(*output)
+            }
+            _ => Handback::Part(returned),
+        };
+        let handbacks = lowered.returned.into_iter().map(&mut handback).collect();
+        let outputs = shapes
+            .iter()
+            .map(|(dtype, layout)| Allocation::new(*dtype, layout, device))
+            .collect::<PyResult<_>>()?;
+        let bytes = Some(program.workspace_bytes() as i64).filter(|&bytes| bytes > 0);
+        let workspace = bytes
+            .map(|bytes| Allocation::new(DType::U8, &Layout::contiguous(&[bytes]), device))
+            .transpose()?;
+        Ok(Compiled { program, outputs, workspace, handbacks })
+    }
+
+    /// # Safety
+    /// `inputs` are the addresses of live operands with the signature that this was compiled for,
+    /// on the device with this ordinal.
+    pub unsafe fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: &[usize],
+        ordinal: i32,
+        input_bytes: usize,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (torch, on_cpu) = (Torch::get(py)?, matches!(self.program.target(), Target::Cpu(_)));
+        let (mut tensors, mut addresses, mut bytes) = (Vec::new(), Vec::new(), input_bytes);
+        for allocation in self.outputs.iter().chain(&self.workspace) {
+            let tensor = allocation.allocate(py)?;
+            if !torch.is_plain_tensor(&tensor) {
+                return Err(PyRuntimeError::new_err(
+                    "qfuse can't run while a mode replaces the tensors that it allocates",
+                ));
+            }
+            addresses.push(address(&tensor)?);
+            if on_cpu && allocation.bytes >= LARGE_BYTES {
+                qfuse_cpu::advise_huge_pages(addresses[addresses.len() - 1], allocation.bytes);
+            }
+            tensors.push(tensor);
+            bytes += allocation.bytes;
+        }
+        let (outputs, workspace) = addresses.split_at(self.outputs.len());
+        let memory = Memory { inputs, outputs, workspace: workspace.first().copied().unwrap_or(0) };
+        let queue = match on_cpu {
+            true => Queue::Threads(torch.thread_count(py)?),
+            false => Queue::Stream(Stream {
+                device: ordinal,
+                handle: torch.current_stream(py, ordinal)?,
+            }),
+        };
+        // SAFETY: the caller vouches for the inputs, and the rest was just allocated to fit, with
+        // PyTorch's alignment. Its CUDA allocator reuses memory only in the order of this stream.
+        let launch = || unsafe { self.program.launch(memory, queue) };
+        let outcome = if on_cpu && bytes >= LARGE_BYTES { py.detach(launch) } else { launch() };
+        outcome.map_err(|cause| PyRuntimeError::new_err(cause.to_string()))?;
+        LAUNCHED.fetch_add(self.program.kernels().len(), Ordering::Relaxed);
+        self.handbacks.iter().map(|handback| hand_back(py, handback, &tensors)).collect()
+    }
+}
+
+fn hand_back<'py>(
+    py: Python<'py>,
+    handback: &Handback,
+    tensors: &[Bound<'py, PyAny>],
+) -> PyResult<Bound<'py, PyAny>> {
+    match handback {
+        Handback::Whole(output) => Ok(tensors[*output].clone()),
+        Handback::Part(Returned::Int(size)) => Ok(size.into_pyobject(py)?.into_any()),
+        Handback::Part(Returned::Tensor { output, dtype, layout, offset }) => {
+            let owner = &tensors[*output];
+            let empty =
+                Allocation::new(*dtype, &Layout::contiguous(&[0]), &owner.getattr("device")?)?
+                    .allocate(py)?;
+            empty.call_method1(
+                "set_",
+                (owner.call_method0("untyped_storage")?, offset, &layout.shape, &layout.strides),
+            )
+        }
+    }
+}

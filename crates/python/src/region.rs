@@ -1,0 +1,310 @@
+//! A region as a Python callable. It plans once for each signature of its operands.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::exceptions::PyValueError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+use qfuse::{DType, Layout, Residence, Target};
+use qfuse_aten::{Device, Number, Operand, TensorType};
+use rustc_hash::FxHashMap;
+
+use crate::arguments::{self, CallSpec, Dialect};
+use crate::plan::Compiled;
+use crate::tensors::{Torch, address};
+
+/// A region forgets its plans when it has this many. Their kernels stay compiled.
+const KEPT_PLANS: usize = 256;
+
+/// What a region's operands are like, in a form that is quick to build and to hash.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Fact {
+    Tensor(DType, Residence, usize),
+    /// A size or a stride of the tensor before it.
+    Extent(i64),
+    Int(i64),
+    Bool(bool),
+    Float,
+}
+
+/// The operands of one call.
+#[derive(Default)]
+struct Signature {
+    facts: Vec<Fact>,
+    addresses: Vec<usize>,
+    /// The floats, each with its position among the addresses.
+    floats: Vec<(usize, f64)>,
+    bytes: usize,
+}
+
+impl Signature {
+    fn operands(&self) -> Vec<Operand> {
+        let mut facts = self.facts.iter();
+        let mut operands = Vec::new();
+        while let Some(fact) = facts.next() {
+            operands.push(match *fact {
+                Fact::Tensor(dtype, residence, rank) => {
+                    let mut extents = || {
+                        facts
+                            .by_ref()
+                            .take(rank)
+                            .map(|fact| if let Fact::Extent(n) = fact { *n } else { 0 })
+                            .collect()
+                    };
+                    Operand::Tensor(TensorType {
+                        dtype,
+                        residence,
+                        layout: Layout { shape: extents(), strides: extents() },
+                    })
+                }
+                Fact::Int(value) | Fact::Extent(value) => Operand::Number(Number::Int(value)),
+                Fact::Bool(value) => Operand::Number(Number::Bool(value)),
+                Fact::Float => Operand::Float,
+            });
+        }
+        operands
+    }
+}
+
+/// Why a region isn't compiled for some operands.
+#[derive(Clone)]
+struct Refusal {
+    reason: String,
+    /// Whether qfuse or the machine is at fault, and not the program.
+    fault: bool,
+}
+
+fn refusal(reason: impl ToString, fault: bool) -> Refusal {
+    Refusal { reason: reason.to_string(), fault }
+}
+
+type Outcome = Arc<Result<Compiled, Refusal>>;
+
+/// What a region does for one signature.
+#[pyclass(frozen, module = "qfuse._native")]
+pub struct Plan(Outcome);
+
+#[pymethods]
+impl Plan {
+    /// Why PyTorch must run the region, if it must.
+    #[getter]
+    fn reason(&self) -> Option<String> {
+        self.0.as_ref().as_ref().err().map(|refusal| refusal.reason.clone())
+    }
+
+    /// Whether that is a fault of qfuse or the machine.
+    #[getter]
+    fn fault(&self) -> bool {
+        self.0.as_ref().as_ref().is_err_and(|refusal| refusal.fault)
+    }
+
+    /// For each kernel: the positions of its calls, the bytes read and written, and its code.
+    fn kernels(&self) -> Vec<(Vec<u32>, i64, i64, String)> {
+        let reports = self.0.iter().flat_map(|compiled| compiled.program.kernels());
+        reports
+            .map(|kernel| {
+                (
+                    kernel.origins.iter().map(|origin| origin.0).collect(),
+                    kernel.bytes_read,
+                    kernel.bytes_written,
+                    kernel.code,
+                )
+            })
+            .collect()
+    }
+}
+
+/// Calls that run fused.
+#[pyclass(frozen, module = "qfuse._native")]
+pub struct Region {
+    region: qfuse_aten::Region,
+    dialect: qfuse_aten::Dialect,
+    target: Target,
+    device: Py<PyAny>,
+    /// What `Tensor.get_device` gives there: a GPU's ordinal, or -1.
+    ordinal: i32,
+    plans: Mutex<FxHashMap<Vec<Fact>, Outcome>>,
+}
+
+#[pymethods]
+impl Region {
+    #[new]
+    fn new(
+        calls: Vec<CallSpec>,
+        results: Vec<usize>,
+        dialect: &Dialect,
+        target: &str,
+        device: Bound<PyAny>,
+    ) -> PyResult<Region> {
+        Ok(Region {
+            region: qfuse_aten::Region {
+                calls: calls.into_iter().map(arguments::call).collect::<PyResult<_>>()?,
+                results,
+            },
+            dialect: dialect.0.clone(),
+            target: arguments::target(target)?,
+            ordinal: device.getattr("index")?.extract::<Option<i32>>()?.unwrap_or(-1),
+            device: device.unbind(),
+            plans: Mutex::default(),
+        })
+    }
+
+    /// The results, or `None` if PyTorch must run the region for these operands.
+    fn run<'py>(
+        &self,
+        operands: Vec<Bound<'py, PyAny>>,
+        py: Python<'py>,
+    ) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
+        let Ok(mut signature) = self.read(&operands)? else { return Ok(None) };
+        let Ok(compiled) = &*self.outcome(py, &signature)? else { return Ok(None) };
+        for (position, value) in &signature.floats {
+            signature.addresses[*position] = std::ptr::from_ref(value) as usize;
+        }
+        // SAFETY: the plan was found by these operands' signature, and they live through the call.
+        unsafe { compiled.run(py, &signature.addresses, self.ordinal, signature.bytes) }.map(Some)
+    }
+
+    /// What `run` does for these operands.
+    fn plan(&self, operands: Vec<Bound<PyAny>>, py: Python) -> PyResult<Plan> {
+        Ok(Plan(match self.read(&operands)? {
+            Ok(signature) => self.outcome(py, &signature)?,
+            Err(reason) => Arc::new(Err(refusal(reason, false))),
+        }))
+    }
+}
+
+impl Region {
+    fn read(&self, operands: &[Bound<PyAny>]) -> PyResult<Result<Signature, &'static str>> {
+        let mut signature = Signature::default();
+        for operand in operands {
+            if Torch::get(operand.py())?.is_plain_tensor(operand) {
+                if let Err(reason) = self.read_tensor(operand, &mut signature)? {
+                    return Ok(Err(reason));
+                }
+                continue;
+            }
+            signature.facts.push(match arguments::number(operand) {
+                Some(Number::Bool(value)) => Fact::Bool(value),
+                Some(Number::Int(value)) => Fact::Int(value),
+                Some(Number::Float(value)) => {
+                    signature.floats.push((signature.addresses.len(), value));
+                    signature.addresses.push(0);
+                    Fact::Float
+                }
+                None => return Ok(Err("an operand is neither a plain tensor nor a number")),
+            });
+        }
+        Ok(Ok(signature))
+    }
+
+    fn read_tensor(
+        &self,
+        tensor: &Bound<PyAny>,
+        signature: &mut Signature,
+    ) -> PyResult<Result<(), &'static str>> {
+        let py = tensor.py();
+        let Some(dtype) = Torch::get(py)?.dtype(&tensor.getattr(intern!(py, "dtype"))?) else {
+            return Ok(Err("an operand has a dtype that qfuse lacks"));
+        };
+        let shape = tensor.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
+        let strides = tensor.call_method0(intern!(py, "stride"))?.cast_into::<PyTuple>()?;
+        let (address, ordinal) =
+            (address(tensor)?, tensor.call_method0(intern!(py, "get_device"))?.extract::<i32>()?);
+        let residence = match self.target {
+            _ if ordinal != self.ordinal && (ordinal >= 0 || !shape.is_empty()) => {
+                return Ok(Err("an operand is on another device"));
+            }
+            _ if ordinal != self.ordinal => Residence::Host,
+            Target::Cpu(_) => Residence::Device { align: dtype.size() },
+            Target::Cuda(_) => Residence::Device { align: 1 << (address | 16).trailing_zeros() },
+        };
+        signature.facts.push(Fact::Tensor(dtype, residence, shape.len()));
+        let mut bytes = dtype.size() as usize;
+        for (position, extent) in shape.iter().chain(strides.iter()).enumerate() {
+            let extent: i64 = extent.extract()?;
+            bytes = bytes.saturating_mul(if position < shape.len() { extent as usize } else { 1 });
+            signature.facts.push(Fact::Extent(extent));
+        }
+        if (address == 0 && bytes > 0) || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Ok(Err("an operand's memory doesn't hold its values"));
+        }
+        signature.addresses.push(address);
+        signature.bytes = signature.bytes.saturating_add(bytes);
+        Ok(Ok(()))
+    }
+
+    fn outcome(&self, py: Python, signature: &Signature) -> PyResult<Outcome> {
+        let plans = || self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = plans().get(&signature.facts) {
+            return Ok(known.clone());
+        }
+        let (region, dialect, target) = (&self.region, &self.dialect, self.target);
+        let compiled = py.detach(|| {
+            contained(|| {
+                let lowered = region
+                    .lower(&signature.operands(), dialect)
+                    .map_err(|reason| refusal(reason, false))?;
+                let program =
+                    qfuse::compile(&lowered.graph, target).map_err(|cause| refusal(cause, true))?;
+                Ok((lowered, program))
+            })
+        });
+        let outcome = Arc::new(match compiled {
+            Ok((lowered, program)) => Ok(Compiled::new(lowered, program, self.device.bind(py))?),
+            Err(refusal) => Err(refusal),
+        });
+        let mut plans = plans();
+        if plans.len() >= KEPT_PLANS {
+            plans.clear();
+        }
+        plans.insert(signature.facts.clone(), outcome.clone());
+        Ok(outcome)
+    }
+}
+
+/// Turns a panic in the compiler into a refusal, so that PyTorch runs the region.
+fn contained<T>(work: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
+        let message = payload
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(payload.downcast_ref::<&str>().copied());
+        Err(refusal(format!("a fault in the compiler: {}", message.unwrap_or("no message")), true))
+    })
+}
+
+/// Why a call can't be lowered, if it can't. A tensor is given as its dtype, shape, strides and
+/// whether it is on the host beside a GPU.
+#[pyfunction]
+pub fn why_declined(
+    call: CallSpec,
+    operands: Vec<Bound<PyAny>>,
+    dialect: &Dialect,
+) -> PyResult<Option<String>> {
+    let operand = |object: &Bound<PyAny>| match arguments::number(object) {
+        Some(Number::Float(_)) => Ok(Operand::Float),
+        Some(number) => Ok(Operand::Number(number)),
+        None => {
+            let (dtype, shape, strides, on_host): (Bound<PyAny>, _, _, bool) = object.extract()?;
+            let unknown = || PyValueError::new_err(format!("qfuse lacks the dtype {dtype}"));
+            let dtype = Torch::get(object.py())?.dtype(&dtype).ok_or_else(unknown)?;
+            let residence = if on_host && dialect.0.device == Device::Cuda {
+                Residence::Host
+            } else {
+                Residence::Device { align: dtype.size() }
+            };
+            Ok::<_, PyErr>(Operand::Tensor(TensorType {
+                dtype,
+                residence,
+                layout: Layout { shape, strides },
+            }))
+        }
+    };
+    let operands = operands.iter().map(operand).collect::<PyResult<Vec<_>>>()?;
+    let region = qfuse_aten::Region { calls: vec![arguments::call(call)?], results: Vec::new() };
+    Ok(contained(|| region.lower(&operands, &dialect.0).map_err(|reason| refusal(reason, false)))
+        .err()
+        .map(|refusal| refusal.reason))
+}

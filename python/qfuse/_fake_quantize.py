@@ -1,0 +1,111 @@
+"""What the fake-quantization ops of ATen and AMD Quark compute, in plain PyTorch."""
+
+import struct
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+# Up to this size, f32 holds every code and every difference of two.
+_EXACT_CODES = 2**23
+_QUARK_INTEGERS = frozenset(
+    ["int2", "uint2", "int3", "int4", "uint4", "int8", "uint8", "int16", "uint16", "int32"]
+)
+
+
+def _along(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    return vector.view([-1 if dim == axis else 1 for dim in range(x.dim())])
+
+
+def _is_per_index(x: Tensor, axis: int, *vectors: Tensor) -> bool:
+    return 0 <= axis < x.dim() and all(
+        v.dim() == 1 and v.device == x.device and bool(v.shape[0] == x.shape[axis]) for v in vectors
+    )
+
+
+def _aten_results(
+    x: Tensor, codes: Tensor, scale: Any, zero: Any, low: int, high: int, product: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The values and the mask, laid out like `x`. NaN lands on the lowest code."""
+    clamped = torch.where(codes > low, codes, low).clamp(max=high)
+    values = ((clamped - zero).to(product) * scale).to(x.dtype)
+    mask = (codes >= low) & (codes <= high)
+    copy = torch.ops.aten.copy.default
+    return copy(x, values), copy(torch.zeros_like(x, dtype=torch.bool), mask)
+
+
+def aten_per_channel(
+    x: Tensor,
+    scale: Tensor,
+    zero: Tensor,
+    axis: int,
+    low: int,
+    high: int,
+    *,
+    through_int64: bool,
+    product: torch.dtype,
+) -> Any:
+    """With `through_int64` the code passes through an x86 conversion, whose overflow is negative."""
+    typical = scale.dtype == torch.float32 and zero.dtype == torch.int32
+    if not (typical and -_EXACT_CODES <= low <= high <= _EXACT_CODES and _is_per_index(x, axis, scale, zero)):
+        return NotImplemented
+    if statically_known_true(zero.shape[0] == 0):
+        return NotImplemented
+    in_range = ((zero >= low) & (zero <= high)).all()
+    torch._assert_async(in_range, "`zero_point` must be between `quant_min` and `quant_max`.")
+    scale, zero = _along(scale, x, axis), _along(zero, x, axis).float()
+    codes = (x.float() * scale.reciprocal()).round() + zero
+    if through_int64:
+        codes = torch.where(codes < 2.0**63, codes, -torch.inf)
+    return _aten_results(x, codes, scale, zero, low, high, product)
+
+
+def _to_f32(value: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", value))[0])
+
+
+def aten_per_tensor(x: Tensor, scale: float, zero: int, low: int, high: int, *, product: torch.dtype) -> Any:
+    if not (isinstance(scale, float) and 1e-37 < scale < 1e37):
+        return NotImplemented
+    if not -_EXACT_CODES <= low <= zero <= high <= _EXACT_CODES:
+        return NotImplemented
+    scale = _to_f32(scale)
+    codes = (x.float() * _to_f32(1 / scale)).round() + zero
+    return _aten_results(x, codes, scale, zero, low, high, product)
+
+
+def _quark_per_channel(x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int) -> Tensor:
+    scale = _along(scale.float(), x, axis).clamp(min=torch.finfo(torch.float32).tiny)
+    zero = _along(zero, x, axis)
+    codes = ((x.float() * scale.reciprocal()).round() + zero).clamp(low, high)
+    return ((codes - zero) * scale).to(x.dtype)
+
+
+def quark_integer(
+    quant_dtype: str,
+    inputs: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    axis: int,
+    group_size: int,
+    quant_min: float,
+    quant_max: float,
+    round_mode: int,
+    qscheme: str,
+    mx_element_dtype: str,
+) -> Any:
+    """Quark's `scaled_fake_quantize` to integers, per channel or per group. It ignores `round_mode` there."""
+    if quant_dtype not in _QUARK_INTEGERS:
+        return NotImplemented
+    bounds = int(quant_min), int(quant_max)
+    if qscheme == "per_channel" and _is_per_index(inputs, axis, scale, zero_point):
+        return _quark_per_channel(inputs, scale, zero_point, axis, *bounds)
+    if qscheme != "per_group" or group_size <= 0 or not -inputs.dim() <= axis < inputs.dim():
+        return NotImplemented
+    if inputs.numel() != scale.numel() * group_size or scale.numel() != zero_point.numel():
+        return NotImplemented
+    grouped_last = inputs.transpose(axis, -1)
+    groups = grouped_last.reshape(-1, group_size)
+    values = _quark_per_channel(groups, scale.reshape(-1), zero_point.reshape(-1), 0, *bounds)
+    return values.reshape(grouped_last.shape).transpose(axis, -1)

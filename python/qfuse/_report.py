@@ -1,0 +1,89 @@
+"""What `explain` returns."""
+
+import os
+import textwrap
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, order=True)
+class SourceLine:
+    """A line of the user's program."""
+
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}  {self.text}".rstrip()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One generated kernel: one pass over memory."""
+
+    target: str
+    """`avx512`, `avx2`, `portable`, or `cuda sm_90` and the like."""
+    ops: list[str]
+    """The ATen ops that it computes, in order."""
+    source_lines: list[SourceLine]
+    bytes_read: int
+    bytes_written: int
+    code: str = field(repr=False)
+    """The generated code: CUDA C, or a schedule with its disassembly."""
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+    def __str__(self) -> str:
+        counts = Counter(op.removeprefix("aten.") for op in self.ops)
+        ops = ", ".join(op if count == 1 else f"{op} x{count}" for op, count in counts.items())
+        head = f"{self.target}, reads {_size(self.bytes_read)}, writes {_size(self.bytes_written)}"
+        body = [*textwrap.wrap(f"ops: {ops}", 94, subsequent_indent="     "), *self.source_lines]
+        return "\n  ".join([head, *map(str, body)])
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """One op that runs in PyTorch."""
+
+    op: str
+    source_line: SourceLine | None
+    reason: str
+
+    def __str__(self) -> str:
+        where = f"\n  {self.source_line}" if self.source_line else ""
+        return f"{self.op}: {self.reason}{where}"
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What one call ran: the kernels and the fallbacks, each in order."""
+
+    kernels: list[Kernel]
+    fallbacks: list[Fallback]
+    graphs: int
+    """The graphs that Dynamo captured. Code between them runs eagerly and isn't listed."""
+
+    def __str__(self) -> str:
+        counts = {"graph": self.graphs, "kernel": len(self.kernels)}
+        counts["fallback"] = len(self.fallbacks)
+        parts = [", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())]
+        if self.graphs == 0:
+            parts.append("Dynamo captured nothing, so the whole call ran eagerly.")
+        elif self.graphs > 1:
+            parts.append("Code between graphs ran eagerly. TORCH_LOGS=graph_breaks says why.")
+        parts += [f"kernel {n}: {kernel}" for n, kernel in enumerate(self.kernels, 1)]
+        alike = Counter(self.fallbacks).items()
+        parts += [f"fallback{'' if n == 1 else f' x{n}'}: {fallback}" for fallback, n in alike]
+        return "\n\n".join(parts)
+
+    __repr__ = __str__
+
+
+def _size(count: int) -> str:
+    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+
+from qfuse import _native
+
+os.environ["QFUSE_STRICT"] = "1"
+
+TARGETS = ["avx512", "avx2", "portable", "cuda"]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    os.environ.setdefault("QFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+def _select(target, monkeypatch):
+    if target == "cuda":
+        if not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+        return "cuda"
+    if target != "cpu":
+        if target not in _native.available_targets():
+            pytest.skip(f"this processor lacks {target}")
+        monkeypatch.setenv("QFUSE_CPU", target)
+    return "cpu"
+
+
+@pytest.fixture(params=TARGETS)
+def target(request, monkeypatch):
+    """Runs a test on every target. Its value is the device to put tensors on."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, monkeypatch):
+    """Runs a test on the best CPU target and on the GPU."""
+    return _select(request.param, monkeypatch)
