@@ -51,6 +51,22 @@ _DEFINED = {
 }
 
 
+def _register_shapes() -> None:
+    """ATen's ops can't be traced with symbolic sizes, so a second batch size would break the graph at them."""
+
+    def shapes(x: Tensor, *_parameters: Any) -> tuple[Tensor, Tensor]:
+        return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
+
+    for name in _DEFINED:
+        qualified = name.replace(".", "::")
+        if name.startswith("aten.") and not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "Meta"):
+            _LIBRARY.impl(qualified, shapes, "Meta")
+
+
+_LIBRARY = torch.library.Library("aten", "IMPL")
+_register_shapes()
+
+
 def table() -> dict[Any, Callable[..., Any]]:
     """The decomposition table for the defined ops that are registered now."""
     found = {}

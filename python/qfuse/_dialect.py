@@ -39,6 +39,9 @@ def probe(device: torch.device) -> dict[str, Any]:
     def full(value: float, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.full((_LENGTH,), value, dtype=dtype, device="cpu").to(device)
 
+    def code(value: float, dtype: torch.dtype) -> int:
+        return int(full(value).to(dtype).view(torch.uint8)[0])
+
     def tie(greater: Callable[[torch.Tensor, float], torch.Tensor]) -> str:
         first_wins = [_is_negative(greater(full(-0.0), 0.0)), not _is_negative(greater(full(0.0), -0.0))]
         return "first" if all(first_wins) else "ordered" if first_wins[1] else "second"
@@ -48,7 +51,8 @@ def probe(device: torch.device) -> dict[str, Any]:
         return {
             "cuda": device.type == "cuda",
             "reciprocal_in": _reciprocal_in(full(1.0)) if device.type == "cuda" else None,
-            "e4m3_saturates": full(1e9).to(torch.float8_e4m3fn).view(torch.uint8).tolist()[0] == 0x7E,
+            "e4m3_saturates": code(1e9, torch.float8_e4m3fn) == 0x7E,
+            "e8m0_rounds_subnormals_up": code(1.25 * 2**-127, torch.float8_e8m0fnu) == 1,
             "f64_rounds_once": just_past_a_tie.to(torch.bfloat16).tolist()[0] != 1,
             "wide_clamp_bounds": _accepts(lambda: full(1, torch.int8).clamp(0, 255)),
             "clamp_tie": tie(lambda x, bound: x.clamp(min=bound)),

@@ -14,6 +14,7 @@ class Dialect:
         default_float: torch.dtype,
         reciprocal_in: torch.dtype | None,
         e4m3_saturates: bool,
+        e8m0_rounds_subnormals_up: bool,
         f64_rounds_once: bool,
         wide_clamp_bounds: bool,
         clamp_tie: str,

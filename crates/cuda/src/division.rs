@@ -15,8 +15,15 @@ const SLACK: f64 = 256.0;
 
 /// The tests that a division needs on its dividends.
 pub struct Guards {
-    pub large: bool,
+    pub large: Large,
     pub small: bool,
+}
+
+/// What is known of how large the dividends are.
+pub enum Large {
+    /// None is larger than all these `F32` values, or than [`BOUND`] if there are none.
+    BoundedBy(Vec<ValueId>),
+    Unknown,
 }
 
 pub fn guards(kernel: &Kernel, quotient: ValueId) -> Option<Guards> {
@@ -28,7 +35,33 @@ pub fn guards(kernel: &Kernel, quotient: ValueId) -> Option<Guards> {
         DType::F64 if x.fits(DType::F32) => false,
         _ => return None,
     };
-    Some(Guards { large: x.size() > BOUND, small })
+    let bounds = if x.size() <= BOUND {
+        Some(Vec::new())
+    } else {
+        extremes(kernel, operands[0], operands[1])
+    };
+    Some(Guards { large: bounds.map_or(Large::Unknown, Large::BoundedBy), small })
+}
+
+/// Reductions that bound the dividends and are ready with the divisor, as in most quantizers.
+fn extremes(kernel: &Kernel, dividend: ValueId, divisor: ValueId) -> Option<Vec<ValueId>> {
+    let beneath = |id: ValueId, wanted: Op| match &kernel[id].expr {
+        Expr::Apply(op, operands) if *op == wanted => Some(operands[0]),
+        _ => None,
+    };
+    let x = beneath(dividend, Op::Cast(DType::F64)).unwrap_or(dividend);
+    let find = |wanted: Op, of_sizes: bool| {
+        let found = kernel.iter().find(|(_, value)| {
+            let Expr::Reduce(op, operand, _) = value.expr else { return false };
+            let ready =
+                value.phase <= kernel[divisor].phase && value.axes.within(kernel[divisor].axes);
+            let source = if of_sizes { beneath(operand, Op::Abs) } else { Some(operand) };
+            op == wanted && source == Some(x) && value.dtype == DType::F32 && ready
+        });
+        found.map(|entry| entry.0)
+    };
+    let both = || Some(vec![find(Op::Minimum, false)?, find(Op::Maximum, false)?]);
+    find(Op::Maximum, true).map(|peak| vec![peak]).or_else(both)
 }
 
 /// Whether all that the kernel does with a value is the same for any tiny one of a given sign.

@@ -23,6 +23,7 @@ pub fn prepare(kernel: &Kernel, architecture: Architecture) -> Kernel {
                 Some(extremes::elementwise(b, op, operands[0], operands[1]))
             }
             Expr::Apply(Op::Cast(to), _) => convert(b, operands[0], to, architecture),
+            Expr::Apply(Op::Round, _) => round_by_adding(b, operands[0]),
             _ => None,
         }
     })
@@ -40,7 +41,7 @@ fn convert(b: &mut Builder, x: ValueId, to: DType, architecture: Architecture) -
                     || DType::E5M2.minifloat().is_some_and(|f| facts.size() <= f.largest() as f64))
         }
         DType::E4M3Fnuz | DType::E5M2Fnuz | DType::E8M0 => false,
-        _ if to == DType::I32 && from == DType::F64 => return clamp_as_integer(b, x),
+        _ if to == DType::I32 && from.is_float() => return clamp_as_integer(b, x),
         _ => true,
     };
     match to {
@@ -56,8 +57,21 @@ fn convert(b: &mut Builder, x: ValueId, to: DType, architecture: Architecture) -
     }
 }
 
+/// Rounds a small size by adding and subtracting a number whose last bit is worth 1. A GPU has
+/// eight times the throughput for additions that it has for roundings.
+fn round_by_adding(b: &mut Builder, x: ValueId) -> Option<ValueId> {
+    const MAGIC: f64 = (1 << 23) as f64;
+    let facts = b[x].facts;
+    (b[x].dtype == DType::F32 && facts.lo >= 0.0 && !facts.negative_zero && facts.hi <= MAGIC).then(
+        || {
+            let raised = b.with_number(Op::Add, x, MAGIC);
+            b.with_number(Op::Sub, raised, MAGIC)
+        },
+    )
+}
+
 /// Moves a clamp to whole bounds after the conversion, which saturates on a GPU and keeps order.
-/// An f64 minimum takes several instructions, and an integer one takes one.
+/// A rounding before the clamp then merges with the conversion, and an f64 minimum is spared.
 fn clamp_as_integer(b: &mut Builder, x: ValueId) -> Option<ValueId> {
     let Expr::Apply(op @ (Op::Minimum | Op::Maximum), operands) = b[x].expr.clone() else {
         return None;

@@ -141,7 +141,9 @@ fn shorten_conversions(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
             let (source, from) = (inner[0], b[inner[0]].dtype);
             // An integer drops the sign of a zero, and so do some FP8 types.
             let keeps_zero = !from.is_float() || middle.size() > 1 && middle.is_float();
-            let lossless = b[source].facts.fits(middle) && keeps_zero;
+            // `narrow_integers` goes through 32 bits on purpose.
+            let narrowed = from == DType::I64 && to.is_float();
+            let lossless = b[source].facts.fits(middle) && keeps_zero && !narrowed;
             let truncates =
                 from.is_int() && middle.is_int() && to.is_int() && to.size() <= middle.size();
             ((lossless || truncates) && (from == to || Op::Cast(to).result(&[from]).is_some()))
@@ -157,8 +159,7 @@ fn narrow_integers(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     let small = |facts: &Facts| facts.size() <= i32::MAX as f64;
     if let Op::Cast(to) = p.op {
         let from = b[x].dtype;
-        let wide =
-            (to == DType::I64 && from != DType::I32) || (from == DType::I64 && to.is_float());
+        let wide = (to == DType::I64 && from.is_float()) || (from == DType::I64 && to.is_float());
         return (wide && small(&b[x].facts)).then(|| {
             let narrow = b.cast(x, DType::I32);
             b.cast(narrow, to)

@@ -24,14 +24,14 @@ fn tie(name: &str) -> PyResult<ZeroTie> {
 #[pymethods]
 impl Dialect {
     #[new]
-    #[pyo3(signature = (*, cuda, default_float, reciprocal_in, e4m3_saturates, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, fast))]
+    #[pyo3(signature = (*, cuda, default_float, reciprocal_in, e4m3_saturates, e8m0_rounds_subnormals_up, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, fast))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         cuda: bool,
         default_float: Bound<PyAny>,
         reciprocal_in: Option<Bound<PyAny>>,
         e4m3_saturates: bool,
-        f64_rounds_once: bool,
+        e8m0_rounds_subnormals_up: bool, f64_rounds_once: bool,
         wide_clamp_bounds: bool,
         clamp_tie: &str,
         extreme_tie: &str,
@@ -43,9 +43,7 @@ impl Dialect {
             default_float: torch.dtype(&default_float).unwrap_or(DType::F32),
             reciprocal_in: reciprocal_in.and_then(|dtype| torch.dtype(&dtype)),
             e4m3_saturates,
-            f64_rounds_once,
-            wide_clamp_bounds,
-            clamp_tie: tie(clamp_tie)?,
+            e8m0_rounds_subnormals_up, f64_rounds_once, wide_clamp_bounds, clamp_tie: tie(clamp_tie)?,
             extreme_tie: tie(extreme_tie)?,
             fast,
         }))

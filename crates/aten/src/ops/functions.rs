@@ -117,6 +117,9 @@ fn power(cx: &mut Lowering, args: &Args) -> Result<Value> {
     if common != this.dtype {
         return decline("a power that changes the dtype");
     }
+    if common == DType::F16 && exponent != 2.0 && !cx.on_cuda() {
+        cx.inexact("the CPU's vector library decides its last bits")?;
+    }
     match exponent {
         2.0 => same_type(cx, args, |cx, x| cx.apply(Op::Mul, &[x, x])),
         _ if !common.is_float() => decline("an integer power other than the square"),

@@ -6,7 +6,7 @@ use qfuse_plan::{AxisSet, Expr, ValueId};
 use super::Emitter;
 use super::ops::{c_type, expression, literal};
 use super::text::{sum, times};
-use crate::division::{self, BOUND, Guards};
+use crate::division::{self, BOUND, Guards, Large};
 
 /// A reciprocal pays for itself once a thread has this many dividends for it.
 const SHARED_BY: i64 = 4;
@@ -23,15 +23,24 @@ impl Emitter<'_> {
         let mut order: Vec<(ValueId, Option<Guards>)> =
             computed.map(|(id, _)| (id, self.by_reciprocal(id))).collect();
         order.sort_by_key(|(id, _)| (kernel[*id].axes.iter().count(), kernel[*id].axes));
-        for group in order
-            .chunk_by(|a, b| kernel[a.0].axes == kernel[b.0].axes && a.1.is_none() && b.1.is_none())
+        self.accumulate_from(|id| kernel[id].phase == phase && order.iter().all(|entry| entry.0 != id));
+for group in order.chunk_by(|a, b| kernel[a.0].axes == kernel[b.0].axes && a.1.is_none() && b.1.is_none())
         {
             match group {
                 [(id, Some(guards))] => self.divide(*id, guards),
                 _ => self.elementwise(&group.iter().map(|entry| entry.0).collect::<Vec<_>>()),
-            }
-        }
-    }
+}
+self.accumulate_from(|id| group.iter().any(|entry| entry.0 == id));
+}
+}
+
+/// Feeds the reductions whose operands are `ready`, which frees those operands' registers early.
+fn accumulate_from(&mut self, ready: impl Fn(ValueId) -> bool) {
+let kernel = self.kernel;
+for (id, axes) in kernel.reductions().filter(|(id, _)| ready(kernel[*id].expr.operands()[0])) {
+self.accumulate(id, axes);
+}
+}
 
     /// The operand of a conversion or a rounding, which its user may take in its place.
     fn beneath(&self, id: ValueId) -> Option<(Op, ValueId)> {
@@ -107,41 +116,56 @@ impl Emitter<'_> {
 
     fn divide(&mut self, id: ValueId, guards: &Guards) {
         let (quotient, operands) = (&self.kernel[id], self.kernel[id].expr.operands());
-        let (x, s, q, dtype) =
-            (self.value(operands[0]), self.value(operands[1]), self.value(id), quotient.dtype);
-        let (t, number) =
-            (c_type(dtype), |value| literal(dtype, qfuse_ir::scalar::from_f64(dtype, value)));
-        let (outer, inner) = (
-            self.each(self.kernel[operands[1]].axes),
-            self.each(quotient.axes - self.kernel[operands[1]].axes),
-        );
+        let (x, s, q) = (self.value(operands[0]), self.value(operands[1]), self.value(id));
+        let (t, shared) = (c_type(quotient.dtype), self.kernel[operands[1]].axes);
+        let (along, each) = (quotient.axes - shared, self.each(quotient.axes - shared));
         self.declare(id);
-        self.out.line("// Two FMAs make the product with the reciprocal an exact quotient, away from the ends of the range.");
-        self.out.open(outer);
-        self.out.line(format!("const {t} reciprocal = {} / {s};", number(1.0)));
-        let mut safe = format!("{s} >= {} && {s} <= {}", number(1.0 / BOUND), number(BOUND));
-        if guards.large {
-            self.out.line(format!("{t} squares = 0;"));
-            safe += &format!(" && squares <= {}", number(BOUND * BOUND));
+        self.out.open(self.each(shared));
+        let safe = self.test_operands(id, guards);
+        self.out.open(format!("if ({safe}) "));
+        self.out.line("// In this range, two FMAs make the product with the reciprocal exact.");
+        self.out.line(format!("const {t} reciprocal = 1 / {s};"));
+        self.out.open(&each);
+        self.out.line(format!("const {t} rough = {x} * reciprocal;"));
+        self.out.line(format!("{q} = fma(-fma({s}, rough, -{x}), reciprocal, rough);"));
+        self.out.close();
+        self.out.otherwise();
+        let slot = format!("slots[{}]", self.subscript(along, |axis| format!("i{axis}")));
+        self.out.line(format!("__align__(16) {t} slots[{}];", self.count(along)));
+        self.out.line(format!("{each}{slot} = {x};"));
+        self.out.line(format!("divide_all(slots, {}, {s});", self.count(along)));
+        self.out.line(format!("{each}{q} = {slot};"));
+        self.out.close();
+        self.out.close();
+    }
+
+    /// The condition under which the reciprocal serves all the dividends of one divisor.
+    fn test_operands(&mut self, id: ValueId, guards: &Guards) -> String {
+        let (quotient, operands) = (&self.kernel[id], self.kernel[id].expr.operands());
+        let (x, s, dtype) = (self.value(operands[0]), self.value(operands[1]), quotient.dtype);
+        let each = self.each(quotient.axes - self.kernel[operands[1]].axes);
+        let number = |value| literal(dtype, qfuse_ir::scalar::from_f64(dtype, value));
+        let mut tests =
+            vec![format!("{s} >= {}", number(1.0 / BOUND)), format!("{s} <= {}", number(BOUND))];
+        match &guards.large {
+            Large::BoundedBy(bounds) => {
+                tests.extend(
+                    bounds.iter().map(|&id| format!("fabsf({}) <= {BOUND:?}f", self.value(id))),
+                );
+            }
+            Large::Unknown => {
+                let narrow = if dtype == DType::F64 { format!("(float){x}") } else { x.clone() };
+                self.out.line("float squares = 0;");
+                self.out.line(format!("{each}squares = fmaf({narrow}, {narrow}, squares);"));
+                tests.push(format!("squares <= {:?}f", BOUND * BOUND));
+            }
         }
         if guards.small {
             self.out.line("unsigned least = ~0u;  // Twice the least nonzero size's bits, less 1.");
-            safe += &format!(" && least >= {:#x}u", ((1.0 / BOUND) as f32).to_bits() * 2);
+            self.out.line(format!("{each}least = min(least, __float_as_uint({x}) * 2 - 1);"));
+            tests.push(format!("least >= {:#x}u", ((1.0 / BOUND) as f32).to_bits() * 2));
         }
-        self.out.open(&inner);
-        self.out.line(format!("const {t} rough = {x} * reciprocal;"));
-        self.out.line(format!("{q} = fma(-fma({s}, rough, -{x}), reciprocal, rough);"));
-        if guards.large {
-            self.out.line(format!("squares = fma({x}, {x}, squares);"));
-        }
-        if guards.small {
-            self.out.line(format!("least = min(least, __float_as_uint({x}) * 2 - 1);"));
-        }
-        self.out.close();
-        self.out.open(format!("if (!({safe})) "));
-        self.out.line(format!("{inner}{q} = divide({x}, {s});"));
-        self.out.close();
-        self.out.close();
+        tests.join(" && ")
     }
 
     fn combination(&self, id: ValueId, a: &str, b: &str) -> String {
@@ -176,7 +200,7 @@ impl Emitter<'_> {
     }
 
     /// Combines the positions that this thread holds.
-    pub(super) fn accumulate(&mut self, id: ValueId, reduced: AxisSet) {
+    fn accumulate(&mut self, id: ValueId, reduced: AxisSet) {
         let Expr::Reduce(op, operand, _) = self.kernel[id].expr else { return };
         // A position past the end repeats the last one, which only a sum would notice.
         let inside: Vec<String> = reduced

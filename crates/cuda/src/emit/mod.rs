@@ -115,10 +115,7 @@ impl Emitter<'_> {
                 .filter(|(id, _)| kernel[*id].phase == phase)
                 .for_each(|(id, axes)| self.finish_reduction(id, axes));
             self.compute(phase);
-            kernel
-                .reductions()
-                .filter(|(id, _)| kernel[*id].phase == phase + 1)
-                .for_each(|(id, axes)| self.accumulate(id, axes));
+            
             for (number, stream) in
                 streams.iter().enumerate().filter(|entry| phase_of(entry.1) == Some(phase))
             {

@@ -69,7 +69,10 @@ __device__ __forceinline__ float maximum(float a, float b) {
 __device__ __forceinline__ double maximum(double a, double b) { return a != a ? a : b != b ? b : fmax(a, b); }
 
 // Out of line, since it runs only for extreme operands.
-template <class T> __device__ __noinline__ T divide(T x, T by) { return x / by; }
+template <class T> __device__ __noinline__ void divide_all(T* values, int count, T by) {
+    #pragma unroll 1
+    for (int n = 0; n < count; ++n) values[n] /= by;
+}
 
 // Leaves in each thread the combination of those whose indices differ from its own only in the
 // bits of AMONG: by shuffles within a warp, and through shared memory between warps.

@@ -67,7 +67,7 @@ fn encode_e8m0(b: &mut Builder, x: ValueId) -> ValueId {
     let rounded = b.with_bits(Op::Add, size, 1 << 22);
     let code = b.with_bits(Op::ShrU, rounded, 23);
     let code = b.with_bits(Op::Min, code, 0xff);
-    let least = b.with_bits(Op::Le, size, 1 << 22);
+    let least = b.with_bits(Op::Lt, size, 3 << 21);
     select_bits(b, least, 0, code)
 }
 

@@ -1,0 +1,154 @@
+"""Times each workload in eager, Inductor and qfuse, in one run: `python -m benchmarks`."""
+
+import argparse
+import json
+import os
+import statistics
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from benchmarks import timing
+from benchmarks.compare import count_differing
+from benchmarks.workloads import WORKLOADS, Workload
+from qfuse import _native
+from qfuse._dialect import target_of
+
+RIVALS = ("eager", "aot_eager", "inductor")
+
+
+@dataclass
+class Result:
+    seconds: float
+    first_call_seconds: float
+    differing: int
+
+
+@dataclass
+class Row:
+    workload: str
+    fast: bool
+    # The time to move the inputs (once for each pass) and the outputs at the copy rate.
+    limit_seconds: float
+    results: dict[str, Result]
+
+
+def _contender(fn: Callable[..., Any], backend: str, fast: bool) -> Callable[..., Any]:
+    if backend == "eager":
+        return fn
+    mode = "fast" if fast and backend == "qfuse" else None
+    return torch.compile(fn, backend=backend, mode=mode, dynamic=False)
+
+
+def measure(name: str, workload: Workload, options: argparse.Namespace, rate: float) -> Row:
+    device = torch.device(options.device)
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+    sets = timing.rotation(lambda: workload.inputs(options.rows, options.cols, options.device), device)
+    expected = workload.fn(*sets[0])
+    fast = workload.inexact and not options.exact
+    contenders = {backend: _contender(workload.fn, backend, fast) for backend in options.backends}
+    first = {}
+    for backend, fn in contenders.items():
+        seconds, result = timing.wall_seconds(lambda: fn(*sets[0]), device)  # noqa: B023
+        first[backend] = seconds, count_differing(result, expected)
+    times = timing.median_seconds(contenders, sets)
+    before = _native.kernels_run()
+    contenders["qfuse"](*sets[0])
+    if _native.kernels_run() == before:
+        raise SystemExit(f"{name}: no qfuse kernel ran, so its time would be eager's")
+    moved = workload.passes * sum(x.nbytes for x in sets[0]) + sum(x.nbytes for x in tree_leaves(expected))
+    return Row(name, fast, moved / rate, {b: Result(times[b], *first[b]) for b in contenders})
+
+
+def _warm_up(options: argparse.Namespace) -> None:
+    """Pays for each back end's imports and set-up, which would otherwise count against the first workload."""
+    for backend in options.backends:
+        _contender(lambda x: (x * 3).sum(0, dtype=torch.int32), backend, False)(torch.ones(8, 8, device=options.device))
+
+
+def _columns(row: Row, unit: float) -> dict[str, str]:
+    ours = row.results["qfuse"]
+    cells = {"workload": row.workload + " (fast)" * row.fast, "limit": f"{row.limit_seconds / unit:.1f}"}
+    cells |= {backend: f"{result.seconds / unit:.1f}" for backend, result in row.results.items()}
+    cells["of copy"] = f"{row.limit_seconds / ours.seconds:.0%}"
+    if "inductor" in row.results:
+        cells["vs inductor"] = f"{row.results['inductor'].seconds / ours.seconds:.2f}x"
+    compiled = {backend: result for backend, result in row.results.items() if backend != "eager"}
+    cells |= {f"first s: {b}": f"{result.first_call_seconds:.3f}" for b, result in compiled.items()}
+    return cells | {f"differ: {b}": f"{result.differing:,}" for b, result in compiled.items()}
+
+
+def _print_line(cells: dict[str, str]) -> None:
+    name, *rest = cells.items()
+    print(f"{name[1]:22}", *(f"{cell:>{max(len(head), 8)}}" for head, cell in rest), sep="  ", flush=True)
+
+
+def _summary(rows: list[Row]) -> str:
+    def mean(of: Callable[[Row], float]) -> float:
+        return statistics.geometric_mean(of(row) / row.results["qfuse"].seconds for row in rows)
+
+    parts = [f"{mean(lambda row: row.limit_seconds):.0%} of the copy rate"]
+    for rival in (backend for backend in rows[0].results if backend != "qfuse"):
+        parts.append(f"{mean(lambda row: row.results[rival].seconds):.2f}x {rival}")  # noqa: B023
+    return "Geometric mean: " + ", ".join(parts)
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="all by default")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rows", type=int, default=4096)
+    parser.add_argument("--cols", type=int, default=8192)
+    parser.add_argument("--against", default="eager,inductor", help=f"any of {','.join(RIVALS)}")
+    parser.add_argument("--exact", action="store_true", help="use the default mode on inexact workloads too")
+    parser.add_argument("--json", metavar="FILE", help="also write the figures to FILE")
+    options = parser.parse_args()
+    options.backends = [*filter(None, options.against.split(",")), "qfuse"]
+    for given, known in ((options.workloads, WORKLOADS), (options.backends[:-1], RIVALS)):
+        if unknown := [name for name in given if name not in known]:
+            parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
+    if options.device.startswith("cuda") and not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA device")
+    return options
+
+
+def main() -> None:
+    options = _parse()
+    device = torch.device(options.device)
+    rate = timing.copy_rate(device)
+    on_gpu = device.type == "cuda"
+    small = on_gpu or options.rows * options.cols < 2**22
+    hardware = torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} threads"
+    print(f"{target_of(device)}, {hardware}, torch {torch.__version__}, {options.rows} x {options.cols}")
+    print(f"The copy rate is {rate / 1e9:,.1f} GB/s. Times are in {'microseconds' if small else 'milliseconds'}.\n")
+    _warm_up(options)
+    rows: list[Row] = []
+    for name in options.workloads or WORKLOADS:
+        try:
+            WORKLOADS[name].fn(*WORKLOADS[name].inputs(options.rows, options.cols, options.device))
+        except RuntimeError:
+            print(f"{name:22}  skipped: eager doesn't accept this size")
+            continue
+        rows.append(measure(name, WORKLOADS[name], options, rate))
+        cells = _columns(rows[-1], 1e-6 if small else 1e-3)
+        if len(rows) == 1:
+            _print_line({head: head for head in cells})
+        _print_line(cells)
+    if rows:
+        print("\n" + _summary(rows))
+    if options.json:
+        with open(options.json, "w") as file:
+            json.dump({"copy_bytes_per_second": rate, "rows": [*map(asdict, rows)]}, file, indent=1)
+
+
+if __name__ == "__main__":
+    # With empty caches, a first call is what a new user would wait for.
+    with tempfile.TemporaryDirectory() as caches:
+        for variable in ("QFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+            os.environ[variable] = os.path.join(caches, variable)
+        main()

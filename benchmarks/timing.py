@@ -1,0 +1,77 @@
+"""Times calls as a user would see them, with every output allocated afresh."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Arguments = tuple[torch.Tensor, ...]
+
+# Each contender gets about this long in each of the rounds, which take turns so that drift is shared.
+_SECONDS = 0.15
+_ROUNDS = 3
+
+
+def rotation(build: Callable[[], Arguments], device: torch.device) -> list[Arguments]:
+    """Enough sets of inputs that a GPU's L2 cache has dropped each before it is used again."""
+    sets = [build()]
+    if device.type == "cuda":
+        cache = torch.cuda.get_device_properties(device).L2_cache_size
+        count = min(256, 1 + -(-4 * cache // max(1, sum(x.nbytes for x in sets[0]))))
+        sets += [build() for _ in range(count - 1)]
+    return sets
+
+
+def wall_seconds(call: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+    """The time of one call up to the end of its work, and its result."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    result = call()
+    wait()
+    return time.perf_counter() - start, result
+
+
+def _cpu_samples(fn: Callable[..., Any], sets: Sequence[Arguments]) -> list[float]:
+    samples: list[float] = []
+    while sum(samples) < _SECONDS:
+        start = time.perf_counter()
+        fn(*sets[len(samples) % len(sets)])
+        samples.append(time.perf_counter() - start)
+    return samples
+
+
+def _gpu_samples(fn: Callable[..., Any], sets: Sequence[Arguments]) -> list[float]:
+    """The device's time for a call. It is kept busy while the calls are queued, so it never waits for the host."""
+    calls = [*sets] * -(-16 // len(sets))
+    queueing, _ = wall_seconds(lambda: [fn(*args) is None for args in calls], sets[0][0].device)
+    samples = []
+    for _ in range(3):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        torch.cuda._sleep(int(queueing * 3e9))
+        start.record()
+        for args in calls:
+            fn(*args)
+        end.record()
+        end.synchronize()
+        samples.append(start.elapsed_time(end) / 1e3 / len(calls))
+    return samples
+
+
+def median_seconds(contenders: dict[str, Callable[..., Any]], sets: Sequence[Arguments]) -> dict[str, float]:
+    """The median time of a call of each contender, which must have been called before."""
+    sample = _gpu_samples if sets[0][0].is_cuda else _cpu_samples
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(_ROUNDS):
+        for name, fn in contenders.items():
+            samples[name] += sample(fn, sets)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def copy_rate(device: torch.device) -> float:
+    """The bytes read and written in a second by a large copy into memory that is already mapped."""
+    source = torch.randn((2**28 if device.type == "cuda" else 2**26), device=device)
+    target = source.clone()
+    return 2 * source.nbytes / median_seconds({"copy": target.copy_}, [(source,)])["copy"]

@@ -1,0 +1,88 @@
+"""Casts and functions over every 8- and 16-bit input, and the accuracy of the fast mode's functions."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conformance import assert_identical, call_fused, check, run_fused
+from random_graphs import FP8
+
+NARROW = [torch.bfloat16, torch.float16, *FP8]
+
+
+def every_value(dtype, device):
+    raw = torch.int16 if dtype.itemsize == 2 else torch.int8
+    return torch.arange(2 ** (8 * dtype.itemsize), device=device).to(raw).view(dtype)
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_casts_from_every_value(target, dtype):
+    check(lambda x: [x.to(to) for to in (torch.float32, torch.float64, *NARROW)], every_value(dtype, target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_casts_around_every_tie(target, dtype):
+    """Each tie of a narrow float is a bf16 or f16, or lies halfway between two."""
+    points = torch.cat([every_value(narrow, "cpu").to(dtype) for narrow in NARROW[:2]])
+    points = torch.cat([points, (points[1:] + points[:-1]) / 2])
+    x = torch.cat([points, points.nextafter(points * 2), points.nextafter(points / 2)])
+    check(lambda x: [x.to(to) for to in NARROW], x.to(target))
+
+
+@pytest.mark.parametrize("dtype", NARROW[:2])
+def test_exact_functions_of_every_value(target, dtype):
+    names = ["neg", "abs", "sign", "round", "floor", "ceil", "trunc", "reciprocal", "sqrt", "relu", "nan_to_num"]
+    check(lambda x: [getattr(torch, name)(x) for name in names], every_value(dtype, target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_division_by_a_shared_divisor(target, dtype):
+    """Every bf16 dividend, or random bits, over divisors from both ends of the range and between."""
+    divisors = torch.randint(0, 2**31, (250,)).int().view(torch.float32)
+    edges = torch.tensor([0.0, -0.0, -3.0, 2.0**-60, 2.0**60, torch.inf, 1e-45, 2 - 2**-23, 3.0, 7 / 448])
+    divisors = torch.cat([divisors, edges, torch.rand(50) + 0.01])[:, None].to(target)
+    x = every_value(torch.bfloat16, target).float().expand(len(divisors), -1).contiguous()
+    if dtype == torch.float32:
+        x.view(torch.int32).add_(torch.randint_like(x.view(torch.int32), 2**16))
+    x = x.to(dtype)
+    for fn in (
+        lambda x, s: x / s,
+        lambda x, s: (x / s).round(),
+        lambda x, s: (x / s).clamp(-448, 448).to(torch.float8_e4m3fn),
+        lambda x, s: x / (s.double() / 3),
+    ):
+        check(fn, x, divisors)
+
+
+FUNCTIONS = [torch.exp, torch.exp2, torch.log, torch.log2, torch.tanh, torch.erf, torch.sqrt, torch.rsqrt, torch.sigmoid, F.silu]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_fast_functions_are_within_a_few_steps(target, function):
+    x = every_value(torch.bfloat16, target).float()
+    x = torch.cat([x, torch.randn(50_000, device=target) * 3, torch.rand(50_000, device=target) * 2])
+    actual = run_fused(lambda x: function(x), x, mode="fast")
+    exact, eager = function(x.double()), function(x)
+    finite = eager.isfinite()
+    assert_identical(actual[~finite], eager[~finite])
+    # Eager's own sigmoid and silu give 0 where the exponential overflows.
+    step = exact.abs() * 2**-23 + (2**-149 if function not in (torch.sigmoid, F.silu) else 2**-120)
+    assert ((actual - exact).abs() / step)[finite].max() <= 2.5
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.sum(0),
+        lambda x: x.mean(),
+        lambda x: x.var(-1),
+        lambda x: torch.linalg.vector_norm(x, dim=1),
+        lambda x: F.gelu(x),
+        lambda x: F.gelu(x, approximate="tanh"),
+    ],
+)
+def test_fast_mode_is_close_to_f64(target, fn):
+    compiled = torch.compile(fn, backend="qfuse", mode="fast")
+    for shape in ((301, 1031), (3, 200_003)):
+        x = torch.randn(shape, device=target) + 1
+        exact = fn(x.double())
+        assert (call_fused(compiled, x) - exact).norm() <= 3e-7 * exact.norm()

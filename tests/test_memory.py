@@ -1,0 +1,67 @@
+"""No kernel touches a byte outside its tensors. The Rust tests put guard pages around CPU outputs too."""
+
+import ctypes
+import mmap
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conformance import assert_identical, call_fused
+
+from benchmarks.workloads import WORKLOADS
+
+RAGGED = {"per_channel_int8_rows", "fake_quant_int4", "per_token_int8", "per_tensor_fp8", "per_token_fp8", "rms_norm_fp8"}
+
+
+def size_for(name):
+    return (37, 1031) if name in RAGGED else (128, 384)
+
+
+def guarded(x, at_end):
+    """A copy that starts or ends at a page which faults when touched."""
+    page = mmap.PAGESIZE
+    inner = -(-x.nbytes // page) * page
+    memory = mmap.mmap(-1, inner + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for guard in (start, start + page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
+    offset = page + (inner - x.nbytes if at_end else 0)
+    return torch.frombuffer(memory, dtype=x.dtype, count=x.numel(), offset=offset).view(x.shape).copy_(x)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("target", ["avx512", "avx2", "portable"], indirect=True)
+def test_inputs_between_guard_pages(name, target):
+    args = WORKLOADS[name].inputs(*size_for(name), target)
+    compiled = torch.compile(WORKLOADS[name].fn, backend="qfuse", mode="fast")
+    expected = call_fused(compiled, *args)
+    for at_end in (False, True):
+        assert_identical(call_fused(compiled, *(guarded(x, at_end) for x in args)), expected)
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_under_compute_sanitizer(tool, device, monkeypatch):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("compute-sanitizer isn't on the PATH")
+    # Each tensor gets an allocation of its own, so that a stray access lands outside it.
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+    only_ours = ["--kernel-name", "kns=qfuse_kernel"]
+    command = ["compute-sanitizer", "--tool", tool, *only_ours, "--error-exitcode", "3", sys.executable, __file__]
+    ran = subprocess.run(command, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout[-3000:] + ran.stderr[-3000:]
+    assert f"ran {len(WORKLOADS)} workloads" in ran.stdout
+
+
+if __name__ == "__main__":
+    for name, workload in WORKLOADS.items():
+        torch._dynamo.reset()
+        compiled = torch.compile(workload.fn, backend="qfuse", mode="fast", dynamic=False)
+        for size in (size_for(name), (3, 40_001) if name in RAGGED else (384, 1152)):
+            call_fused(compiled, *workload.inputs(*size, "cuda"))
+    torch.cuda.synchronize()
+    print(f"ran {len(WORKLOADS)} workloads")
