@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
+from qfuse import _native
+from qfuse._dialect import target_of
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import timing
 from benchmarks.compare import count_differing
 from benchmarks.workloads import WORKLOADS, Workload
-from qfuse import _native
-from qfuse._dialect import target_of
 
 RIVALS = ("eager", "aot_eager", "inductor")
 
@@ -48,7 +48,9 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     device = torch.device(options.device)
     torch.manual_seed(0)
     torch._dynamo.reset()
-    sets = timing.rotation(lambda: workload.inputs(options.rows, options.cols, options.device), device)
+    sets = timing.rotation(
+        lambda: workload.inputs(options.rows, options.cols, options.device), device
+    )
     expected = workload.fn(*sets[0])
     fast = workload.inexact and not options.exact
     contenders = {backend: _contender(workload.fn, backend, fast) for backend in options.backends}
@@ -61,19 +63,26 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     contenders["qfuse"](*sets[0])
     if _native.kernels_run() == before:
         raise SystemExit(f"{name}: no qfuse kernel ran, so its time would be eager's")
-    moved = workload.passes * sum(x.nbytes for x in sets[0]) + sum(x.nbytes for x in tree_leaves(expected))
+    moved = workload.passes * sum(x.nbytes for x in sets[0]) + sum(
+        x.nbytes for x in tree_leaves(expected)
+    )
     return Row(name, fast, moved / rate, {b: Result(times[b], *first[b]) for b in contenders})
 
 
 def _warm_up(options: argparse.Namespace) -> None:
-    """Pays for each back end's imports and set-up, which would otherwise count against the first workload."""
+    """Pays for each back end's imports, which would otherwise count against the first workload."""
     for backend in options.backends:
-        _contender(lambda x: (x * 3).sum(0, dtype=torch.int32), backend, False)(torch.ones(8, 8, device=options.device))
+        _contender(lambda x: (x * 3).sum(0, dtype=torch.int32), backend, False)(
+            torch.ones(8, 8, device=options.device)
+        )
 
 
 def _columns(row: Row, unit: float) -> dict[str, str]:
     ours = row.results["qfuse"]
-    cells = {"workload": row.workload + " (fast)" * row.fast, "limit": f"{row.limit_seconds / unit:.1f}"}
+    cells = {
+        "workload": row.workload + " (fast)" * row.fast,
+        "limit": f"{row.limit_seconds / unit:.1f}",
+    }
     cells |= {backend: f"{result.seconds / unit:.1f}" for backend, result in row.results.items()}
     cells["of copy"] = f"{row.limit_seconds / ours.seconds:.0%}"
     if "inductor" in row.results:
@@ -85,7 +94,12 @@ def _columns(row: Row, unit: float) -> dict[str, str]:
 
 def _print_line(cells: dict[str, str]) -> None:
     name, *rest = cells.items()
-    print(f"{name[1]:22}", *(f"{cell:>{max(len(head), 8)}}" for head, cell in rest), sep="  ", flush=True)
+    print(
+        f"{name[1]:22}",
+        *(f"{cell:>{max(len(head), 8)}}" for head, cell in rest),
+        sep="  ",
+        flush=True,
+    )
 
 
 def _summary(rows: list[Row]) -> str:
@@ -105,7 +119,9 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--cols", type=int, default=8192)
     parser.add_argument("--against", default="eager,inductor", help=f"any of {','.join(RIVALS)}")
-    parser.add_argument("--exact", action="store_true", help="use the default mode on inexact workloads too")
+    parser.add_argument(
+        "--exact", action="store_true", help="use the default mode on inexact workloads too"
+    )
     parser.add_argument("--json", metavar="FILE", help="also write the figures to FILE")
     options = parser.parse_args()
     options.backends = [*filter(None, options.against.split(",")), "qfuse"]
@@ -123,9 +139,17 @@ def main() -> None:
     rate = timing.copy_rate(device)
     on_gpu = device.type == "cuda"
     small = on_gpu or options.rows * options.cols < 2**22
-    hardware = torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} threads"
-    print(f"{target_of(device)}, {hardware}, torch {torch.__version__}, {options.rows} x {options.cols}")
-    print(f"The copy rate is {rate / 1e9:,.1f} GB/s. Times are in {'microseconds' if small else 'milliseconds'}.\n")
+    hardware = (
+        torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} threads"
+    )
+    print(
+        f"{target_of(device)}, {hardware}, torch {torch.__version__},",
+        f"{options.rows} x {options.cols}",
+    )
+    print(
+        f"The copy rate is {rate / 1e9:,.1f} GB/s.",
+        f"Times are in {'microseconds' if small else 'milliseconds'}.\n",
+    )
     _warm_up(options)
     rows: list[Row] = []
     for name in options.workloads or WORKLOADS:

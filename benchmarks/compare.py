@@ -23,5 +23,6 @@ def count_differing(actual: Any, expected: Any) -> int:
     """The elements that differ, over all the tensors in two results."""
     pairs = zip(tree_leaves(actual), tree_leaves(expected), strict=True)
     return sum(
-        int(differs(a, e).sum()) if (a.dtype, a.shape) == (e.dtype, e.shape) else e.numel() for a, e in pairs
+        int(differs(a, e).sum()) if (a.dtype, a.shape) == (e.dtype, e.shape) else e.numel()
+        for a, e in pairs
     )

@@ -9,7 +9,7 @@ import torch
 
 Arguments = tuple[torch.Tensor, ...]
 
-# Each contender gets about this long in each of the rounds, which take turns so that drift is shared.
+# Each contender gets about this long in a round. They take turns, so that drift is shared.
 _SECONDS = 0.15
 _ROUNDS = 3
 
@@ -44,7 +44,7 @@ def _cpu_samples(fn: Callable[..., Any], sets: Sequence[Arguments]) -> list[floa
 
 
 def _gpu_samples(fn: Callable[..., Any], sets: Sequence[Arguments]) -> list[float]:
-    """The device's time for a call. It is kept busy while the calls are queued, so it never waits for the host."""
+    """The device's time for a call. It spins while calls are queued, so never waits for one."""
     calls = [*sets] * -(-16 // len(sets))
     queueing, _ = wall_seconds(lambda: [fn(*args) is None for args in calls], sets[0][0].device)
     samples = []
@@ -60,7 +60,9 @@ def _gpu_samples(fn: Callable[..., Any], sets: Sequence[Arguments]) -> list[floa
     return samples
 
 
-def median_seconds(contenders: dict[str, Callable[..., Any]], sets: Sequence[Arguments]) -> dict[str, float]:
+def median_seconds(
+    contenders: dict[str, Callable[..., Any]], sets: Sequence[Arguments]
+) -> dict[str, float]:
     """The median time of a call of each contender, which must have been called before."""
     sample = _gpu_samples if sets[0][0].is_cuda else _cpu_samples
     samples: dict[str, list[float]] = {name: [] for name in contenders}

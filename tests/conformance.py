@@ -3,10 +3,10 @@
 import math
 
 import torch
+from qfuse import _native
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.compare import differs
-from qfuse import _native
 
 
 def assert_identical(actual, expected, *, strides=True):
@@ -17,7 +17,9 @@ def assert_identical(actual, expected, *, strides=True):
             assert a == e
             continue
         assert (a.dtype, a.shape, a.device) == (e.dtype, e.shape, e.device), f"result {position}"
-        assert not strides or a.stride() == e.stride(), f"result {position}: {a.stride()} != {e.stride()} for {e.shape}"
+        assert not strides or a.stride() == e.stride(), (
+            f"result {position}: {a.stride()} != {e.stride()} for {e.shape}"
+        )
         wrong = differs(a, e).nonzero()
         if len(wrong):
             at = tuple(wrong[0].tolist())
@@ -28,7 +30,7 @@ def assert_identical(actual, expected, *, strides=True):
 
 
 def run_fused(fn, *args, **options):
-    """Calls `fn` compiled, and makes sure that a kernel ran: Dynamo may go back to eager silently."""
+    """Calls `fn` compiled, and asserts that a kernel ran: Dynamo may fall back silently."""
     return call_fused(torch.compile(fn, backend="qfuse", **{"dynamic": False} | options), *args)
 
 
@@ -48,11 +50,13 @@ def special_values(dtype):
     info = torch.finfo(dtype)
     sizes = [0.0, 0.5, 1.5, 2.5, 3.5, 127.5, 448.0, 464.0, info.max, info.tiny, info.tiny / 4]
     sizes += [info.tiny * info.eps, 1 + info.eps, 0.5 - info.eps / 4]
-    return torch.tensor([sign * size for size in sizes for sign in (1, -1)], dtype=torch.float64).to(dtype)
+    return torch.tensor(
+        [sign * size for size in sizes for sign in (1, -1)], dtype=torch.float64
+    ).to(dtype)
 
 
 def hardened(x, kind):
-    """A copy of a matrix, or of a tensor seen as one, with hard values of one kind planted in it."""
+    """A copy of a tensor, seen as a matrix, with hard values of one kind planted in it."""
     hard = x.cpu().clone(memory_format=torch.contiguous_format)
     rows = hard.view(-1, hard.shape[-1] if hard.dim() <= 2 else math.prod(hard.shape[2:]))
     generator = torch.Generator().manual_seed(1)

@@ -2,12 +2,30 @@ import os
 
 import pytest
 import torch
-
 from qfuse import _native
 
 os.environ["QFUSE_STRICT"] = "1"
 
 TARGETS = ["avx512", "avx2", "portable", "cuda"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run only the tests that need a GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--gpu") and not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu: PyTorch finds no CUDA device")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = [item for item in items if _needs_gpu(item)]
+
+
+def _needs_gpu(item):
+    chosen = item.callspec.params if hasattr(item, "callspec") else {}
+    return "cuda" in (chosen.get("target"), chosen.get("device"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -3,20 +3,19 @@
 from dataclasses import dataclass, field
 
 import torch
-
 from qfuse import _native
 from qfuse._explain import record
 from qfuse._program import Recording
 
 
-def cuda_dialect(saturates):
+def cuda_dialect(newest):
     return _native.Dialect(
         cuda=True,
         default_float=torch.float32,
         reciprocal_in=torch.float64,
-        e4m3_saturates=saturates,
-        e8m0_rounds_subnormals_up=not saturates,
-        f64_rounds_once=saturates,
+        e4m3_saturates=newest,
+        e8m0_rounds_subnormals_up=not newest,
+        f64_rounds_once=newest,
         wide_clamp_bounds=True,
         clamp_tie="ordered",
         extreme_tie="ordered",
@@ -33,12 +32,14 @@ class Regions(Recording):
     def note(self, region, operands):
         self.seen.append((region, operands))
 
-    def compile_for(self, architecture, saturates=False):
+    def compile_for(self, architecture, newest=False):
         """The CUDA C of every kernel, once NVRTC has made a cubin of it."""
         sources = []
         for region, operands in self.seen:
             target, cpu = f"cuda sm_{architecture}", torch.device("cpu")
-            plan = _native.Region(region.calls, region.returned, cuda_dialect(saturates), target, cpu).plan(operands)
+            plan = _native.Region(
+                region.calls, region.returned, cuda_dialect(newest), target, cpu
+            ).plan(operands)
             assert plan.reason is None, plan.reason
             sources += [code for *_, code in plan.kernels()]
         return sources

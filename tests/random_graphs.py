@@ -6,20 +6,52 @@ import random
 
 import torch
 from conformance import special_values
+from qfuse._dialect import probe
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from qfuse._dialect import probe
-
 aten = torch.ops.aten
-FLOATS = [torch.float32, torch.float32, torch.bfloat16, torch.bfloat16, torch.float16, torch.float64]
+FLOATS = [
+    torch.float32,
+    torch.float32,
+    torch.bfloat16,
+    torch.bfloat16,
+    torch.float16,
+    torch.float64,
+]
 INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool]
-FP8 = [getattr(torch, f"float8_{name}") for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")]
+FP8 = [
+    getattr(torch, f"float8_{name}")
+    for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")
+]
 SIZES = [1, 1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 32, 64, 67, 128, 256, 1031]
-NUMBERS = [0, 1, -1, 2, 3, 4, 7, 15, 127, -128, 300, 0.0, -0.0, 0.5, 0.1, -2.5, 1e-6, 448.0, 1 / 3, True]
+NUMBERS = [
+    0,
+    1,
+    -1,
+    2,
+    3,
+    4,
+    7,
+    15,
+    127,
+    -128,
+    300,
+    0.0,
+    -0.0,
+    0.5,
+    0.1,
+    -2.5,
+    1e-6,
+    448.0,
+    1 / 3,
+    True,
+]
 
-UNARY = "neg abs sign round floor ceil trunc reciprocal rsqrt sqrt relu isnan isinf logical_not bitwise_not nan_to_num clone exp exp2 log log2 tanh erf sin cos sigmoid silu gelu"
-ARITHMETIC = "add sub mul div add sub mul div eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor __lshift__ __rshift__ remainder fmod copysign rsub"
+UNARY = """neg abs sign round floor ceil trunc reciprocal rsqrt sqrt relu isnan isinf
+    logical_not bitwise_not nan_to_num clone exp exp2 log log2 tanh erf sin cos sigmoid silu gelu"""
+ARITHMETIC = """add sub mul div add sub mul div eq ne lt le gt ge bitwise_and bitwise_or
+    bitwise_xor __lshift__ __rshift__ remainder fmod copysign rsub"""
 BINARY = "minimum maximum logical_and logical_or logical_xor floor_divide"
 
 
@@ -52,7 +84,9 @@ class RandomGraph:
             shape = self.random.choices(SIZES, k=self.random.choice([0, 1, 2, 2, 2, 3, 3, 4]))
             if shape and self.random.random() < 0.02:
                 shape[self.random.randrange(len(shape))] = 0
-            if math.prod(shape) <= self.largest and (math.prod(shape) * 30 > self.largest or self.largest <= 20_000):
+            if math.prod(shape) <= self.largest and (
+                math.prod(shape) * 30 > self.largest or self.largest <= 20_000
+            ):
                 return shape
 
     def recent(self):
@@ -60,7 +94,9 @@ class RandomGraph:
 
     def new_input(self, shape, dtype=None):
         r, dtype = self.random, dtype or self.random.choice(FLOATS * 2 + INTEGERS)
-        order = r.sample(range(len(shape)), len(shape)) if r.random() < 0.3 else list(range(len(shape)))
+        order = (
+            r.sample(range(len(shape)), len(shape)) if r.random() < 0.3 else list(range(len(shape)))
+        )
         steps = [r.choice([1] * 8 + [2, 3]) for _ in shape]
         offsets = [r.choice([0] * 5 + [1]) for _ in shape]
         outer = [shape[dim] * steps[dim] + offsets[dim] for dim in order]
@@ -70,11 +106,15 @@ class RandomGraph:
             if r.random() < 0.5:
                 hard = torch.cat([hard, torch.tensor([math.nan, math.inf, -math.inf], dtype=dtype)])
             picks = hard[torch.randint(len(hard), outer, generator=self.generator)]
-            data = torch.where(torch.rand(outer, generator=self.generator) < 0.1, picks, data.to(dtype))
+            data = torch.where(
+                torch.rand(outer, generator=self.generator) < 0.1, picks, data.to(dtype)
+            )
         data = (data if dtype.is_floating_point else data.long()).to(dtype).to(self.device)
         data = data.permute([order.index(dim) for dim in range(len(shape))])
         data = data[tuple(slice(o, None, s) for o, s in zip(offsets, steps, strict=True))]
-        with self.graph.inserting_before(next((n for n in self.graph.nodes if n.op != "placeholder"), self.graph._root)):
+        with self.graph.inserting_before(
+            next((n for n in self.graph.nodes if n.op != "placeholder"), self.graph._root)
+        ):
             node = self.graph.placeholder(f"x{len(self.inputs)}")
         node.meta["val"] = data
         self.inputs.append(data)
@@ -85,7 +125,9 @@ class RandomGraph:
         real_args, real_kwargs = map_arg((args, kwargs), lambda node: node.meta["val"])
         result = op(*real_args, **real_kwargs)
         several = not isinstance(result, torch.Tensor)
-        if not keep(result[0] if several else result) or (not several and result.numel() > 4 * self.largest):
+        if not keep(result[0] if several else result) or (
+            not several and result.numel() > 4 * self.largest
+        ):
             raise Unspecified
         node = self.graph.call_function(op, args, kwargs)
         node.meta["val"] = result
@@ -101,7 +143,10 @@ class RandomGraph:
         if r.random() < 0.6:
             return r.choice(fitting)
         shape = [size if r.random() < 0.7 else 1 for size in shape][r.choice([0, 0, 1, 9]) :]
-        return self.new_input(shape, x.meta["val"].dtype if r.random() < 0.6 and x.meta["val"].dtype not in FP8 else None)
+        return self.new_input(
+            shape,
+            x.meta["val"].dtype if r.random() < 0.6 and x.meta["val"].dtype not in FP8 else None,
+        )
 
     def dim(self, x):
         return self.random.randrange(-x.meta["val"].dim(), x.meta["val"].dim())
@@ -123,14 +168,33 @@ class RandomGraph:
         self.avoid_zero_divisor(name, y)
         if name == "copysign" and isinstance(y, Node) and y.meta["val"].float().isnan().any():
             raise Unspecified
-        options = {"alpha": r.choice([2, -3, 0.3])} if name in ("add", "sub") and r.random() < 0.1 else {}
-        overload = getattr(aten, name).Tensor if isinstance(y, Node) or name in ("add", "sub", "mul", "div") else getattr(aten, name).Scalar
-        return self.call(overload, *((y, x) if isinstance(y, Node) and r.random() < 0.3 and name not in ("copysign", "remainder", "fmod") else (x, y)), **options)
+        options = (
+            {"alpha": r.choice([2, -3, 0.3])} if name in ("add", "sub") and r.random() < 0.1 else {}
+        )
+        overload = (
+            getattr(aten, name).Tensor
+            if isinstance(y, Node) or name in ("add", "sub", "mul", "div")
+            else getattr(aten, name).Scalar
+        )
+        return self.call(
+            overload,
+            *(
+                (y, x)
+                if isinstance(y, Node)
+                and r.random() < 0.3
+                and name not in ("copysign", "remainder", "fmod")
+                else (x, y)
+            ),
+            **options,
+        )
 
     def avoid_zero_divisor(self, name, y):
         divisor = y.meta["val"] if isinstance(y, Node) else torch.tensor(y)
         # The least integer over -1 traps in eager's scalar loop.
-        if name in ("floor_divide", "remainder", "fmod") and ((divisor.long() % 256 == 0) | (divisor == -1)).any():
+        if (
+            name in ("floor_divide", "remainder", "fmod")
+            and ((divisor.long() % 256 == 0) | (divisor == -1)).any()
+        ):
             raise Unspecified
 
     def avoid_unsteady_ties(self, *nodes):
@@ -141,7 +205,11 @@ class RandomGraph:
 
     def cast(self, x):
         value, dtype = x.meta["val"], self.random.choice(FLOATS + INTEGERS + FP8)
-        if value.is_floating_point() and dtype in INTEGERS[:-1] and not (value.double().abs() < 2**31).all():
+        if (
+            value.is_floating_point()
+            and dtype in INTEGERS[:-1]
+            and not (value.double().abs() < 2**31).all()
+        ):
             raise Unspecified
         return self.call(aten._to_copy.default, x, dtype=dtype)
 
@@ -151,7 +219,9 @@ class RandomGraph:
             bounds = self.partner(x), self.partner(x)
             self.avoid_unsteady_ties(x, *bounds)
             return self.call(aten.clamp.Tensor, x, *bounds)
-        return self.call(aten.clamp.default, x, r.choice([None, *NUMBERS]), r.choice([None, *NUMBERS]))
+        return self.call(
+            aten.clamp.default, x, r.choice([None, *NUMBERS]), r.choice([None, *NUMBERS])
+        )
 
     def choose(self, x):
         mask = self.call(aten.gt.Scalar, self.partner(x), self.random.choice(NUMBERS))
@@ -166,15 +236,32 @@ class RandomGraph:
         op, along = r.choice(
             [(aten.amax.default, dims)] * 3
             + [(aten.amin.default, dims), (aten.sum.dim_IntList, dims)]
-            + [(op, self.dim(x) if value.dim() else 0) for op in (aten.max.dim, aten.min.dim, aten.argmax.default, aten.any.dim, aten.all.dim)]
+            + [
+                (op, self.dim(x) if value.dim() else 0)
+                for op in (
+                    aten.max.dim,
+                    aten.min.dim,
+                    aten.argmax.default,
+                    aten.any.dim,
+                    aten.all.dim,
+                )
+            ]
         )
-        return self.call(op, x, along, keepdim, keep=lambda result: not (result.is_floating_point() and (result == 0).any()))
+        return self.call(
+            op,
+            x,
+            along,
+            keepdim,
+            keep=lambda result: not (result.is_floating_point() and (result == 0).any()),
+        )
 
     def normalize(self, x):
         """The shape of a quantizer: groups, a reduction, and an op on both."""
         if self.random.random() < 0.5:
             x = self.regroup(x)
-        peak = self.reduce(self.call(aten.abs.default, x) if self.random.random() < 0.5 else x, keepdim=True)
+        peak = self.reduce(
+            self.call(aten.abs.default, x) if self.random.random() < 0.5 else x, keepdim=True
+        )
         return self.call(self.random.choice([aten.div.Tensor, aten.sub.Tensor]), x, peak)
 
     def regroup(self, x):
@@ -190,32 +277,55 @@ class RandomGraph:
 
     def view(self, x):
         r, value = self.random, x.meta["val"]
-        return r.choice([
-            lambda: self.regroup(x),
-            lambda: self.regroup(x),
-            lambda: self.call(aten.permute.default, x, r.sample(range(value.dim()), value.dim())),
-            lambda: self.call(aten.slice.Tensor, x, self.dim(x), r.choice([None, 1, 2, -3]), r.choice([None, -1, 16]), r.choice([1, 1, 2, 3])),
-            lambda: self.call(aten.select.int, x, self.dim(x), r.choice([0, 1, -1])),
-            lambda: self.call(aten.unsqueeze.default, x, self.dim(x)),
-            lambda: self.call(aten.squeeze.default, x),
-            lambda: self.call(aten.split.Tensor, x, r.choice([2, 4, 16]), self.dim(x)),
-            lambda: self.call(aten.expand.default, x, [r.choice([2, 16]), *(5 if n == 1 else n for n in value.shape)]),
-        ])()
+        return r.choice(
+            [
+                lambda: self.regroup(x),
+                lambda: self.regroup(x),
+                lambda: self.call(
+                    aten.permute.default, x, r.sample(range(value.dim()), value.dim())
+                ),
+                lambda: self.call(
+                    aten.slice.Tensor,
+                    x,
+                    self.dim(x),
+                    r.choice([None, 1, 2, -3]),
+                    r.choice([None, -1, 16]),
+                    r.choice([1, 1, 2, 3]),
+                ),
+                lambda: self.call(aten.select.int, x, self.dim(x), r.choice([0, 1, -1])),
+                lambda: self.call(aten.unsqueeze.default, x, self.dim(x)),
+                lambda: self.call(aten.squeeze.default, x),
+                lambda: self.call(aten.split.Tensor, x, r.choice([2, 4, 16]), self.dim(x)),
+                lambda: self.call(
+                    aten.expand.default,
+                    x,
+                    [r.choice([2, 16]), *(5 if n == 1 else n for n in value.shape)],
+                ),
+            ]
+        )()
 
     def join(self, x):
         r, dim = self.random, self.dim(x)
         kind = r.randrange(4)
         if kind == 0:
-            return self.call(aten.constant_pad_nd.default, x, r.choices([0, 1, 3, -1], k=2), r.choice(NUMBERS))
+            return self.call(
+                aten.constant_pad_nd.default, x, r.choices([0, 1, 3, -1], k=2), r.choice(NUMBERS)
+            )
         if kind == 1:
             step = r.choice([2, 2, 4, 8])
-            parts = [self.call(aten.slice.Tensor, x, dim, start, None, step) for start in range(step)]
+            parts = [
+                self.call(aten.slice.Tensor, x, dim, start, None, step) for start in range(step)
+            ]
             total = parts[0]
             for part in parts[1:]:
                 total = self.call(r.choice([aten.add.Tensor, aten.sub.Tensor]), total, part)
             return total
-        parts = [x] + [r.choice([self.partner, self.unary])(x) for _ in range(r.choice([1, 1, 2, 3]))]
-        return self.call(aten.stack.default if kind == 2 else aten.cat.default, parts, r.choice([dim, -1]))
+        parts = [x] + [
+            r.choice([self.partner, self.unary])(x) for _ in range(r.choice([1, 1, 2, 3]))
+        ]
+        return self.call(
+            aten.stack.default if kind == 2 else aten.cat.default, parts, r.choice([dim, -1])
+        )
 
     def reinterpret(self, x):
         if x.meta["val"].is_floating_point() and x.meta["val"].float().isnan().any():

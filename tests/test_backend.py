@@ -4,13 +4,13 @@ import os
 import threading
 
 import pytest
+import qfuse
 import torch
 import torch.nn.functional as F
 from conformance import assert_identical, call_fused, check, run_fused
-
-import qfuse
-from benchmarks.workloads import WORKLOADS, per_channel_int8, per_token_int8, qat_int4
 from qfuse import _native
+
+from benchmarks.workloads import WORKLOADS, per_channel_int8, per_token_int8, qat_int4
 
 
 @torch.library.custom_op("qfuse_tests::flip", mutates_args=())
@@ -31,7 +31,10 @@ def attend(x):
     return F.scaled_dot_product_attention(heads, heads, heads).reshape(x.shape)
 
 
-@pytest.mark.parametrize(("opaque", "name"), [(lambda x: x @ x.t(), "aten.mm"), (attend, "scaled_dot_product"), (flip, "qfuse_tests.flip")])
+@pytest.mark.parametrize(
+    ("opaque", "name"),
+    [(lambda x: x @ x.t(), "aten.mm"), (attend, "scaled_dot_product"), (flip, "qfuse_tests.flip")],
+)
 def test_regions_around_an_unknown_op_are_fused(device, opaque, name):
     def fn(x):
         return per_token_int8(opaque(fake_int8(x)))
@@ -91,7 +94,10 @@ def test_a_python_float_that_varies_stays_a_number(device, dtype, dynamic):
     def fn(x, step):
         return x / step, x * step + step, (x < step) | (x.clamp(max=step) == x)
 
-    compiled, x = torch.compile(fn, backend="qfuse", dynamic=dynamic), torch.randn(1031, device=device).to(dtype)
+    compiled, x = (
+        torch.compile(fn, backend="qfuse", dynamic=dynamic),
+        torch.randn(1031, device=device).to(dtype),
+    )
     for step in (0.05 + n / 7.3 for n in range(20)):
         assert_identical(call_fused(compiled, x, step), fn(x, step))
 
@@ -154,13 +160,19 @@ def test_training_fuses_the_backward_pass(device):
 def test_another_default_dtype(device):
     torch.set_default_dtype(torch.bfloat16)
     try:
-        check(lambda n: (n / 3, n > 256.5, torch.ones(3, device=device)), torch.arange(999, device=device))
+        check(
+            lambda n: (n / 3, n > 256.5, torch.ones(3, device=device)),
+            torch.arange(999, device=device),
+        )
     finally:
         torch.set_default_dtype(torch.float32)
 
 
 def test_results_do_not_depend_on_the_threads():
-    compiled, x = torch.compile(lambda x: (x.sum(), x.sum(0)), backend="qfuse", mode="fast"), torch.randn(999, 1031)
+    compiled, x = (
+        torch.compile(lambda x: (x.sum(), x.sum(0)), backend="qfuse", mode="fast"),
+        torch.randn(999, 1031),
+    )
     threads, results = torch.get_num_threads(), []
     try:
         for count in (1, 2, 5):
@@ -175,7 +187,10 @@ def test_calls_from_several_threads(device):
     compiled = torch.compile(per_token_int8, backend="qfuse")
     inputs, results = torch.randn(4, 1024, 1024, device=device), {}
     call_fused(compiled, inputs[0])
-    threads = [threading.Thread(target=lambda n=n: results.update({n: compiled(inputs[n])})) for n in range(4)]
+    threads = [
+        threading.Thread(target=lambda n=n: results.update({n: compiled(inputs[n])}))
+        for n in range(4)
+    ]
     for step in (threading.Thread.start, threading.Thread.join):
         for thread in threads:
             step(thread)
@@ -194,7 +209,10 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads():
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_side_streams_and_cuda_graphs(device):
     workload = WORKLOADS["per_channel_int8_last"]
-    compiled, (x,) = torch.compile(workload.fn, backend="qfuse"), workload.inputs(1024, 1024, device)
+    compiled, (x,) = (
+        torch.compile(workload.fn, backend="qfuse"),
+        workload.inputs(1024, 1024, device),
+    )
     call_fused(compiled, x)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -204,7 +222,10 @@ def test_side_streams_and_cuda_graphs(device):
     assert_identical(results, workload.fn(x))
 
 
-@pytest.mark.parametrize(("options", "message"), [({"mode": "max-autotune"}, "no mode 'max-autotune'"), ({"options": {"a": 1}}, "no options")])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"mode": "max-autotune"}, "no mode 'max-autotune'"), ({"options": {"a": 1}}, "no options")],
+)
 def test_unknown_settings_are_named(options, message):
     with pytest.raises(Exception, match=message):
         run_fused(per_token_int8, torch.randn(4, 4), **options)

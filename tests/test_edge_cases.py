@@ -27,10 +27,15 @@ def test_case(name, target):
         with pytest.raises(RuntimeError):
             run_fused(fn, *args)
         return
-    actual = torch.compile(fn, backend="qfuse")(*args) if args[0].numel() == 0 else run_fused(fn, *args)
+    actual = (
+        torch.compile(fn, backend="qfuse")(*args) if args[0].numel() == 0 else run_fused(fn, *args)
+    )
     assert_identical(actual, expected)
     assert_identical(args, expected_args)
     if args[0].requires_grad:
         reference = torch.compile(fn, backend="aot_eager")(*expected_args)
-        gradients = [torch.autograd.grad(tree_leaves(y)[0].sum(), x[0]) for y, x in ((actual, args), (reference, expected_args))]
+        gradients = [
+            torch.autograd.grad(tree_leaves(y)[0].sum(), x[0])
+            for y, x in ((actual, args), (reference, expected_args))
+        ]
         assert_identical(*gradients)

@@ -4,10 +4,9 @@ import subprocess
 import sys
 
 import pytest
+import qfuse
 import torch
 from conformance import HARD_KINDS, assert_identical, call_fused, check, hardened, run_fused
-
-import qfuse
 from qfuse import _definitions
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -31,14 +30,19 @@ def check_hard(fn, x, *rest):
 @pytest.mark.parametrize("axis", [0, 1])
 def test_aten_per_channel(target, dtype, axis):
     def fn(x, scale, zero):
-        return torch.ops.aten.fake_quantize_per_channel_affine_cachemask(x.t(), scale, zero, 1 - axis, 0, 15)
+        return torch.ops.aten.fake_quantize_per_channel_affine_cachemask(
+            x.t(), scale, zero, 1 - axis, 0, 15
+        )
 
     check_hard(fn, *operands(target, dtype, axis=axis))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_aten_per_tensor(target, dtype):
-    check_hard(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.073, -3, -128, 127), operands(target, dtype)[0])
+    check_hard(
+        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.073, -3, -128, 127),
+        operands(target, dtype)[0],
+    )
 
 
 def per_channel(x, scale, zero):
@@ -48,7 +52,10 @@ def per_channel(x, scale, zero):
 def test_the_gradient_is_masked(device):
     x, scale, zero = operands(device)
     x.requires_grad_()
-    gradients = [torch.autograd.grad(y, x, x.detach()) for y in (run_fused(per_channel, x, scale, zero), per_channel(x, scale, zero))]
+    gradients = [
+        torch.autograd.grad(y, x, x.detach())
+        for y in (run_fused(per_channel, x, scale, zero), per_channel(x, scale, zero))
+    ]
     assert_identical(*gradients)
     assert (gradients[0][0] == 0).any()
 
@@ -66,7 +73,8 @@ def test_a_zero_point_out_of_range_is_a_device_assertion(device):
     # The assertion ends the CUDA context, so it gets a process of its own.
     script = """
 import torch
-fn = torch.compile(lambda *args: torch.fake_quantize_per_channel_affine(*args, 0, 0, 15), backend="qfuse")
+fn = lambda *args: torch.fake_quantize_per_channel_affine(*args, 0, 0, 15)
+fn = torch.compile(fn, backend="qfuse")
 fn(torch.ones(2, 8).cuda(), torch.ones(2).cuda(), torch.tensor([0, 16], dtype=torch.int32).cuda())
 torch.cuda.synchronize()
 """
@@ -98,7 +106,9 @@ class QuarkStandIn:
 
     def run(self, _dtype, x, scale, zero, axis, group_size, low, high, _mode, scheme, _element):
         if scheme == "per_group":
-            scale, zero = (t.view(len(x), -1).repeat_interleave(group_size, -1) for t in (scale, zero))
+            scale, zero = (
+                t.view(len(x), -1).repeat_interleave(group_size, -1) for t in (scale, zero)
+            )
         elif axis == 0:
             scale, zero = scale[:, None], zero[:, None]
         scale = scale.float().clamp(min=2.0**-126)
@@ -119,7 +129,9 @@ def quark(_registered):
 
 
 def quark_per_channel(x, scale, zero):
-    return torch.ops.quark.scaled_fake_quantize("int4", x, scale, zero, 0, 0, 0.0, 15.0, 0, "per_channel", "haha")
+    return torch.ops.quark.scaled_fake_quantize(
+        "int4", x, scale, zero, 0, 0, 0.0, 15.0, 0, "per_channel", "haha"
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -133,7 +145,9 @@ def test_quark_per_channel(quark, target, dtype):
 
 def test_quark_per_group(quark, target):
     def fn(x, scale, zero):
-        return torch.ops.quark.scaled_fake_quantize("uint4", x, scale, zero, -1, 32, 0.0, 15.0, 8, "per_group", "None")
+        return torch.ops.quark.scaled_fake_quantize(
+            "uint4", x, scale, zero, -1, 32, 0.0, 15.0, 8, "per_group", "None"
+        )
 
     x, scale, zero = operands(target, torch.bfloat16, shape=(67 * 4, 32))
     check_hard(fn, x.view(67, 128), scale.view(67, 4), zero.view(67, 4))

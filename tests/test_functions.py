@@ -1,4 +1,4 @@
-"""Casts and functions over every 8- and 16-bit input, and the accuracy of the fast mode's functions."""
+"""Casts and functions over every 8- and 16-bit input, and the fast mode's accuracy."""
 
 import pytest
 import torch
@@ -16,7 +16,10 @@ def every_value(dtype, device):
 
 @pytest.mark.parametrize("dtype", NARROW)
 def test_casts_from_every_value(target, dtype):
-    check(lambda x: [x.to(to) for to in (torch.float32, torch.float64, *NARROW)], every_value(dtype, target))
+    check(
+        lambda x: [x.to(to) for to in (torch.float32, torch.float64, *NARROW)],
+        every_value(dtype, target),
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -30,15 +33,29 @@ def test_casts_around_every_tie(target, dtype):
 
 @pytest.mark.parametrize("dtype", NARROW[:2])
 def test_exact_functions_of_every_value(target, dtype):
-    names = ["neg", "abs", "sign", "round", "floor", "ceil", "trunc", "reciprocal", "sqrt", "relu", "nan_to_num"]
+    names = [
+        "neg",
+        "abs",
+        "sign",
+        "round",
+        "floor",
+        "ceil",
+        "trunc",
+        "reciprocal",
+        "sqrt",
+        "relu",
+        "nan_to_num",
+    ]
     check(lambda x: [getattr(torch, name)(x) for name in names], every_value(dtype, target))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_division_by_a_shared_divisor(target, dtype):
-    """Every bf16 dividend, or random bits, over divisors from both ends of the range and between."""
+    """Every bf16 dividend, or random bits, over divisors from all through the range."""
     divisors = torch.randint(0, 2**31, (250,)).int().view(torch.float32)
-    edges = torch.tensor([0.0, -0.0, -3.0, 2.0**-60, 2.0**60, torch.inf, 1e-45, 2 - 2**-23, 3.0, 7 / 448])
+    edges = torch.tensor(
+        [0.0, -0.0, -3.0, 2.0**-60, 2.0**60, torch.inf, 1e-45, 2 - 2**-23, 3.0, 7 / 448]
+    )
     divisors = torch.cat([divisors, edges, torch.rand(50) + 0.01])[:, None].to(target)
     x = every_value(torch.bfloat16, target).float().expand(len(divisors), -1).contiguous()
     if dtype == torch.float32:
@@ -53,13 +70,26 @@ def test_division_by_a_shared_divisor(target, dtype):
         check(fn, x, divisors)
 
 
-FUNCTIONS = [torch.exp, torch.exp2, torch.log, torch.log2, torch.tanh, torch.erf, torch.sqrt, torch.rsqrt, torch.sigmoid, F.silu]
+FUNCTIONS = [
+    torch.exp,
+    torch.exp2,
+    torch.log,
+    torch.log2,
+    torch.tanh,
+    torch.erf,
+    torch.sqrt,
+    torch.rsqrt,
+    torch.sigmoid,
+    F.silu,
+]
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_fast_functions_are_within_a_few_steps(target, function):
     x = every_value(torch.bfloat16, target).float()
-    x = torch.cat([x, torch.randn(50_000, device=target) * 3, torch.rand(50_000, device=target) * 2])
+    x = torch.cat(
+        [x, torch.randn(50_000, device=target) * 3, torch.rand(50_000, device=target) * 2]
+    )
     actual = run_fused(lambda x: function(x), x, mode="fast")
     exact, eager = function(x.double()), function(x)
     finite = eager.isfinite()

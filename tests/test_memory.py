@@ -1,4 +1,4 @@
-"""No kernel touches a byte outside its tensors. The Rust tests put guard pages around CPU outputs too."""
+"""No kernel touches a byte outside its tensors. The Rust tests guard CPU outputs too."""
 
 import ctypes
 import mmap
@@ -13,7 +13,14 @@ from conformance import assert_identical, call_fused
 
 from benchmarks.workloads import WORKLOADS
 
-RAGGED = {"per_channel_int8_rows", "fake_quant_int4", "per_token_int8", "per_tensor_fp8", "per_token_fp8", "rms_norm_fp8"}
+RAGGED = {
+    "per_channel_int8_rows",
+    "fake_quant_int4",
+    "per_token_int8",
+    "per_tensor_fp8",
+    "per_token_fp8",
+    "rms_norm_fp8",
+}
 
 
 def size_for(name):
@@ -29,7 +36,11 @@ def guarded(x, at_end):
     for guard in (start, start + page + inner):
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), 0) == 0
     offset = page + (inner - x.nbytes if at_end else 0)
-    return torch.frombuffer(memory, dtype=x.dtype, count=x.numel(), offset=offset).view(x.shape).copy_(x)
+    return (
+        torch.frombuffer(memory, dtype=x.dtype, count=x.numel(), offset=offset)
+        .view(x.shape)
+        .copy_(x)
+    )
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -51,7 +62,16 @@ def test_under_compute_sanitizer(tool, device, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
     only_ours = ["--kernel-name", "kns=qfuse_kernel"]
-    command = ["compute-sanitizer", "--tool", tool, *only_ours, "--error-exitcode", "3", sys.executable, __file__]
+    command = [
+        "compute-sanitizer",
+        "--tool",
+        tool,
+        *only_ours,
+        "--error-exitcode",
+        "3",
+        sys.executable,
+        __file__,
+    ]
     ran = subprocess.run(command, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout[-3000:] + ran.stderr[-3000:]
     assert f"ran {len(WORKLOADS)} workloads" in ran.stdout

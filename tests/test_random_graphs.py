@@ -4,9 +4,8 @@ import os
 
 import pytest
 from conformance import assert_identical
-from random_graphs import RandomGraph
-
 from qfuse import _native, _program
+from random_graphs import RandomGraph
 
 FIRST = int(os.environ.get("QFUSE_TEST_SEED", "0"))
 COUNT = int(os.environ.get("QFUSE_TEST_GRAPHS", "1600"))
@@ -18,7 +17,9 @@ def run(seeds, device, **options):
     for seed in seeds:
         graph = RandomGraph(seed, device, **options)
         try:
-            assert_identical(_program.build(graph.module, fast=False)(list(graph.inputs)), graph.expected)
+            assert_identical(
+                _program.build(graph.module, fast=False)(list(graph.inputs)), graph.expected
+            )
         except Exception as error:
             operands = [(x.dtype, tuple(x.shape), x.stride()) for x in graph.inputs]
             error.add_note(f"seed {seed} on {operands}:{graph.module.code}")

@@ -1,11 +1,11 @@
 """Every workload, on every target, against eager."""
 
 import pytest
+import qfuse
 import torch
 from conformance import HARD_KINDS, assert_identical, call_fused, hardened
 from torch.utils._pytree import tree_leaves
 
-import qfuse
 from benchmarks.workloads import WORKLOADS
 
 INEXACT_OPS = {
@@ -76,7 +76,14 @@ def test_layouts(name, target):
 
 
 @pytest.mark.parametrize(
-    "name", ["per_channel_int8_rows", "fake_quant_int4", "per_token_int8", "per_tensor_fp8", "rms_norm_fp8"]
+    "name",
+    [
+        "per_channel_int8_rows",
+        "fake_quant_int4",
+        "per_token_int8",
+        "per_tensor_fp8",
+        "rms_norm_fp8",
+    ],
 )
 def test_ragged_sizes(name, target):
     fn = WORKLOADS[name].fn
@@ -96,7 +103,9 @@ def test_passes_over_memory(name, device):
     outputs = sum(x.nbytes for x in tree_leaves(workload.fn(*args)))
     assert report.fallbacks == []
     assert len(report.kernels) == (1 if workload.passes == 1 else 3)
-    assert sum(k.bytes_read for k in report.kernels) == pytest.approx(workload.passes * inputs, rel=0.01)
+    assert sum(k.bytes_read for k in report.kernels) == pytest.approx(
+        workload.passes * inputs, rel=0.01
+    )
     assert sum(k.bytes_written for k in report.kernels) == pytest.approx(outputs, rel=0.01)
 
 

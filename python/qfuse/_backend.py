@@ -33,7 +33,9 @@ def compile_graph(
         return _program.build(graph, fast=mode == "fast")
 
     # The table holds only definitions: PyTorch's own decompositions change bits.
-    trace = aot_autograd(fw_compiler=build, decompositions=_definitions.table(), keep_inference_input_mutations=True)
+    trace = aot_autograd(
+        fw_compiler=build, decompositions=_definitions.table(), keep_inference_input_mutations=True
+    )
     _capture.restore_fused_ops(module)
     with _capture.faithful_tracing():
         return trace(module, example_inputs)

@@ -85,7 +85,9 @@ def describe(node: Node, position: Callable[[Node], int]) -> Call:
         named |= dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
     else:
         named = dict(zip(("self", "other"), node.args, strict=False))
-    return op_name(node), [(name, plain(arg)) for name, arg in named.items() if name not in _PLACEMENT]
+    return op_name(node), [
+        (name, plain(arg)) for name, arg in named.items() if name not in _PLACEMENT
+    ]
 
 
 def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect]) -> str | None:

@@ -1,4 +1,4 @@
-"""Keeps capture faithful. Dynamo and AOTAutograd rewrite a few ops into others with different bits."""
+"""Keeps capture faithful: Dynamo and AOTAutograd rewrite a few ops into others with other bits."""
 
 import contextlib
 import functools
@@ -29,7 +29,11 @@ def _restore(node: Node) -> bool:
         return False
     whole = {torch.mul: torch.addcmul, torch.div: torch.addcdiv}
     if isinstance(term, Node) and term.target in whole and len(term.users) == 1 and not term.kwargs:
-        node.target, node.args, node.kwargs = whole[term.target], (base, *term.args), {"value": factor}  # type: ignore[index, assignment]
+        node.target, node.args, node.kwargs = (
+            whole[term.target],
+            (base, *term.args),
+            {"value": factor},
+        )
         node.graph.erase_node(term)
     else:
         node.target, node.args, node.kwargs = torch.add, (base, term), {"alpha": factor}
@@ -49,7 +53,12 @@ def faithful_tracing() -> Iterator[None]:
     A float that became a 0-d tensor would be rounded to f32 before CUDA takes its reciprocal.
     Dynamo holds its compile lock meanwhile, so no other compilation sees these changes.
     """
-    kernels = [(op, key) for op in _resampling_ops() for key in _PYTHON_COMPOSITE_KEYS if key in op.py_kernels]
+    kernels = [
+        (op, key)
+        for op in _resampling_ops()
+        for key in _PYTHON_COMPOSITE_KEYS
+        if key in op.py_kernels
+    ]
     removed = [(op, key, op.py_kernels.pop(key)) for op, key in kernels]
     setting = os.environ.get(_TENSORIFY)
     try:

@@ -52,14 +52,16 @@ _DEFINED = {
 
 
 def _register_shapes() -> None:
-    """ATen's ops can't be traced with symbolic sizes, so a second batch size would break the graph at them."""
+    """Without these, symbolic sizes break the graph at ATen's ops, as a second batch size would."""
 
     def shapes(x: Tensor, *_parameters: Any) -> tuple[Tensor, Tensor]:
         return torch.empty_like(x), torch.empty_like(x, dtype=torch.bool)
 
     for name in _DEFINED:
         qualified = name.replace(".", "::")
-        if name.startswith("aten.") and not torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "Meta"):
+        if name.startswith("aten.") and not torch._C._dispatch_has_kernel_for_dispatch_key(
+            qualified, "Meta"
+        ):
             _LIBRARY.impl(qualified, shapes, "Meta")
 
 
@@ -69,7 +71,7 @@ _register_shapes()
 
 def table() -> dict[Any, Callable[..., Any]]:
     """The decomposition table for the defined ops that are registered now."""
-    found = {}
+    found: dict[Any, Callable[..., Any]] = {}
     for name in _DEFINED:
         namespace, op = name.split(".")
         if hasattr(getattr(torch.ops, namespace), op):
@@ -86,13 +88,19 @@ def origin_of(node: Node) -> str | None:
 
 def why_undefined(node: Node) -> str | None:
     if op_name(node) in _DEFINED:
-        return "qfuse has no definition that covers these arguments and agrees with the installed op"
+        return (
+            "qfuse has no definition that covers these arguments and agrees with the installed op"
+        )
     return None
 
 
 def _trace(op: Any, *args: Any, **kwargs: Any) -> Any:
     x = next(arg for arg in tree_leaves((args, kwargs)) if isinstance(arg, Tensor))
-    covered = x.device.type in ("cpu", "cuda") and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    covered = x.device.type in ("cpu", "cuda") and x.dtype in (
+        torch.float32,
+        torch.bfloat16,
+        torch.float16,
+    )
     definition = _trusted(op, x.device, x.dtype) if covered else None
     return NotImplemented if definition is None else definition(*args, **kwargs)
 
@@ -113,11 +121,13 @@ def _trusted(op: Any, device: torch.device, dtype: torch.dtype) -> Callable[...,
 
 
 def _hard_input(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    # Three times each of the last two lies just past a tie of bf16 or f16, and rounds to that tie in f32.
+    # Three times each of the last two is just past a tie of bf16 or f16, and on it in f32.
     scales = [0.1, 0.25, 0.73, _a_third_past(1 + 2**-8), _a_third_past(1 + 5 * 2**-11)]
     special = [math.nan, math.inf, -math.inf, 1e30, -1e30, 5e18, 3e9, -0.0, -0.2, 1e-40]
     rows = [special + [scale * step / 2 for step in range(-20, 20)] for scale in scales]
-    x, scale = (torch.tensor(values, dtype=torch.float32, device=device) for values in (rows, scales))
+    x, scale = (
+        torch.tensor(values, dtype=torch.float32, device=device) for values in (rows, scales)
+    )
     return x.to(dtype), scale, torch.tensor([0, 3, 7, 1, 2], dtype=torch.int32, device=device)
 
 
@@ -128,6 +138,8 @@ def _a_third_past(tie: float) -> float:
 
 def _same(actual: Any, expected: Any) -> bool:
     def spelled(result: Any) -> list[Any]:
-        return [(t.dtype, repr(t.tolist())) if isinstance(t, Tensor) else t for t in tree_leaves(result)]
+        return [
+            (t.dtype, repr(t.tolist())) if isinstance(t, Tensor) else t for t in tree_leaves(result)
+        ]
 
     return spelled(actual) == spelled(expected)

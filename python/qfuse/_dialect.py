@@ -43,7 +43,10 @@ def probe(device: torch.device) -> dict[str, Any]:
         return int(full(value).to(dtype).view(torch.uint8)[0])
 
     def tie(greater: Callable[[torch.Tensor, float], torch.Tensor]) -> str:
-        first_wins = [_is_negative(greater(full(-0.0), 0.0)), not _is_negative(greater(full(0.0), -0.0))]
+        first_wins = [
+            _is_negative(greater(full(-0.0), 0.0)),
+            not _is_negative(greater(full(0.0), -0.0)),
+        ]
         return "first" if all(first_wins) else "ordered" if first_wins[1] else "second"
 
     with really_running():

@@ -12,17 +12,23 @@ from qfuse._program import RECORDING, Recording
 from qfuse._report import Report
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, mode: str | None = None, **kwargs: Any) -> Report:
+def explain(
+    fn: Callable[..., Any], /, *args: Any, mode: str | None = None, **kwargs: Any
+) -> Report:
     """Compiles and calls `fn(*args, **kwargs)`, and reports the kernels and fallbacks that ran.
 
-    `fn` is a function or a module, compiled or not. `mode` is as for `torch.compile`, and by default
-    the one that `fn` was compiled with. Writes to the arguments go to copies of them.
+    `fn` is a function or a module, compiled or not. `mode` is as for `torch.compile`, and by
+    default the one that `fn` was compiled with. Writes to the arguments go to copies of them.
     """
     return record(Recording(), fn, args, kwargs, mode)
 
 
 def record(
-    recording: Recording, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], mode: str | None
+    recording: Recording,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    mode: str | None,
 ) -> Report:
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module first, not {type(fn).__name__}")
@@ -32,7 +38,7 @@ def record(
     compiled = torch.compile(_afresh(fn), backend=compile_graph, mode=mode, dynamic=False)
     token = RECORDING.set(recording)
     try:
-        # Past these limits Dynamo would run the function eagerly, and there would be nothing to report.
+        # Past these limits Dynamo would run the function eagerly, with nothing to report.
         with torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
             compiled(*args, **kwargs)
     finally:
@@ -43,7 +49,9 @@ def record(
 def _mode_of(fn: Any) -> str:
     """The mode that `torch.compile` was given for `fn` with this back end, or else the default."""
     contexts = [getattr(fn, "dynamo_ctx", None)]
-    contexts += [cell.cell_contents for cell in getattr(fn, "__closure__", None) or () if _is_compiled(fn)]
+    contexts += [
+        cell.cell_contents for cell in getattr(fn, "__closure__", None) or () if _is_compiled(fn)
+    ]
     for context in contexts:
         backend = getattr(context, "callback", None)
         while backend is not None and not hasattr(backend, "compiler_fn"):
@@ -58,11 +66,13 @@ def _is_compiled(fn: Any) -> bool:
 
 
 def _afresh(fn: Any) -> Any:
-    """The plain function with code of its own, so that explaining it uses none of its recompilations."""
+    """The plain function with its own code, so that explaining uses up no recompilation."""
     fn = torch._dynamo.eval_frame.innermost_fn(getattr(fn, "_orig_mod", fn))
     if not isinstance(fn, types.FunctionType):
         return fn
-    twin = types.FunctionType(fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    twin = types.FunctionType(
+        fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__
+    )
     twin.__kwdefaults__ = fn.__kwdefaults__
     twin.__dict__.update(fn.__dict__)
     return twin
@@ -75,10 +85,16 @@ class _Borrower:
         self.storages: dict[int, torch.UntypedStorage] = {}
 
     def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
-        if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.requires_grad:
+        if (
+            type(tensor) is not torch.Tensor
+            or tensor.layout != torch.strided
+            or tensor.requires_grad
+        ):
             return tensor
         storage = tensor.untyped_storage()
         if storage._cdata not in self.storages:
             self.storages[storage._cdata] = storage.clone()
         copy = tensor.new_empty(0)
-        return copy.set_(self.storages[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
+        return copy.set_(
+            self.storages[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride()
+        )

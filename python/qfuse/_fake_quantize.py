@@ -46,9 +46,13 @@ def aten_per_channel(
     through_int64: bool,
     product: torch.dtype,
 ) -> Any:
-    """With `through_int64` the code passes through an x86 conversion, whose overflow is negative."""
+    """With `through_int64` the code takes an x86 conversion, whose overflow is negative."""
     typical = scale.dtype == torch.float32 and zero.dtype == torch.int32
-    if not (typical and -_EXACT_CODES <= low <= high <= _EXACT_CODES and _is_per_index(x, axis, scale, zero)):
+    if not (
+        typical
+        and -_EXACT_CODES <= low <= high <= _EXACT_CODES
+        and _is_per_index(x, axis, scale, zero)
+    ):
         return NotImplemented
     if statically_known_true(zero.shape[0] == 0):
         return NotImplemented
@@ -65,7 +69,9 @@ def _to_f32(value: float) -> float:
     return float(struct.unpack("f", struct.pack("f", value))[0])
 
 
-def aten_per_tensor(x: Tensor, scale: float, zero: int, low: int, high: int, *, product: torch.dtype) -> Any:
+def aten_per_tensor(
+    x: Tensor, scale: float, zero: int, low: int, high: int, *, product: torch.dtype
+) -> Any:
     if not (isinstance(scale, float) and 1e-37 < scale < 1e37):
         return NotImplemented
     if not -_EXACT_CODES <= low <= zero <= high <= _EXACT_CODES:
@@ -75,7 +81,9 @@ def aten_per_tensor(x: Tensor, scale: float, zero: int, low: int, high: int, *, 
     return _aten_results(x, codes, scale, zero, low, high, product)
 
 
-def _quark_per_channel(x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int) -> Tensor:
+def _quark_per_channel(
+    x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int
+) -> Tensor:
     scale = _along(scale.float(), x, axis).clamp(min=torch.finfo(torch.float32).tiny)
     zero = _along(zero, x, axis)
     codes = ((x.float() * scale.reciprocal()).round() + zero).clamp(low, high)
@@ -95,7 +103,7 @@ def quark_integer(
     qscheme: str,
     mx_element_dtype: str,
 ) -> Any:
-    """Quark's `scaled_fake_quantize` to integers, per channel or per group. It ignores `round_mode` there."""
+    """Quark's `scaled_fake_quantize` to integers, per channel or group, which ignore the mode."""
     if quant_dtype not in _QUARK_INTEGERS:
         return NotImplemented
     bounds = int(quant_min), int(quant_max)

@@ -35,7 +35,11 @@ def viewed(node: Node) -> Node | None:
     source = node.args[0] if node.op == "call_function" and node.args else None
     if not isinstance(source, Node):
         return None
-    shares = viewed(source) is not None if node.target is operator.getitem else _native.is_view(op_name(node))
+    shares = (
+        viewed(source) is not None
+        if node.target is operator.getitem
+        else _native.is_view(op_name(node))
+    )
     return source if shares else None
 
 
@@ -79,14 +83,17 @@ class _Partitioner:
             self.after[node] = max([barrier, *sources]) if node in fusable else position
 
     def run(self) -> list[Node | Region]:
-        for self.now, node in enumerate(self.nodes):
+        for node in self.nodes:
+            self.now = self.position[node]
             if is_check(node) and node in self.fusable:
                 self.checks.append(node)
             elif node not in self.fusable:
                 wanted = node.all_input_nodes
                 if _mutates(node):
                     wanted = [*wanted, *filter(self._is_read_later, self.nodes[: self.now])]
-                self._store([*wanted, *self.checks] if _mutates(node) or node.op == "output" else wanted)
+                self._store(
+                    [*wanted, *self.checks] if _mutates(node) or node.op == "output" else wanted
+                )
                 self._leave_to_pytorch(node)
             elif device_of(node) is None and self.stored.issuperset(node.all_input_nodes):
                 self._leave_to_pytorch(node)
@@ -98,7 +105,9 @@ class _Partitioner:
         self.computed.add(node)
 
     def _is_read_later(self, node: Node) -> bool:
-        return node not in self.computed and any(self.position[user] >= self.now for user in node.users)
+        return node not in self.computed and any(
+            self.position[user] >= self.now for user in node.users
+        )
 
     def _owner(self, node: Node) -> Node:
         while node not in self.stored and (source := viewed(node)) is not None:
@@ -109,7 +118,11 @@ class _Partitioner:
         """Makes these values exist."""
         waiting = [node for node in dict.fromkeys(wanted) if node not in self.stored]
         for device in dict.fromkeys(map(self._device, waiting)):
-            here = [n for n in waiting if self._device(n) == device and self._owner(n) not in self.stored]
+            here = [
+                n
+                for n in waiting
+                if self._device(n) == device and self._owner(n) not in self.stored
+            ]
             if here:
                 self._fuse(device, here)
         for node in waiting:
@@ -155,7 +168,7 @@ class _Partitioner:
         return readers
 
     def _grow(self, device: torch.device, members: set[Node], wanted: list[Node]) -> None:
-        """Takes in the readers of a large value that are ready to run, so that it needn't be stored."""
+        """Takes in the ready readers of a large value, so that it needn't be stored."""
         large = max(map(_elements, members)) // 4
         owners = set(map(self._owner, wanted))
         fresh = set(members)
@@ -187,7 +200,9 @@ class _Partitioner:
         def is_result(node: Node) -> bool:
             if node in self.stored:
                 return not is_check(node)
-            return (node in owners or node not in self.repeatable) and bool(self._readers(node, members))
+            return (node in owners or node not in self.repeatable) and bool(
+                self._readers(node, members)
+            )
 
         results = [*filter(is_result, nodes)]
         self.stored.update(results)

@@ -33,7 +33,9 @@ class Recording:
     def note(self, region: "FusedRegion", operands: Sequence[Any]) -> None:
         plan = region.native.plan(operands)
         if plan.reason is not None:
-            self.fallbacks += [_fallback(node, plan.reason) for node in region.nodes if _is_op(node)]
+            self.fallbacks += [
+                _fallback(node, plan.reason) for node in region.nodes if _is_op(node)
+            ]
         for positions, read, written, code in plan.kernels():
             nodes = [region.nodes[position] for position in positions]
             lines = sorted({line for node in nodes if (line := source_line(node))})
@@ -101,7 +103,9 @@ class FusedRegion:
 
 def _inline_constants(module: GraphModule) -> None:
     """Spells `torch.tensor(3)` as a number, so that its value can simplify the kernel."""
-    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
+    for node in module.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.lift_fresh_copy.default
+    ):
         source = node.all_input_nodes[0]
         constant = getattr(module, str(source.target), None) if source.op == "get_attr" else None
         if type(constant) is torch.Tensor and constant.numel() == 1 and not constant.is_complex():
@@ -111,7 +115,9 @@ def _inline_constants(module: GraphModule) -> None:
             node.kwargs = {"dtype": constant.dtype, "device": constant.device}
 
 
-def _survey(graph: Graph, dialect_on: Callable[[torch.device], _native.Dialect]) -> dict[Node, str | None]:
+def _survey(
+    graph: Graph, dialect_on: Callable[[torch.device], _native.Dialect]
+) -> dict[Node, str | None]:
     """For each call, why it can't be fused."""
     reasons: dict[Node, str | None] = {}
     for node in (node for node in graph.nodes if node.op == "call_function"):
@@ -123,7 +129,7 @@ def _survey(graph: Graph, dialect_on: Callable[[torch.device], _native.Dialect])
 
 
 def build(module: GraphModule, fast: bool) -> Callable[[list[Any]], Any]:
-    """A function of the graph's inputs. It empties their list, so that each is freed when it is done with."""
+    """A function of the graph's inputs. It empties their list, so that each is freed early."""
     _inline_constants(module)
     dialect_on = functools.cache(lambda device: dialect_of(device, fast))
     reasons = _survey(module.graph, dialect_on)

@@ -137,13 +137,14 @@ impl Lowering<'_> {
                 self.apply(Op::Cast(to), &[guarded])
             }
             (F32, E8M0) if self.dialect.e8m0_rounds_subnormals_up => {
-let size = self.apply(Op::Abs, &[node])?;
-let least = f32::MIN_POSITIVE as f64;
-let arms = [self.onto(Op::Lt, least / 2.0, size)?, self.with(Op::Max, size, least)?, size];
-let raised = self.apply(Op::Select, &arms)?;
-self.apply(Op::Cast(to), &[raised])
-}
-_ if Op::Cast(to).result(&[from]).is_some() => self.apply(Op::Cast(to), &[node]),
+                let size = self.apply(Op::Abs, &[node])?;
+                let least = f32::MIN_POSITIVE as f64;
+                let arms =
+                    [self.onto(Op::Lt, least / 2.0, size)?, self.with(Op::Max, size, least)?, size];
+                let raised = self.apply(Op::Select, &arms)?;
+                self.apply(Op::Cast(to), &[raised])
+            }
+            _ if Op::Cast(to).result(&[from]).is_some() => self.apply(Op::Cast(to), &[node]),
             _ => through(self, to.widened()),
         }
     }

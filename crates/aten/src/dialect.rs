@@ -32,8 +32,8 @@ pub struct Dialect {
     /// Whether a cast to `E4M3` saturates. Otherwise overflow gives NaN.
     pub e4m3_saturates: bool,
     /// Whether a cast to `E8M0` takes all between its two least values up. Otherwise it takes the nearer.
-pub e8m0_rounds_subnormals_up: bool,
-/// Whether `F64` goes to a narrow float in one rounding. Otherwise it goes through `F32`.
+    pub e8m0_rounds_subnormals_up: bool,
+    /// Whether `F64` goes to a narrow float in one rounding. Otherwise it goes through `F32`.
     pub f64_rounds_once: bool,
     /// Whether an integer clamp takes a bound past its dtype's range. Otherwise it raises.
     pub wide_clamp_bounds: bool,

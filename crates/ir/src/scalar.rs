@@ -55,7 +55,7 @@ fn from_f32(dtype: DType, value: f32) -> u64 {
     u64::from(match (dtype, dtype.minifloat()) {
         (_, Some(format)) => format.encode(value),
         // The sign is dropped and ties go up. Code 0 is 2^-127, which is subnormal in an f32.
-(DType::E8M0, _) if size < 3 << 21 => 0,
+        (DType::E8M0, _) if size < 3 << 21 => 0,
         (DType::E8M0, _) => ((size + (1 << 22)) >> 23).min(0xff),
         _ => value.to_bits(),
     })

@@ -23,24 +23,29 @@ impl Emitter<'_> {
         let mut order: Vec<(ValueId, Option<Guards>)> =
             computed.map(|(id, _)| (id, self.by_reciprocal(id))).collect();
         order.sort_by_key(|(id, _)| (kernel[*id].axes.iter().count(), kernel[*id].axes));
-        self.accumulate_from(|id| kernel[id].phase == phase && order.iter().all(|entry| entry.0 != id));
-for group in order.chunk_by(|a, b| kernel[a.0].axes == kernel[b.0].axes && a.1.is_none() && b.1.is_none())
+        self.accumulate_from(|id| {
+            kernel[id].phase == phase && order.iter().all(|entry| entry.0 != id)
+        });
+        for group in order
+            .chunk_by(|a, b| kernel[a.0].axes == kernel[b.0].axes && a.1.is_none() && b.1.is_none())
         {
             match group {
                 [(id, Some(guards))] => self.divide(*id, guards),
                 _ => self.elementwise(&group.iter().map(|entry| entry.0).collect::<Vec<_>>()),
-}
-self.accumulate_from(|id| group.iter().any(|entry| entry.0 == id));
-}
-}
+            }
+            self.accumulate_from(|id| group.iter().any(|entry| entry.0 == id));
+        }
+    }
 
-/// Feeds the reductions whose operands are `ready`, which frees those operands' registers early.
-fn accumulate_from(&mut self, ready: impl Fn(ValueId) -> bool) {
-let kernel = self.kernel;
-for (id, axes) in kernel.reductions().filter(|(id, _)| ready(kernel[*id].expr.operands()[0])) {
-self.accumulate(id, axes);
-}
-}
+    /// Feeds the reductions whose operands are `ready`, which frees those operands' registers early.
+    fn accumulate_from(&mut self, ready: impl Fn(ValueId) -> bool) {
+        let kernel = self.kernel;
+        for (id, axes) in
+            kernel.reductions().filter(|(id, _)| ready(kernel[*id].expr.operands()[0]))
+        {
+            self.accumulate(id, axes);
+        }
+    }
 
     /// The operand of a conversion or a rounding, which its user may take in its place.
     fn beneath(&self, id: ValueId) -> Option<(Op, ValueId)> {

@@ -115,7 +115,7 @@ impl Emitter<'_> {
                 .filter(|(id, _)| kernel[*id].phase == phase)
                 .for_each(|(id, axes)| self.finish_reduction(id, axes));
             self.compute(phase);
-            
+
             for (number, stream) in
                 streams.iter().enumerate().filter(|entry| phase_of(entry.1) == Some(phase))
             {

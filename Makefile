@@ -1,0 +1,43 @@
+# Every target sets up what it needs in .venv. It takes Rust, Python 3.11 or later, and make.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+export PYO3_PYTHON := $(BIN)/python
+
+.PHONY: demo test test-gpu lint format bench develop wheel
+
+demo: develop
+	$(BIN)/python -m benchmarks.demo
+
+test: lint develop
+	cargo test --locked -- --nocapture
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
+
+# The CUDA half of the suite. It fails where `make test` would skip it for want of a GPU.
+test-gpu: develop
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --gpu
+
+lint: .venv/installed
+	cargo fmt --check
+	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+format: .venv/installed
+	cargo fmt
+	$(BIN)/ruff format
+
+bench: develop
+	$(BIN)/python -m benchmarks $(ARGS)
+
+develop: .venv/installed
+	env -u CONDA_PREFIX VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/maturin develop --release --locked
+
+wheel: .venv/installed
+	$(BIN)/maturin build --release --locked --out dist
+
+.venv/installed: requirements-dev.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements-dev.txt
+	touch $@

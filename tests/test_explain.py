@@ -1,0 +1,117 @@
+"""`qfuse.explain` and QFUSE_LOG."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+import qfuse
+import torch
+from conformance import call_fused, run_fused
+
+from benchmarks.workloads import per_token_int8
+
+
+def normalize(x):
+    centred = x - x.mean(-1, keepdim=True)
+    return (centred * 16).round().to(torch.int8)
+
+
+FIRST_LINE = inspect.getsourcelines(normalize)[1]
+
+
+def test_kernels_and_fallbacks(target):
+    report = qfuse.explain(normalize, torch.randn(100, 64, device=target))
+    (kernel,), (fallback,) = report.kernels, report.fallbacks
+    assert kernel.ops == ["aten.sub", "aten.mul", "aten.round", "aten._to_copy"]
+    assert [line.line - FIRST_LINE for line in kernel.source_lines] == [1, 2]
+    assert (kernel.bytes_read, kernel.bytes_written, kernel.bytes_moved) == (26_000, 6_400, 32_400)
+    expected_code = {"avx512": "vrndscaleps zmm", "avx2": "vroundps ymm", "portable": "= round v"}
+    assert expected_code.get(kernel.target, "__global__") in kernel.code
+    assert fallback.op == "aten.mean"
+    assert fallback.source_line == qfuse.SourceLine(
+        __file__, FIRST_LINE + 1, "centred = x - x.mean(-1, keepdim=True)"
+    )
+    assert 'mode="fast"' in fallback.reason
+
+
+def test_the_printed_report(monkeypatch):
+    monkeypatch.setenv("QFUSE_CPU", "portable")
+    assert str(qfuse.explain(normalize, torch.randn(100, 64))) == inspect.cleandoc(f"""
+        1 graph, 1 kernel, 1 fallback
+
+        kernel 1: portable, reads 26.0 kB, writes 6.4 kB
+          ops: sub, mul, round, _to_copy
+          test_explain.py:{FIRST_LINE + 1}  centred = x - x.mean(-1, keepdim=True)
+          test_explain.py:{FIRST_LINE + 2}  return (centred * 16).round().to(torch.int8)
+
+        fallback: aten.mean: the bits of a float sum depend on the order of its additions; mode="fast" fuses it
+          test_explain.py:{FIRST_LINE + 1}  centred = x - x.mean(-1, keepdim=True)
+        """)  # noqa: E501
+
+
+class Normalize(torch.nn.Module):
+    def forward(self, x, *, gain=1):
+        return normalize(x * gain)
+
+
+@pytest.mark.parametrize("fn", [normalize, Normalize()])
+def test_the_mode_is_given_or_taken_from_the_compiled_function(fn):
+    x = torch.randn(8, 8)
+    assert qfuse.explain(fn, x, mode="fast").fallbacks == []
+    assert qfuse.explain(torch.compile(fn, backend="qfuse", mode="fast"), x).fallbacks == []
+    assert len(qfuse.explain(torch.compile(fn, backend="qfuse"), x).fallbacks) == 1
+
+
+def test_explaining_uses_up_no_recompilations():
+    for width in range(2, 14):
+        assert len(qfuse.explain(per_token_int8, torch.randn(3, width)).kernels) == 1
+    call_fused(torch.compile(per_token_int8, backend="qfuse"), torch.randn(5, 5))
+
+
+def test_arguments_are_left_as_they_were():
+    x = torch.ones(4)
+    report = qfuse.explain(lambda x, *, by: x.mul_(by), x, by=2)
+    assert x.tolist() == [1, 1, 1, 1]
+    assert [fallback.op for fallback in report.fallbacks] == ["aten.copy_"]
+
+
+def test_graph_breaks_are_counted():
+    def fn(x):
+        y = x + 1
+        torch._dynamo.graph_break()
+        return y * 2
+
+    report = qfuse.explain(fn, torch.ones(4))
+    assert (report.graphs, len(report.kernels)) == (2, 2)
+    assert "ran eagerly" in str(report)
+
+
+def test_an_unknown_dtype_is_a_reason():
+    report = qfuse.explain(lambda x: x * 2, torch.ones(4, dtype=torch.complex64))
+    assert "torch.complex64" in report.fallbacks[0].reason
+
+
+def test_the_first_argument_must_be_callable():
+    with pytest.raises(TypeError, match="a function or a module first, not Tensor"):
+        qfuse.explain(torch.ones(1))
+
+
+@pytest.mark.parametrize(
+    ("setting", "stages"),
+    [
+        ("1", ["graph", "regions", "ir", "plan", "code"]),
+        ("plan,graph", ["graph", "plan"]),
+        ("", []),
+    ],
+)
+def test_the_log_shows_each_stage(setting, stages, monkeypatch, capfd):
+    monkeypatch.setenv("QFUSE_LOG", setting)
+    run_fused(normalize, torch.randn(8, 8))
+    headings = [line for line in capfd.readouterr().err.splitlines() if line.startswith("===")]
+    assert headings == [f"=== qfuse: {stage} ===" for stage in stages]
+
+
+def test_importing_qfuse_leaves_torch_alone():
+    script = "import sys, qfuse; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -1,0 +1,67 @@
+"""The installed package, away from the checkout, and the commands that the README names."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.skipif(shutil.which("cargo") is None, reason="building the wheel needs cargo")
+def test_the_installed_wheel_needs_no_import_and_no_compiler(tmp_path):
+    tools = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    install = [
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        tmp_path,
+        ROOT,
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "pip", *install], check=True, env=os.environ | {"PATH": tools}
+    )
+    script = """
+import sys, torch
+x = torch.randn(64, 64)
+fn = lambda x: (x / x.abs().amax() * 127).round().to(torch.int8)
+assert torch.equal(torch.compile(fn, backend="qfuse")(x), fn(x))
+native = sys.modules["qfuse._native"]
+print(native.kernels_run(), native.__file__)
+"""
+    environment = {"PATH": "", "HOME": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
+    )
+    assert printed == f"1 {tmp_path}/qfuse/_native.abi3.so\n"
+    shipped = {path.name for path in tmp_path.rglob("*")}
+    assert {"py.typed", "_native.pyi", "LICENSE"} <= shipped
+
+
+def test_the_benchmark(device, tmp_path):
+    options = [
+        "--device",
+        device,
+        "--rows",
+        "128",
+        "--cols",
+        "192",
+        "--against",
+        "eager",
+        "--json",
+        tmp_path / "out.json",
+    ]
+    command = [sys.executable, "-m", "benchmarks", "per_token_int8", "group_fp8", *options]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "skipped: eager doesn't accept this size" in printed
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert {name: result["differing"] for name, result in row["results"].items()} == {
+        "eager": 0,
+        "qfuse": 0,
+    }
