@@ -6,7 +6,7 @@ from typing import Any
 from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
-from qfuse import _capture, _definitions, _program
+from qfuse import _capture, _program
 
 MODES = ("default", "fast")
 
@@ -32,10 +32,8 @@ def compile_graph(
     def build(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         return _program.build(graph, fast=mode == "fast")
 
-    # The table holds only definitions: PyTorch's own decompositions change bits.
-    trace = aot_autograd(
-        fw_compiler=build, decompositions=_definitions.table(), keep_inference_input_mutations=True
-    )
+    # There is no table of decompositions, since PyTorch's change bits.
+    trace = aot_autograd(fw_compiler=build, keep_inference_input_mutations=True)
     _capture.restore_fused_ops(module)
     with _capture.faithful_tracing():
         return trace(module, example_inputs)

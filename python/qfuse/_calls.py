@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qfuse import _native
+from qfuse import _definitions, _native
 from qfuse._report import SourceLine
-
-Call = tuple[str, list[tuple[str, Any]]]
+from qfuse._tracer import Call
 
 _SUPPORTED = frozenset(_native.supported_ops())
 # These say where a result goes or how it is tracked, and `_why_misplaced` looks at the result.
@@ -68,8 +67,10 @@ def hint(size: Any) -> Any:
     return size.node.hint
 
 
-def describe(node: Node, position: Callable[[Node], int]) -> Call:
-    """A call with every argument named. A value is a tuple that holds its `position`."""
+def describe(node: Node, position: Callable[[Node], int], first: int) -> list[Call]:
+    """The calls for a node, numbered from `first`. A value is a tuple that holds its `position`."""
+    if _definitions.is_defined(op_name(node)):
+        return _definitions.expand(node, position, first)
 
     def plain(arg: Any) -> Any:
         if isinstance(arg, Node):
@@ -85,14 +86,14 @@ def describe(node: Node, position: Callable[[Node], int]) -> Call:
         named |= dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
     else:
         named = dict(zip(("self", "other"), node.args, strict=False))
-    return op_name(node), [
-        (name, plain(arg)) for name, arg in named.items() if name not in _PLACEMENT
+    return [
+        (op_name(node), [(key, plain(arg)) for key, arg in named.items() if key not in _PLACEMENT])
     ]
 
 
 def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect]) -> str | None:
     """Why a call must run in PyTorch, going by what was traced."""
-    if op_name(node) not in _SUPPORTED:
+    if op_name(node) not in _SUPPORTED and not _definitions.is_defined(op_name(node)):
         return "qfuse has no lowering for this op"
     device = device_of(node) or torch.device("cpu")
     inputs = node.all_input_nodes
@@ -101,7 +102,7 @@ def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect
         return "an operand is neither a tensor nor a number"
     try:
         return _why_misplaced(node, device) or _native.why_declined(
-            describe(node, inputs.index), operands, dialect_on(device)
+            describe(node, inputs.index, len(inputs)), operands, dialect_on(device)
         )
     except ValueError as error:
         return str(error)

@@ -1,4 +1,4 @@
-"""Definitions: short plain-PyTorch functions that are traced in place of opaque quantization ops.
+"""Definitions: short plain-PyTorch functions that are compiled in place of opaque quantization ops.
 
 A definition takes the op's arguments, and returns `NotImplemented` for those that it doesn't
 cover. Releases and devices differ, most of all on NaN and overflow, so an op may have several.
@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from qfuse._calls import op_name
 from qfuse._dialect import really_running
 from qfuse._fake_quantize import aten_per_channel, aten_per_tensor, quark_integer
+from qfuse._tracer import Call, Symbol, Tape
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class _Defined:
     samples: Callable[[Tensor, Tensor, Tensor], list[tuple[Any, ...]]]
 
 
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _DEFINED = {
     "aten.fake_quantize_per_channel_affine_cachemask": _Defined(
         [
@@ -69,40 +71,27 @@ _LIBRARY = torch.library.Library("aten", "IMPL")
 _register_shapes()
 
 
-def table() -> dict[Any, Callable[..., Any]]:
-    """The decomposition table for the defined ops that are registered now."""
-    found: dict[Any, Callable[..., Any]] = {}
-    for name in _DEFINED:
-        namespace, op = name.split(".")
-        if hasattr(getattr(torch.ops, namespace), op):
-            overload = getattr(getattr(torch.ops, namespace), op).default
-            found[overload] = functools.partial(_trace, overload)
-    return found
+def is_defined(op: str) -> bool:
+    return op in _DEFINED
 
 
-def origin_of(node: Node) -> str | None:
-    """The defined op that a node was traced for."""
-    name = str(getattr(node.meta.get("original_aten"), "overloadpacket", ""))
-    return name if name in _DEFINED else None
-
-
-def why_undefined(node: Node) -> str | None:
-    if op_name(node) in _DEFINED:
-        return (
+def expand(node: Node, position: Callable[[Node], int], first: int) -> list[Call]:
+    """The calls that stand for a defined op, numbered from `first`. The last gives its result."""
+    tape = Tape(first)
+    traced = [source.meta.get("val") for source in node.all_input_nodes]
+    x, result = traced[0], NotImplemented
+    if all(isinstance(value, Tensor) for value in traced) and x is not None and x.dtype in _DTYPES:
+        args, kwargs = map_arg(
+            (node.args, node.kwargs), lambda n: Symbol(tape, position(n), n.meta["val"])
+        )
+        if (definition := _trusted(node.target, x.device, x.dtype)) is not None:
+            result = definition(*args, **kwargs)
+    if result is NotImplemented:
+        raise ValueError(
             "qfuse has no definition that covers these arguments and agrees with the installed op"
         )
-    return None
-
-
-def _trace(op: Any, *args: Any, **kwargs: Any) -> Any:
-    x = next(arg for arg in tree_leaves((args, kwargs)) if isinstance(arg, Tensor))
-    covered = x.device.type in ("cpu", "cuda") and x.dtype in (
-        torch.float32,
-        torch.bfloat16,
-        torch.float16,
-    )
-    definition = _trusted(op, x.device, x.dtype) if covered else None
-    return NotImplemented if definition is None else definition(*args, **kwargs)
+    tape.record("operator.pos", result)
+    return tape.calls
 
 
 @functools.cache

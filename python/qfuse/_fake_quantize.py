@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 # Up to this size, f32 holds every code and every difference of two.
 _EXACT_CODES = 2**23
@@ -14,14 +13,13 @@ _QUARK_INTEGERS = frozenset(
 )
 
 
-def _along(vector: Tensor, x: Tensor, axis: int) -> Tensor:
-    return vector.view([-1 if dim == axis else 1 for dim in range(x.dim())])
+def _along(vector: Tensor, x: Tensor, rank: int, axis: int) -> Tensor:
+    """The view fails unless the vector has an element for each index of the axis."""
+    return vector.view([x.size(axis) if dim == axis else 1 for dim in range(rank)])
 
 
 def _is_per_index(x: Tensor, axis: int, *vectors: Tensor) -> bool:
-    return 0 <= axis < x.dim() and all(
-        v.dim() == 1 and v.device == x.device and bool(v.shape[0] == x.shape[axis]) for v in vectors
-    )
+    return 0 <= axis < x.ndim and all(v.ndim == 1 and v.device == x.device for v in vectors)
 
 
 def _aten_results(
@@ -31,7 +29,7 @@ def _aten_results(
     clamped = torch.where(codes > low, codes, low).clamp(max=high)
     values = ((clamped - zero).to(product) * scale).to(x.dtype)
     mask = (codes >= low) & (codes <= high)
-    copy = torch.ops.aten.copy.default
+    copy = torch.ops.aten.copy
     return copy(x, values), copy(torch.zeros_like(x, dtype=torch.bool), mask)
 
 
@@ -54,11 +52,10 @@ def aten_per_channel(
         and _is_per_index(x, axis, scale, zero)
     ):
         return NotImplemented
-    if statically_known_true(zero.shape[0] == 0):
-        return NotImplemented
+    zero.amin()  # With no channels, this fails as the op does.
     in_range = ((zero >= low) & (zero <= high)).all()
     torch._assert_async(in_range, "`zero_point` must be between `quant_min` and `quant_max`.")
-    scale, zero = _along(scale, x, axis), _along(zero, x, axis).float()
+    scale, zero = _along(scale, x, x.ndim, axis), _along(zero, x, x.ndim, axis).float()
     codes = (x.float() * scale.reciprocal()).round() + zero
     if through_int64:
         codes = torch.where(codes < 2.0**63, codes, -torch.inf)
@@ -81,13 +78,10 @@ def aten_per_tensor(
     return _aten_results(x, codes, scale, zero, low, high, product)
 
 
-def _quark_per_channel(
-    x: Tensor, scale: Tensor, zero: Tensor, axis: int, low: int, high: int
-) -> Tensor:
-    scale = _along(scale.float(), x, axis).clamp(min=torch.finfo(torch.float32).tiny)
-    zero = _along(zero, x, axis)
+def _quark_results(x: Tensor, scale: Tensor, zero: Tensor, low: int, high: int) -> Tensor:
+    scale = scale.float().clamp(min=torch.finfo(torch.float32).tiny)
     codes = ((x.float() * scale.reciprocal()).round() + zero).clamp(low, high)
-    return ((codes - zero) * scale).to(x.dtype)
+    return (codes - zero) * scale
 
 
 def quark_integer(
@@ -106,14 +100,14 @@ def quark_integer(
     """Quark's `scaled_fake_quantize` to integers, per channel or group, which ignore the mode."""
     if quant_dtype not in _QUARK_INTEGERS:
         return NotImplemented
-    bounds = int(quant_min), int(quant_max)
+    rank, bounds = inputs.ndim, (int(quant_min), int(quant_max))
     if qscheme == "per_channel" and _is_per_index(inputs, axis, scale, zero_point):
-        return _quark_per_channel(inputs, scale, zero_point, axis, *bounds)
-    if qscheme != "per_group" or group_size <= 0 or not -inputs.dim() <= axis < inputs.dim():
-        return NotImplemented
-    if inputs.numel() != scale.numel() * group_size or scale.numel() != zero_point.numel():
+        scale, zero = (_along(vector, inputs, rank, axis) for vector in (scale, zero_point))
+        return _quark_results(inputs, scale, zero, *bounds).to(inputs.dtype)
+    if qscheme != "per_group" or group_size <= 0 or not -rank <= axis < rank:
         return NotImplemented
     grouped_last = inputs.transpose(axis, -1)
-    groups = grouped_last.reshape(-1, group_size)
-    values = _quark_per_channel(groups, scale.reshape(-1), zero_point.reshape(-1), 0, *bounds)
-    return values.reshape(grouped_last.shape).transpose(axis, -1)
+    groups = grouped_last.reshape([-1, group_size])
+    scale, zero = (_along(vector.reshape([-1]), groups, 2, 0) for vector in (scale, zero_point))
+    values = _quark_results(groups, scale, zero, *bounds).to(inputs.dtype)
+    return values.reshape([grouped_last.size(dim) for dim in range(rank)]).transpose(axis, -1)

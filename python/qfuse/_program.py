@@ -15,11 +15,12 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.node import map_arg
 
-from qfuse import _definitions, _native
+from qfuse import _native
 from qfuse._calls import describe, op_name, source_line, tensors_of, why_unfused
 from qfuse._dialect import dialect_of, really_running, target_of
 from qfuse._partition import Region, partition
 from qfuse._report import Fallback, Kernel
+from qfuse._tracer import Call
 
 
 @dataclass
@@ -37,22 +38,13 @@ class Recording:
                 _fallback(node, plan.reason) for node in region.nodes if _is_op(node)
             ]
         for positions, read, written, code in plan.kernels():
-            nodes = [region.nodes[position] for position in positions]
+            nodes = dict.fromkeys(region.origins[position] for position in positions)
             lines = sorted({line for node in nodes if (line := source_line(node))})
-            self.kernels.append(Kernel(region.target, _op_names(nodes), lines, read, written, code))
+            ops = [op_name(node) for node in nodes if _is_op(node)]
+            self.kernels.append(Kernel(region.target, ops, lines, read, written, code))
 
 
 RECORDING: ContextVar[Recording | None] = ContextVar("qfuse_recording", default=None)
-
-
-def _op_names(nodes: list[Node]) -> list[str]:
-    """The nodes that stand for a defined op go by its name, once."""
-    names: list[str] = []
-    for node in filter(_is_op, nodes):
-        defined = _definitions.origin_of(node)
-        if defined is None or defined not in names[-1:]:
-            names.append(defined or op_name(node))
-    return names
 
 
 def _is_op(node: Node) -> bool:
@@ -77,8 +69,14 @@ class FusedRegion:
         self.__name__ = self.__qualname__ = f"fused_{number}"
         self.nodes, self.operands, self.results = region.nodes, region.operands, region.results
         self.target = target_of(region.device)
-        position = {node: n for n, node in enumerate([*self.operands, *self.nodes])}
-        self.calls = [describe(node, position.__getitem__) for node in self.nodes]
+        position = {node: n for n, node in enumerate(self.operands)}
+        self.calls: list[Call] = []
+        self.origins: list[Node] = []
+        for node in self.nodes:
+            calls = describe(node, position.__getitem__, len(self.operands) + len(self.calls))
+            self.calls += calls
+            self.origins += [node] * len(calls)
+            position[node] = len(self.operands) + len(self.calls) - 1
         self.returned = [position[node] for node in self.results]
         self.native = _native.Region(self.calls, self.returned, dialect, self.target, region.device)
 
@@ -124,7 +122,7 @@ def _survey(
         if node.target is operator.getitem:
             reasons[node] = reasons.get(node.all_input_nodes[0], "it reads an input")
         else:
-            reasons[node] = _definitions.why_undefined(node) or why_unfused(node, dialect_on)
+            reasons[node] = why_unfused(node, dialect_on)
     return reasons
 
 

@@ -275,11 +275,11 @@ fn contained<T>(work: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal>
     })
 }
 
-/// Why a call can't be lowered, if it can't. A tensor is given as its dtype, shape, strides and
+/// Why some calls can't be lowered, if they can't. A tensor is given as its dtype, shape, strides and
 /// whether it is on the host beside a GPU.
 #[pyfunction]
 pub fn why_declined(
-    call: CallSpec,
+    calls: Vec<CallSpec>,
     operands: Vec<Bound<PyAny>>,
     dialect: &Dialect,
 ) -> PyResult<Option<String>> {
@@ -303,7 +303,10 @@ pub fn why_declined(
         }
     };
     let operands = operands.iter().map(operand).collect::<PyResult<Vec<_>>>()?;
-    let region = qfuse_aten::Region { calls: vec![arguments::call(call)?], results: Vec::new() };
+    let region = qfuse_aten::Region {
+        calls: calls.into_iter().map(arguments::call).collect::<PyResult<_>>()?,
+        results: Vec::new(),
+    };
     Ok(contained(|| region.lower(&operands, &dialect.0).map_err(|reason| refusal(reason, false)))
         .err()
         .map(|refusal| refusal.reason))

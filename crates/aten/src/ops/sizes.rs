@@ -9,6 +9,7 @@ pub const OPS: &[Entry] = &[
         int(args.this()?.shape().get(args.this()?.dim(args["dim"].int()?)?).copied())
     }),
     ("aten.sym_numel", |_, args| int(Some(args.this()?.layout.numel()))),
+    ("operator.pos", |_, args| Ok(args["self"].clone())),
     ("operator.neg", |_, args| int(args["self"].int()?.checked_neg())),
     ("operator.add", |_, args| binary(args, i64::checked_add)),
     ("operator.sub", |_, args| binary(args, i64::checked_sub)),
