@@ -48,7 +48,7 @@ NUMBERS = [
     True,
 ]
 
-UNARY = """neg abs sign round floor ceil trunc reciprocal rsqrt sqrt relu isnan isinf
+UNARY = """neg abs sign round floor ceil trunc reciprocal rsqrt sqrt relu hardtanh isnan isinf
     logical_not bitwise_not nan_to_num clone exp exp2 log log2 tanh erf sin cos sigmoid silu gelu"""
 ARITHMETIC = """add sub mul div add sub mul div eq ne lt le gt ge bitwise_and bitwise_or
     bitwise_xor __lshift__ __rshift__ remainder fmod copysign rsub"""

@@ -7,8 +7,8 @@ import pytest
 import qfuse
 import torch
 import torch.nn.functional as F
-from conformance import assert_identical, call_fused, check, run_fused
-from qfuse import _native
+from conformance import assert_identical, call_fused, check, hardened, run_fused
+from qfuse import _native, _program
 
 from benchmarks.workloads import WORKLOADS, per_channel_int8, per_token_int8, qat_int4
 
@@ -117,6 +117,7 @@ def test_a_float_that_tracing_reads_is_guarded(device):
         lambda x, y: x.addcmul_(y, y + 1, value=0.3),
         lambda x, y: x.addcdiv_(y, y + 1, value=0.3),
         lambda x, y: x.add_(y * y, alpha=0.3),
+        lambda x, y: x.add_(torch.mul(y, 0.3)),
         lambda x, y: F.interpolate(x, scale_factor=1.7, mode="bilinear"),
         lambda x, y: F.interpolate(x, size=(11, 50), mode="bicubic"),
     ],
@@ -235,3 +236,48 @@ def test_an_unknown_instruction_set_is_named(monkeypatch):
     monkeypatch.setenv("QFUSE_CPU", "neon")
     with pytest.raises(ValueError, match="QFUSE_CPU: `neon` is not an instruction set"):
         _native.host_target()
+
+
+def test_the_setting_for_dynamos_decompositions_is_put_back():
+    check(lambda x: (x * 0.9).add_(x, alpha=0.1) * 2, torch.randn(1031))
+    assert torch._dynamo.config.enable_dynamo_decompositions
+
+
+def test_a_clamp_of_wide_integers_as_floats_saturates(target):
+    def fn(x):
+        return (x.long() * 1000).double().clamp(-128, 127).to(torch.int32)
+
+    check(fn, torch.tensor([3_000_000, -3_000_000, 0] * 9, dtype=torch.int32, device=target))
+
+
+def test_e8m0_drops_a_sign(target):
+    scales = torch.tensor([0.5, 4.0], device=target).to(torch.float8_e8m0fnu)
+    check(lambda s: (-s.float()).to(s.dtype).float() > 0, scales)
+
+
+@pytest.mark.parametrize("length", [100, 300_000])
+def test_a_reduction_of_a_broadcast_tensor(target, length):
+    check(lambda x: x.expand(4, -1, -1).amax(2), torch.randn(3, length, device=target))
+
+
+def test_the_infinity_norm_is_exact(target):
+    x = hardened(torch.randn(64, 67, device=target), "nan")
+    check(lambda x: torch.linalg.vector_norm(x, torch.inf, dim=1), x)
+
+
+def test_long_chains_of_views():
+    graph = torch.fx.Graph()
+    x = torch.randn(3, 5)
+    node = graph.placeholder("x")
+    node.meta["val"] = x
+    for op in [
+        *[torch.ops.aten.t.default] * 1500,
+        torch.ops.aten.cumsum.default,
+        torch.ops.aten.neg.default,
+    ] * 2:
+        rest = (0,) if op is torch.ops.aten.cumsum.default else ()
+        value, node = op(node.meta["val"], *rest), graph.call_function(op, (node, *rest))
+        node.meta["val"] = value
+    graph.output((node,))
+    program = _program.build(torch.fx.GraphModule(torch.nn.Module(), graph), fast=False)
+    assert_identical(call_fused(program, [x]), node.meta["val"])

@@ -30,7 +30,7 @@ def test_kernels_and_fallbacks(target):
     assert expected_code.get(kernel.target, "__global__") in kernel.code
     assert fallback.op == "aten.mean"
     assert fallback.source_line == qfuse.SourceLine(
-        __file__, FIRST_LINE + 1, "centred = x - x.mean(-1, keepdim=True)"
+        file=__file__, line=FIRST_LINE + 1, text="centred = x - x.mean(-1, keepdim=True)"
     )
     assert 'mode="fast"' in fallback.reason
 

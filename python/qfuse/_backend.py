@@ -34,6 +34,6 @@ def compile_graph(
 
     # There is no table of decompositions, since PyTorch's change bits.
     trace = aot_autograd(fw_compiler=build, keep_inference_input_mutations=True)
-    _capture.restore_fused_ops(module)
+    _capture.retrace_if_rewritten(module)
     with _capture.faithful_tracing():
         return trace(module, example_inputs)

@@ -34,7 +34,9 @@ def op_name(node: Node) -> str:
 def source_line(node: Node) -> SourceLine | None:
     """The innermost line that led to a node, outside PyTorch if there is one."""
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    lines = [SourceLine(file, int(line), text.strip()) for file, line, text in frames]
+    lines = [
+        SourceLine(file=file, line=int(line), text=text.strip()) for file, line, text in frames
+    ]
     outside = [line for line in lines if not line.file.startswith(_TORCH_FOLDER)]
     return (outside or lines)[-1] if lines else None
 
@@ -94,6 +96,10 @@ def describe(node: Node, position: Callable[[Node], int], first: int) -> list[Ca
 def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect]) -> str | None:
     """Why a call must run in PyTorch, going by what was traced."""
     if op_name(node) not in _SUPPORTED and not _definitions.is_defined(op_name(node)):
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return "it runs in PyTorch with all the ops inside it"
+        if op_name(node) == "aten.copy_":
+            return "PyTorch writes the result back to the input"
         return "qfuse has no lowering for this op"
     device = device_of(node) or torch.device("cpu")
     inputs = node.all_input_nodes

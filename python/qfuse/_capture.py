@@ -2,42 +2,45 @@
 
 import contextlib
 import functools
+import operator
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch.fx import GraphModule, Node
 
 _TENSORIFY = "TENSORIFY_PYTHON_SCALARS"
 _PYTHON_COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
 
-def restore_fused_ops(module: GraphModule) -> None:
-    """Undoes Dynamo's spelling of `addcmul_`, `addcdiv_` and `add_(alpha=)` with Inductor's FMA."""
-    for part in module.modules():
-        if isinstance(part, GraphModule) and [node for node in part.graph.nodes if _restore(node)]:
-            part.recompile()
+_retracing = False
 
 
-def _restore(node: Node) -> bool:
-    if node.op != "call_function" or not str(node.target).startswith("prims.fma"):
-        return False
-    term, factor, base = node.args
-    if isinstance(factor, Node) and isinstance(factor.meta.get("example_value"), torch.Tensor):
-        return False
-    whole = {torch.mul: torch.addcmul, torch.div: torch.addcdiv}
-    if isinstance(term, Node) and term.target in whole and len(term.users) == 1 and not term.kwargs:
-        node.target, node.args, node.kwargs = (
-            whole[term.target],
-            (base, *term.args),
-            {"value": factor},
-        )
-        node.graph.erase_node(term)
-    else:
-        node.target, node.args, node.kwargs = torch.add, (base, term), {"alpha": factor}
-    return True
+def retrace_if_rewritten(module: GraphModule) -> None:
+    """Has Dynamo trace again, without its decompositions, if it may have used one.
+
+    It splits `add_(alpha=)`, `addcmul_` and `addcdiv_` before any back end is called, into ops that
+    can't be told from a user's own. The setting is back as it was once the new graph arrives.
+    """
+    global _retracing
+    config: Any = torch._dynamo.config
+    if _retracing:
+        _retracing, config.enable_dynamo_decompositions = False, True
+    elif config.enable_dynamo_decompositions:
+        graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+        if any(_may_be_rewritten(node) for graph in graphs for node in graph.nodes):
+            _retracing, config.enable_dynamo_decompositions = True, False
+            # No other restart passes through a back end.
+            raise TensorifyScalarRestartAnalysis
+
+
+def _may_be_rewritten(node: Node) -> bool:
+    if node.op == "call_method" and node.target == "add_":
+        return getattr(node.args[-1], "target", None) in (torch.mul, operator.mul)
+    return node.op == "call_function" and str(node.target).startswith("prims.fma")
 
 
 @functools.cache

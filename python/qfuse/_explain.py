@@ -18,7 +18,7 @@ def explain(
     """Compiles and calls `fn(*args, **kwargs)`, and reports the kernels and fallbacks that ran.
 
     `fn` is a function or a module, compiled or not. `mode` is as for `torch.compile`, and by
-    default the one that `fn` was compiled with. Writes to the arguments go to copies of them.
+    default the one that `fn` was compiled with. Plain tensors in the arguments are copied first.
     """
     return record(Recording(), fn, args, kwargs, mode)
 
@@ -43,7 +43,7 @@ def record(
             compiled(*args, **kwargs)
     finally:
         RECORDING.reset(token)
-    return Report(recording.kernels, recording.fallbacks, recording.graphs)
+    return Report(kernels=recording.kernels, fallbacks=recording.fallbacks, graphs=recording.graphs)
 
 
 def _mode_of(fn: Any) -> str:

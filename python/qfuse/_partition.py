@@ -35,12 +35,8 @@ def viewed(node: Node) -> Node | None:
     source = node.args[0] if node.op == "call_function" and node.args else None
     if not isinstance(source, Node):
         return None
-    shares = (
-        viewed(source) is not None
-        if node.target is operator.getitem
-        else _native.is_view(op_name(node))
-    )
-    return source if shares else None
+    viewer = source if node.target is operator.getitem else node
+    return source if _native.is_view(op_name(viewer)) else None
 
 
 def _mutates(node: Node) -> bool:
@@ -83,20 +79,23 @@ class _Partitioner:
             self.after[node] = max([barrier, *sources]) if node in fusable else position
 
     def run(self) -> list[Node | Region]:
+        # The fusable nodes since the last write to an input, which must not wait past the next.
+        waiting: list[Node] = []
         for node in self.nodes:
             self.now = self.position[node]
-            if is_check(node) and node in self.fusable:
-                self.checks.append(node)
-            elif node not in self.fusable:
+            if node not in self.fusable:
                 wanted = node.all_input_nodes
-                if _mutates(node):
-                    wanted = [*wanted, *filter(self._is_read_later, self.nodes[: self.now])]
-                self._store(
-                    [*wanted, *self.checks] if _mutates(node) or node.op == "output" else wanted
-                )
+                if _mutates(node) or node.op == "output":
+                    wanted = [*wanted, *filter(self._is_read_later, waiting), *self.checks]
+                    waiting.clear()
+                self._store(wanted)
                 self._leave_to_pytorch(node)
+            elif is_check(node):
+                self.checks.append(node)
             elif device_of(node) is None and self.stored.issuperset(node.all_input_nodes):
                 self._leave_to_pytorch(node)
+            else:
+                waiting.append(node)
         return self.steps
 
     def _leave_to_pytorch(self, node: Node) -> None:
@@ -127,9 +126,13 @@ class _Partitioner:
                 self._fuse(device, here)
         for node in waiting:
             # What is left is a view of a stored tensor, which PyTorch makes without a kernel.
-            if node not in self.stored:
-                self._store(node.all_input_nodes)
-                self._leave_to_pytorch(node)
+            views = []
+            while node not in self.stored:
+                views.append(node)
+                node = node.all_input_nodes[0]
+            for view in reversed(views):
+                self._store(view.all_input_nodes)
+                self._leave_to_pytorch(view)
 
     def _device(self, node: Node) -> torch.device:
         """A size is worked out with the tensor that it is taken from."""
@@ -140,54 +143,59 @@ class _Partitioner:
             node = sources[0]
         return device
 
-    def _gather(self, device: torch.device, members: set[Node], roots: Iterable[Node]) -> set[Node]:
-        """Adds what the roots are computed from, and returns what of that is on other devices."""
-        foreign = set()
+    def _gather(self, roots: Iterable[Node], members: set[Node]) -> set[Node]:
+        """The roots and what they are computed from, as far as it is neither stored nor a member."""
+        found: set[Node] = set()
         waiting = list(roots)
         while waiting:
             node = waiting.pop()
-            if node in members or node in self.stored:
-                continue
-            if self._device(node) != device:
-                foreign.add(node)
-                continue
-            members.add(node)
-            waiting += node.all_input_nodes
-            if node not in self.repeatable:
-                waiting += [user for user in node.users if user.target is operator.getitem]
-        return foreign
+            if node not in found and node not in members and node not in self.stored:
+                found.add(node)
+                waiting += node.all_input_nodes
+                if node not in self.repeatable:
+                    waiting += [user for user in node.users if user.target is operator.getitem]
+        return found
 
     def _readers(self, node: Node, members: set[Node]) -> list[Node]:
         """The nodes that will need this one's value after the region."""
-        readers = []
-        for user in node.users:
-            if user in self.repeatable and user not in self.stored:
-                readers += self._readers(user, members)
-            elif user not in self.computed and user not in members:
-                readers.append(user)
+        readers, seen, waiting = [], set(), list(node.users)
+        while waiting:
+            if (user := waiting.pop()) not in seen:
+                seen.add(user)
+                if user in self.repeatable and user not in self.stored:
+                    waiting += user.users
+                elif user not in self.computed and user not in members:
+                    readers.append(user)
         return readers
 
     def _grow(self, device: torch.device, members: set[Node], wanted: list[Node]) -> None:
         """Takes in the ready readers of a large value, so that it needn't be stored."""
         large = max(map(_elements, members)) // 4
         owners = set(map(self._owner, wanted))
-        fresh = set(members)
-        while fresh:
-            before = set(members)
-            for node in sorted(fresh - owners - self.repeatable, key=self.position.__getitem__):
-                for reader in self._readers(node, members) if _elements(node) > large else ():
-                    trial: set[Node] = set()
-                    ready = reader in self.fusable and self.after[reader] < self.now
-                    if ready and not self._gather(device, trial, [reader]):
-                        members |= trial
-            fresh = members - before
+        waiting = sorted(members, key=self.position.__getitem__)
+        while waiting:
+            node = waiting.pop()
+            if node in owners or node in self.repeatable or _elements(node) <= large:
+                continue
+            for reader in self._readers(node, members):
+                if reader in self.fusable and self.after[reader] < self.now:
+                    more = self._gather([reader], members)
+                    if all(self._device(other) == device for other in more):
+                        members |= more
+                        waiting += sorted(more, key=self.position.__getitem__)
 
     def _fuse(self, device: torch.device, wanted: list[Node]) -> None:
         last = max(self.position[node] for node in wanted)
         checks = [c for c in self.checks if self.position[c] < last and self._device(c) == device]
-        members: set[Node] = set()
-        if foreign := self._gather(device, members, [*wanted, *checks]):
-            self._store(sorted(foreign, key=self.position.__getitem__))
+        members = self._gather([*wanted, *checks], set())
+        crossing = [
+            source
+            for node in sorted(members, key=self.position.__getitem__)
+            for source in node.all_input_nodes
+            if source in members and self._device(node) == device != self._device(source)
+        ]
+        if crossing:
+            self._store(crossing)
             return self._store(wanted)
         self._grow(device, members, wanted)
 

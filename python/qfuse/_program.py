@@ -18,7 +18,7 @@ from torch.fx.node import map_arg
 from qfuse import _native
 from qfuse._calls import describe, op_name, source_line, tensors_of, why_unfused
 from qfuse._dialect import dialect_of, really_running, target_of
-from qfuse._partition import Region, partition
+from qfuse._partition import Region, partition, viewed
 from qfuse._report import Fallback, Kernel
 from qfuse._tracer import Call
 
@@ -41,7 +41,16 @@ class Recording:
             nodes = dict.fromkeys(region.origins[position] for position in positions)
             lines = sorted({line for node in nodes if (line := source_line(node))})
             ops = [op_name(node) for node in nodes if _is_op(node)]
-            self.kernels.append(Kernel(region.target, ops, lines, read, written, code))
+            self.kernels.append(
+                Kernel(
+                    target=region.target,
+                    ops=ops,
+                    source_lines=lines,
+                    bytes_read=read,
+                    bytes_written=written,
+                    code=code,
+                )
+            )
 
 
 RECORDING: ContextVar[Recording | None] = ContextVar("qfuse_recording", default=None)
@@ -59,7 +68,7 @@ def _is_op(node: Node) -> bool:
 
 
 def _fallback(node: Node, reason: str) -> Fallback:
-    return Fallback(op_name(node), source_line(node), reason)
+    return Fallback(op=op_name(node), source_line=source_line(node), reason=reason)
 
 
 class FusedRegion:
@@ -144,7 +153,7 @@ def build(module: GraphModule, fast: bool) -> Callable[[list[Any]], Any]:
                 copies[node] = graph.call_function(operator.getitem, (call, position))
         else:
             copies[step] = graph.node_copy(step, copies.__getitem__)
-            if (reason := reasons.get(step)) and _is_op(step):
+            if (reason := reasons.get(step)) and _is_op(step) and viewed(step) is None:
                 fallbacks.append(_fallback(step, reason))
     program = GraphModule(module, graph)
     _log(module, program, fallbacks)

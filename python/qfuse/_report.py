@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True, kw_only=True, order=True)
 class SourceLine:
     """A line of the user's program."""
 
@@ -18,7 +18,7 @@ class SourceLine:
         return f"{os.path.basename(self.file)}:{self.line}  {self.text}".rstrip()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Kernel:
     """One generated kernel: one pass over memory."""
 
@@ -44,7 +44,7 @@ class Kernel:
         return "\n  ".join([head, *map(str, body)])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Fallback:
     """One op that runs in PyTorch."""
 
@@ -57,7 +57,7 @@ class Fallback:
         return f"{self.op}: {self.reason}{where}"
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
     """What one call ran: the kernels and the fallbacks, each in order."""
 
@@ -71,7 +71,9 @@ class Report:
         counts["fallback"] = len(self.fallbacks)
         parts = [", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())]
         if self.graphs == 0:
-            parts.append("Dynamo captured nothing, so the whole call ran eagerly.")
+            parts.append(
+                "Dynamo captured nothing, so the call ran eagerly. TORCH_LOGS=dynamo says why."
+            )
         elif self.graphs > 1:
             parts.append("Code between graphs ran eagerly. TORCH_LOGS=graph_breaks says why.")
         parts += [f"kernel {n}: {kernel}" for n, kernel in enumerate(self.kernels, 1)]

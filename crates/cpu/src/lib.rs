@@ -28,6 +28,7 @@ pub const LIMITS: Limits = Limits { tile: 1 << 17, line: 64, piece: 1 << 16, pie
 
 /// How kernels run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Isa {
     /// Generated code for AVX-512 F, BW, DQ and VL.
     Avx512,

@@ -271,7 +271,13 @@ fn float(op: Op, dtype: DType, args: &[Facts]) -> Facts {
     let any = Facts { tidy_nan: args.iter().all(|arg| arg.tidy_nan), ..Facts::of(dtype) };
     let finite = args.iter().all(|arg| !arg.nan && arg.size().is_finite());
     match op {
-        Op::Neg => Facts { lo: -a.hi, hi: -a.lo, negative_zero: true, ..*a },
+        Op::Neg => Facts {
+            lo: -a.hi,
+            hi: -a.lo,
+            negative_zero: true,
+            exact_in: a.exact_in & !bit(DType::E8M0),
+            ..*a
+        },
         Op::Abs => Facts { lo: magnitudes(a).0, hi: a.size(), negative_zero: false, ..*a },
         Op::Round | Op::Floor | Op::Ceil | Op::Trunc => Facts {
             lo: run(a.lo, 0.0),

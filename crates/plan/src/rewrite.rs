@@ -143,7 +143,10 @@ fn shorten_conversions(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
             let keeps_zero = !from.is_float() || middle.size() > 1 && middle.is_float();
             // `narrow_integers` goes through 32 bits on purpose.
             let narrowed = from == DType::I64 && to.is_float();
-            let lossless = b[source].facts.fits(middle) && keeps_zero && !narrowed;
+            // Out of range, a target may count on how its own conversion from a float overflows.
+            let overflows =
+                from.is_int() && middle.is_float() && to.is_int() && !b[source].facts.fits(to);
+            let lossless = b[source].facts.fits(middle) && keeps_zero && !narrowed && !overflows;
             let truncates =
                 from.is_int() && middle.is_int() && to.is_int() && to.size() <= middle.size();
             ((lossless || truncates) && (from == to || Op::Cast(to).result(&[from]).is_some()))

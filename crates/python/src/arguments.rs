@@ -3,8 +3,9 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString};
-use qfuse::{Architecture, DType, Target};
+use qfuse::{Architecture, Target};
 use qfuse_aten::{Arg, Call, Device, Number, ZeroTie};
+use qfuse_ir::DType;
 
 use crate::tensors::Torch;
 

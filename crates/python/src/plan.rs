@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use qfuse::{DType, Layout, Memory, Program, Queue, Stream, Target};
+use qfuse::{Memory, Program, Queue, Stream, Target};
 use qfuse_aten::{Lowered, Returned};
+use qfuse_ir::{DType, Layout};
 
 use crate::tensors::{Allocation, Torch, address};
 

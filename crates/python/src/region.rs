@@ -7,8 +7,9 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use qfuse::{DType, Layout, Residence, Target};
+use qfuse::Target;
 use qfuse_aten::{Device, Number, Operand, TensorType};
+use qfuse_ir::{DType, Layout, Residence};
 use rustc_hash::FxHashMap;
 
 use crate::arguments::{self, CallSpec, Dialect};
@@ -218,7 +219,7 @@ impl Region {
             }
             _ if ordinal != self.ordinal => Residence::Host,
             Target::Cpu(_) => Residence::Device { align: dtype.size() },
-            Target::Cuda(_) => Residence::Device { align: 1 << (address | 16).trailing_zeros() },
+            _ => Residence::Device { align: 1 << (address | 16).trailing_zeros() },
         };
         signature.facts.push(Fact::Tensor(dtype, residence, shape.len()));
         let mut bytes = dtype.size() as usize;

@@ -4,7 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
-use qfuse::{DType, Layout};
+use qfuse_ir::{DType, Layout};
 
 const DTYPES: [(&str, DType); 16] = [
     ("float32", DType::F32),

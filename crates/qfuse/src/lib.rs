@@ -25,9 +25,7 @@ mod target;
 pub use program::{KernelReport, Memory, Program, Queue};
 pub use qfuse_cpu::Isa;
 pub use qfuse_cuda::{Architecture, Stream};
-pub use qfuse_ir::{
-    DType, Graph, Invalid, Kind, Layout, Math, NodeId, Op, Origin, ParseError, Residence,
-};
+pub use qfuse_ir::{Graph, Origin, ParseError};
 pub use target::Target;
 
 use log::Stage;
@@ -37,18 +35,21 @@ use program::Kernels;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The CPU target can't be used.
-    #[error(transparent)]
-    Cpu(#[from] qfuse_cpu::Error),
-    /// The CUDA target can't be used.
-    #[error(transparent)]
-    Cuda(#[from] qfuse_cuda::Error),
+    /// The target can't be used, for this reason.
+    #[error("{0}")]
+    Target(String),
     /// One of the graph's checks failed, with this message.
     #[error("{0}")]
     Check(String),
     /// The arguments don't suit the program.
     #[error("{0}")]
     Arguments(String),
+}
+
+impl Error {
+    fn target(cause: impl std::error::Error) -> Error {
+        Error::Target(cause.to_string())
+    }
 }
 
 /// Compiles a graph. This is the whole pipeline, after a front end has made the graph.
@@ -65,11 +66,13 @@ pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
             plan.kernels
                 .iter()
                 .map(|kernel| qfuse_cpu::Executable::new(kernel, isa))
-                .collect::<Result<_, _>>()?,
+                .collect::<Result<_, _>>()
+                .map_err(Error::target)?,
         ),
-        Target::Cuda(architecture) => {
-            Kernels::Cuda(qfuse_cuda::Executable::compile_all(graph, &plan.kernels, architecture)?)
-        }
+        Target::Cuda(architecture) => Kernels::Cuda(
+            qfuse_cuda::Executable::compile_all(graph, &plan.kernels, architecture)
+                .map_err(Error::target)?,
+        ),
     };
     let program = Program::new(graph, target, plan, kernels);
     log::show(Stage::Code, || program.kernels().map(|kernel| kernel.code).collect());

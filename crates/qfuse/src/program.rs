@@ -51,6 +51,7 @@ pub struct Memory<'a> {
 
 /// Where a run's work goes.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Queue {
     /// To at most this many threads, and the call returns when it is done.
     Threads(usize),
@@ -61,7 +62,7 @@ pub enum Queue {
 impl Program {
     pub(crate) fn new(graph: &Graph, target: Target, plan: Plan, kernels: Kernels) -> Program {
         let bytes =
-            |node, layout: &crate::Layout| (layout.span() * graph[node].dtype.size()) as usize;
+            |node, layout: &qfuse_ir::Layout| (layout.span() * graph[node].dtype.size()) as usize;
         let ends = plan.temps.iter().scan(0, |end, &bytes| {
             *end += (bytes as usize).next_multiple_of(TEMP_ALIGN);
             Some(*end)
@@ -165,9 +166,11 @@ impl Program {
                 })
             }
             // SAFETY: as above.
-            (Kernels::Cuda(kernels), Queue::Stream(stream)) => kernels
-                .iter()
-                .try_for_each(|kernel| Ok(unsafe { kernel.launch(&address, stream) }?)),
+            (Kernels::Cuda(kernels), Queue::Stream(stream)) => {
+                kernels.iter().try_for_each(|kernel| {
+                    unsafe { kernel.launch(&address, stream) }.map_err(Error::target)
+                })
+            }
             _ => Err(Error::Arguments(format!(
                 "a program for {} can't run on {queue:?}",
                 self.target

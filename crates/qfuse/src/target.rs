@@ -8,6 +8,7 @@ use crate::{Architecture, Error, Isa};
 
 /// A processor to compile for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Target {
     /// This machine's CPU.
     Cpu(Isa),
@@ -19,13 +20,13 @@ impl Target {
     /// This machine's CPU, with the instruction set that `QFUSE_CPU` names or else its best.
     pub fn host() -> Result<Target, Error> {
         let isa = match std::env::var("QFUSE_CPU") {
-            Ok(name) if !name.is_empty() => name.parse()?,
+            Ok(name) if !name.is_empty() => name.parse().map_err(Error::target)?,
             _ => Isa::best(),
         };
         if isa.is_available() {
             Ok(Target::Cpu(isa))
         } else {
-            Err(qfuse_cpu::Error::Unavailable(isa).into())
+            Err(Error::target(qfuse_cpu::Error::Unavailable(isa)))
         }
     }
 

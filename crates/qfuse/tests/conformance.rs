@@ -6,8 +6,8 @@
 use memmap2::MmapMut;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use qfuse::{DType, Graph, Isa, Kind, Layout, NodeId, Op, Residence, Target};
-use qfuse_ir::scalar;
+use qfuse::{Graph, Isa, Target};
+use qfuse_ir::{DType, Kind, Layout, NodeId, Op, Residence, scalar};
 
 /// Bytes that end where a page begins that faults when touched.
 struct Guarded(MmapMut, usize);

@@ -29,6 +29,7 @@ pub const OPS: &[Entry] = &[
     ("aten.clamp", |cx, args| clamp(cx, &args["self"], &args["min"], &args["max"])),
     ("aten.clamp_min", |cx, args| clamp(cx, &args["self"], &args["min"], &Value::None)),
     ("aten.clamp_max", |cx, args| clamp(cx, &args["self"], &Value::None, &args["max"])),
+    ("aten.hardtanh", hardtanh),
     ("aten.relu", |cx, args| {
         clamp(cx, &args["self"], &Value::Number(Number::Bool(false)), &Value::None)
     }),
@@ -214,4 +215,14 @@ fn clamp(cx: &mut Lowering, this: &Value, min: &Value, max: &Value) -> Result<Va
         result = extreme(cx, op, result, bound, tie)?;
     }
     e.finish(cx, result)
+}
+
+/// A clamp into a tensor that is laid out like its argument.
+fn hardtanh(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let this = args.this()?;
+    if !this.dtype.is_float() {
+        return decline("only floats have a fused hardtanh");
+    }
+    let clamped = clamp(cx, &args["self"], &args["min_val"], &args["max_val"])?;
+    Ok(cx.fresh(clamped.tensor()?.node, strides::preserved(&this.layout)))
 }

@@ -174,17 +174,24 @@ fn variance(cx: &mut Lowering, args: &Args) -> Result<Value> {
 
 fn norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let order = args["ord"].float()?;
-    sum(cx, args, |cx, over, x| {
+    if order == f64::INFINITY && args["dtype"].given().is_none() {
+        let (this, over) = (args.this()?, Over::new(args)?);
+        let x = cx.widen(this.node)?;
         let size = cx.apply(Op::Abs, &[x])?;
-        match order {
-            1.0 => over.reduce(cx, Op::Add, size),
-            2.0 => {
-                let square = cx.apply(Op::Mul, &[x, x])?;
-                let sum = over.reduce(cx, Op::Add, square)?;
-                cx.apply(Op::Sqrt, &[sum])
-            }
-            _ => decline("only the norms of order 1 and 2 are fused"),
+        let peak = over.extreme(cx, Op::Max, size)?;
+        return over.finish(cx, peak, this.dtype);
+    }
+    if order != 1.0 && order != 2.0 {
+        return decline("only the norms of order 1, 2 and infinity are fused");
+    }
+    sum(cx, args, |cx, over, x| {
+        if order == 1.0 {
+            let size = cx.apply(Op::Abs, &[x])?;
+            return over.reduce(cx, Op::Add, size);
         }
+        let square = cx.apply(Op::Mul, &[x, x])?;
+        let sum = over.reduce(cx, Op::Add, square)?;
+        cx.apply(Op::Sqrt, &[sum])
     })
 }
 

@@ -40,7 +40,10 @@ pub fn fits(kernel: &Kernel, limits: &Limits) -> bool {
 /// Adds a kernel to the plan. If its tile is too large, a first pass leaves a partial result for
 /// each piece, and a second combines them.
 pub fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
-    if tile_fits(&kernel, limits) || !streams(&kernel) {
+    if !fits(&kernel, limits) {
+        return push_then_broadcast(plan, &kernel, limits);
+    }
+    if tile_fits(&kernel, limits) {
         return plan.kernels.push(kernel);
     }
     let (mut pieces, mut counts) = (kernel.extents.clone(), kernel.extents.clone());
@@ -81,4 +84,21 @@ pub fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
     }
     plan.kernels.push(Kernel { pieces: Some(pieces), ..first.finish() });
     push_in_passes(plan, axes::normalize(second.finish()), limits);
+}
+
+/// The one kernel that cutting can't make fit is a lone reduction of a broadcast tensor, whose
+/// result is stored many times over. It is stored once, and a second kernel broadcasts it.
+fn push_then_broadcast(plan: &mut Plan, kernel: &Kernel, limits: &Limits) {
+    let (mut once, mut broadcast) = (kernel.clone(), Builder::like(kernel));
+    for effect in &mut once.effects {
+        let value = &kernel[effect.value];
+        assert!(value.axes != kernel.effect_axes(effect), "a kernel exceeds the target's limits");
+        let at = Affine::dense(value.axes, &kernel.extents, value.dtype.size());
+        let result = Access { buffer: Buffer::Temp(plan.temps.len()), at };
+        plan.temps.push(value.axes.volume(&kernel.extents) * value.dtype.size());
+        let loaded = broadcast.load(result.clone(), value.dtype);
+        broadcast.effect(loaded, std::mem::replace(&mut effect.sink, Sink::Store(result)));
+    }
+    push_in_passes(plan, axes::normalize(once), limits);
+    plan.kernels.push(axes::normalize(broadcast.finish()));
 }
