@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from qfuse import _native
 from qfuse._explain import record
-from qfuse._program import Recording
+from qfuse._fused import Recording
 
 
 def cuda_dialect(newest):

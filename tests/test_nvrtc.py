@@ -10,6 +10,7 @@ import torch
 from cuda_without_gpu import Regions, regions_of
 from edge_cases import CASES
 from qfuse import _native, _program
+from qfuse._fused import RECORDING
 from random_graphs import RandomGraph
 
 from benchmarks.workloads import WORKLOADS, per_token_fp8
@@ -42,13 +43,13 @@ def test_edge_cases(name):
 @pytest.mark.parametrize("architecture", [75, *ARCHITECTURES])
 def test_random_graphs(architecture):
     regions = Regions()
-    token = _program.RECORDING.set(regions)
+    token = RECORDING.set(regions)
     try:
         for seed in range(100 * architecture, 100 * architecture + 60):
             graph = RandomGraph(seed, "cpu", largest=600_000 if seed % 4 == 0 else 20_000)
-            _program.build(graph.module, fast=True)(graph.inputs)
+            _program.Program(graph.module, fast=True)(list(graph.inputs))
     finally:
-        _program.RECORDING.reset(token)
+        RECORDING.reset(token)
     assert len(regions.compile_for(architecture)) > 30
 
 

@@ -18,7 +18,7 @@ def run(seeds, device, **options):
         graph = RandomGraph(seed, device, **options)
         try:
             assert_identical(
-                _program.build(graph.module, fast=False)(list(graph.inputs)), graph.expected
+                _program.Program(graph.module, fast=False)(list(graph.inputs)), graph.expected
             )
         except Exception as error:
             operands = [(x.dtype, tuple(x.shape), x.stride()) for x in graph.inputs]

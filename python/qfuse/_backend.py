@@ -30,7 +30,7 @@ def compile_graph(
         raise ValueError(f"qfuse takes no options, but was given {', '.join(options)}")
 
     def build(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _program.build(graph, fast=mode == "fast")
+        return _program.Program(graph, fast=mode == "fast")
 
     # There is no table of decompositions, since PyTorch's change bits.
     trace = aot_autograd(fw_compiler=build, keep_inference_input_mutations=True)

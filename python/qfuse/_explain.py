@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from qfuse._backend import check_mode, compile_graph
-from qfuse._program import RECORDING, Recording
+from qfuse._fused import RECORDING, Recording
 from qfuse._report import Report
 
 

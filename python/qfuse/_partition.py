@@ -13,8 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Graph, Node
 
-from qfuse import _native
-from qfuse._calls import device_of, hint, is_check, op_name, tensors_of
+from qfuse._nodes import device_of, is_check, op_name, tensors_of, viewed
 
 
 @dataclass
@@ -30,15 +29,6 @@ def partition(graph: Graph, fusable: set[Node]) -> list[Node | Region]:
     return _Partitioner(graph, fusable).run()
 
 
-def viewed(node: Node) -> Node | None:
-    """The node whose storage this one shares."""
-    source = node.args[0] if node.op == "call_function" and node.args else None
-    if not isinstance(source, Node):
-        return None
-    viewer = source if node.target is operator.getitem else node
-    return source if _native.is_view(op_name(viewer)) else None
-
-
 def _mutates(node: Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
         return bool(node.target._schema.is_mutable)
@@ -46,7 +36,7 @@ def _mutates(node: Node) -> bool:
 
 
 def _elements(node: Node) -> int:
-    return max((math.prod(map(hint, t.shape)) for t in tensors_of(node)), default=0)
+    return max((math.prod(t.shape) for t in tensors_of(node)), default=0)
 
 
 def _is_repeatable(node: Node) -> bool:
@@ -55,7 +45,10 @@ def _is_repeatable(node: Node) -> bool:
     sources = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     if viewed(node) is not None or not tensors_of(node) or not sources:
         return True
-    widens = op_name(node) == "aten._to_copy" and tensors_of(node)[0].itemsize > sources[0].itemsize
+    widens = (
+        op_name(node) == "aten._to_copy"
+        and tensors_of(node)[0].dtype.itemsize > sources[0].dtype.itemsize
+    )
     return widens or op_name(node) == "aten.lift_fresh_copy"
 
 
@@ -74,7 +67,7 @@ class _Partitioner:
         self.after: dict[Node, int] = {}
         self.now = barrier = 0
         for position, node in enumerate(self.nodes):
-            barrier = position if _mutates(node) else barrier
+            barrier = position if node not in fusable and _mutates(node) else barrier
             sources = [self.after[source] for source in node.all_input_nodes]
             self.after[node] = max([barrier, *sources]) if node in fusable else position
 
@@ -144,7 +137,7 @@ class _Partitioner:
         return device
 
     def _gather(self, roots: Iterable[Node], members: set[Node]) -> set[Node]:
-        """The roots and what they are computed from, as far as it is neither stored nor a member."""
+        """The roots and what they are computed from, unless it is stored or a member."""
         found: set[Node] = set()
         waiting = list(roots)
         while waiting:

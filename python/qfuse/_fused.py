@@ -1,0 +1,105 @@
+"""A region as one call, and the record of calls that `explain` keeps."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from qfuse import _native
+from qfuse._calls import describe
+from qfuse._dialect import target_of
+from qfuse._nodes import is_op, op_name, source_line, viewed
+from qfuse._partition import Region
+from qfuse._report import Fallback, Kernel
+from qfuse._tracer import Call
+
+Values = dict[Node, Any]
+
+
+def run_in_pytorch(node: Node, values: Values) -> None:
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+class FusedRegion:
+    """PyTorch runs the region, op by op, for operands that qfuse declines."""
+
+    def __init__(self, region: Region, dialect: _native.Dialect) -> None:
+        self.nodes, self.operands, self.results = region.nodes, region.operands, region.results
+        self.target = target_of(region.device)
+        position = {node: n for n, node in enumerate(self.operands)}
+        self.calls: list[Call] = []
+        self.origins: list[Node] = []
+        for node in self.nodes:
+            calls = describe(node, position.__getitem__, len(self.operands) + len(self.calls))
+            self.calls += calls
+            self.origins += [node] * len(calls)
+            position[node] = len(self.operands) + len(self.calls) - 1
+        self.returned = [position[node] for node in self.results]
+        self.native = _native.Region(self.calls, self.returned, dialect, self.target, region.device)
+
+    def __call__(self, values: Values) -> None:
+        operands = [values[node] for node in self.operands]
+        if (recording := RECORDING.get()) is not None:
+            recording.note(self, operands)
+        results = self.native.run(operands)
+        if results is None:
+            results = self._run_unfused(operands)
+        values.update(zip(self.results, results, strict=False))
+
+    def _run_unfused(self, operands: Sequence[Any]) -> list[Any]:
+        plan = self.native.plan(operands)
+        if plan.fault:
+            if os.environ.get("QFUSE_STRICT") == "1":
+                raise RuntimeError(f"qfuse can't compile a region: {plan.reason}")
+            warnings.warn(f"qfuse runs a region in PyTorch: {plan.reason}", stacklevel=1)
+        values = dict(zip(self.operands, operands, strict=True))
+        for node in self.nodes:
+            run_in_pytorch(node, values)
+        return [values[node] for node in self.results]
+
+    def __str__(self) -> str:
+        results, operands, nodes = (
+            ", ".join(map(str, part)) for part in (self.results, self.operands, self.nodes)
+        )
+        return f"{results} = fused({operands}) for {self.target}: {nodes}"
+
+
+@dataclass
+class Recording:
+    """What has run since `explain` began."""
+
+    kernels: list[Kernel] = field(default_factory=list)
+    fallbacks: list[Fallback] = field(default_factory=list)
+    graphs: int = 0
+
+    def note_fallback(self, node: Node, reason: str) -> None:
+        if is_op(node) and viewed(node) is None:
+            self.fallbacks.append(
+                Fallback(op=op_name(node), source_line=source_line(node), reason=reason)
+            )
+
+    def note(self, region: FusedRegion, operands: Sequence[Any]) -> None:
+        plan = region.native.plan(operands)
+        if plan.reason is not None:
+            for node in region.nodes:
+                self.note_fallback(node, plan.reason)
+        for positions, read, written, code in plan.kernels():
+            nodes = dict.fromkeys(region.origins[position] for position in positions)
+            kernel = Kernel(
+                target=region.target,
+                ops=[op_name(node) for node in nodes if is_op(node)],
+                source_lines=sorted({line for node in nodes if (line := source_line(node))}),
+                bytes_read=read,
+                bytes_written=written,
+                code=code,
+            )
+            self.kernels.append(kernel)
+
+
+RECORDING: ContextVar[Recording | None] = ContextVar("qfuse_recording", default=None)
