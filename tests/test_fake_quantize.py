@@ -31,7 +31,7 @@ def check_hard(fn, x, *rest):
 def test_aten_per_channel(target, dtype, axis):
     def fn(x, scale, zero):
         return torch.ops.aten.fake_quantize_per_channel_affine_cachemask(
-            x.t(), scale, zero, 1 - axis, 0, 15
+            x.t(), scale, zero - 8, 1 - axis, -8, 7
         )
 
     check_hard(fn, *operands(target, dtype, axis=axis))

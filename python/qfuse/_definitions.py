@@ -18,7 +18,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from qfuse._dialect import really_running
-from qfuse._fake_quantize import aten_per_channel, aten_per_tensor, quark_integer
+from qfuse._fake_quantize import OVERFLOWS, aten_per_channel, aten_per_tensor, quark_integer
 from qfuse._tracer import Call, Symbol, Tape
 
 
@@ -33,8 +33,8 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _DEFINED = {
     "aten.fake_quantize_per_channel_affine_cachemask": _Defined(
         [
-            functools.partial(aten_per_channel, through_int64=through_int64, product=product)
-            for through_int64 in (False, True)
+            functools.partial(aten_per_channel, overflow=overflow, product=product)
+            for overflow in OVERFLOWS
             for product in (torch.float32, torch.float64)
         ],
         lambda x, scale, zero: [(x, scale, zero, 0, -8, 120)],
@@ -117,7 +117,7 @@ def _hard_input(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tenso
     x, scale = (
         torch.tensor(values, dtype=torch.float32, device=device) for values in (rows, scales)
     )
-    return x.to(dtype), scale, torch.tensor([0, 3, 7, 1, 2], dtype=torch.int32, device=device)
+    return x.to(dtype), scale, torch.tensor([0, 3, -7, 1, 2], dtype=torch.int32, device=device)
 
 
 def _a_third_past(tie: float) -> float:

@@ -1,6 +1,7 @@
 """What the fake-quantization ops of ATen and AMD Quark compute, in plain PyTorch."""
 
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 # Up to this size, f32 holds every code and every difference of two.
 _EXACT_CODES = 2**23
+_INT64_END = 2.0**63
 _QUARK_INTEGERS = frozenset(
     ["int2", "uint2", "int3", "int4", "uint4", "int8", "uint8", "int16", "uint16", "int32"]
 )
@@ -33,6 +35,26 @@ def _aten_results(
     return copy(x, values), copy(torch.zeros_like(x, dtype=torch.bool), mask)
 
 
+def _add_as_floats(steps: Tensor, zero: Tensor) -> Tensor:
+    return steps + zero
+
+
+def _add_then_convert(steps: Tensor, zero: Tensor) -> Tensor:
+    """On x86, whatever an int64 can't hold converts to the least one."""
+    return torch.where(steps < _INT64_END, steps + zero, -torch.inf)
+
+
+def _convert_then_add(steps: Tensor, zero: Tensor) -> Tensor:
+    """A GPU's conversion saturates and takes NaN to the least int64. The sum may then wrap."""
+    wraps_from = torch.where(zero > 0, _INT64_END, torch.nan)
+    codes = torch.where(steps >= wraps_from, -torch.inf, steps + zero)
+    return torch.where(steps > -_INT64_END, codes, torch.where(zero < 0, torch.inf, -torch.inf))
+
+
+# The ways in which releases and devices add the zero point. They differ only far out of range.
+OVERFLOWS = (_add_as_floats, _add_then_convert, _convert_then_add)
+
+
 def aten_per_channel(
     x: Tensor,
     scale: Tensor,
@@ -41,10 +63,9 @@ def aten_per_channel(
     low: int,
     high: int,
     *,
-    through_int64: bool,
+    overflow: Callable[[Tensor, Tensor], Tensor],
     product: torch.dtype,
 ) -> Any:
-    """With `through_int64` the code takes an x86 conversion, whose overflow is negative."""
     typical = scale.dtype == torch.float32 and zero.dtype == torch.int32
     if not (
         typical
@@ -56,9 +77,7 @@ def aten_per_channel(
     in_range = ((zero >= low) & (zero <= high)).all()
     torch._assert_async(in_range, "`zero_point` must be between `quant_min` and `quant_max`.")
     scale, zero = _along(scale, x, x.ndim, axis), _along(zero, x, x.ndim, axis).float()
-    codes = (x.float() * scale.reciprocal()).round() + zero
-    if through_int64:
-        codes = torch.where(codes < 2.0**63, codes, -torch.inf)
+    codes = overflow((x.float() * scale.reciprocal()).round(), zero)
     return _aten_results(x, codes, scale, zero, low, high, product)
 
 

@@ -73,13 +73,24 @@ fn round_by_adding(b: &mut Builder, x: ValueId) -> Option<ValueId> {
 /// Moves a clamp to whole bounds after the conversion, which saturates on a GPU and keeps order.
 /// A rounding before the clamp then merges with the conversion, and an f64 minimum is spared.
 fn clamp_as_integer(b: &mut Builder, x: ValueId) -> Option<ValueId> {
-    let Expr::Apply(op @ (Op::Minimum | Op::Maximum), operands) = b[x].expr.clone() else {
-        return None;
-    };
-    if !b[operands[1]].facts.fits(DType::I32) {
-        return None;
+    let (mut inner, mut clamps) = (x, Vec::new());
+    while let Expr::Apply(op @ (Op::Minimum | Op::Maximum), operands) = &b[inner].expr
+        && b[operands[1]].facts.fits(DType::I32)
+    {
+        clamps.push((if *op == Op::Minimum { Op::Min } else { Op::Max }, operands[1]));
+        inner = operands[0];
     }
-    let inner = clamp_as_integer(b, operands[0]).unwrap_or_else(|| b.cast(operands[0], DType::I32));
-    let bound = b.cast(operands[1], DType::I32);
-    Some(b.apply(if op == Op::Minimum { Op::Min } else { Op::Max }, &[inner, bound]))
+    clamps.first()?;
+    let converted = b.cast(inner, DType::I32);
+    let clamped = clamps.into_iter().rev().fold(converted, |value, (op, bound)| {
+        let bound = b.cast(bound, DType::I32);
+        b.apply(op, &[value, bound])
+    });
+    if b[x].dtype == DType::F32 {
+        return Some(clamped);
+    }
+    // An f64 NaN converts to the least integer. That is unspecified, but its low bits are the 0
+    // that eager gives, where a clamp would make it the lowest code.
+    let nan = b.apply(Op::Ne, &[inner, inner]);
+    Some(b.apply(Op::Select, &[nan, converted, clamped]))
 }

@@ -126,6 +126,11 @@ impl Scheduler<'_> {
                 .min(if axis == inner { 16 } else { 8 });
             vector = vector.min(round_down(64 / self.product(Split::registers)));
             vector = vector.min(round_down(stream.align(vector) / stream.unit()));
+            // One thread takes a whole group that is only a sector, so that it alone works out the scale.
+            let group = kernel.extents[axis];
+            if tile == AxisSet::of(axis) && group * stream.unit() == SECTOR && group == 2 * vector {
+                vector = group;
+            }
             if !tile.has(axis) && kernel.pieces.is_none() {
                 vector = vector.min(round_down(room));
                 room /= vector;

@@ -87,16 +87,25 @@ __device__ __forceinline__ void combine_threads(T (&values)[N], long long* share
         constexpr int ROOM = 16384 / (WARPS * LANES * sizeof(T)), BATCH = N < ROOM ? N : ROOM;
         T* slots = (T*)shared + threadIdx.x % LANES;
         const int warp = threadIdx.x / 32, first = warp & ~(AMONG / 32);
+        // SHARE lanes divide the other warps' results among them, if both are runs of bits.
+        constexpr int LANE = AMONG & -AMONG, WARP = AMONG / 32 & -(AMONG / 32);
+        constexpr int PEERS = AMONG % 32 / LANE + 1, OTHERS = AMONG / 32 / WARP + 1;
+        constexpr bool RUNS = (PEERS & PEERS - 1) == 0 && (OTHERS & OTHERS - 1) == 0;
+        constexpr int SHARE = !RUNS || (LANES == 1 && OTHERS <= 8) ? 1 : PEERS < OTHERS ? PEERS : OTHERS;
         FOR(batch, (N + BATCH - 1) / BATCH) {
             __syncthreads();
             FOR(n, BATCH) {
                 if (batch * BATCH + n < N && (threadIdx.x & 31) < LANES) slots[(n * WARPS + warp) * LANES] = values[batch * BATCH + n];
             }
             __syncthreads();
-            FOR(n, BATCH) FOR(other, WARPS) {
-                if (batch * BATCH + n >= N || other & ~(AMONG / 32)) continue;
-                const T theirs = slots[(n * WARPS + first + other) * LANES];
-                values[batch * BATCH + n] = other == 0 ? theirs : op(values[batch * BATCH + n], theirs);
+            FOR(n, BATCH) if (batch * BATCH + n < N) {
+                T& total = values[batch * BATCH + n];
+                FOR(other, OTHERS) {
+                    if (other % SHARE != 0 || other * WARP & ~(AMONG / 32)) continue;
+                    const T theirs = slots[(n * WARPS + first + (other + threadIdx.x / LANE % SHARE) * WARP) * LANES];
+                    total = other == 0 ? theirs : op(total, theirs);
+                }
+                FOR(bit, 5) if (1 << bit < SHARE) total = op(total, __shfl_xor_sync(ACTIVE, total, LANE << bit));
             }
         }
     }
