@@ -56,9 +56,7 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
             let side = 16 / SIZE;
             let (block_rows, block_cols) = (rows / side * side, cols / side * side);
             for row in (0..block_rows).step_by(side) {
-                (0..block_cols)
-                    .step_by(side)
-                    .for_each(|col| transpose::<SIZE>(to.from(row, col), from.from(row, col)));
+                transpose_band::<SIZE>(to.from(row, 0), from.from(row, 0), block_cols);
             }
             one_by_one::<SIZE>(
                 to.from(0, block_cols),
@@ -86,6 +84,29 @@ unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
                     *from.from(row, col).address.cast()
             };
         }
+    }
+}
+
+/// Copies a row of squares. They are gathered into whole cache lines first, because rows that are a
+/// power of two apart share a cache set, and would evict each other between one square and the next.
+#[cfg(target_arch = "x86_64")]
+unsafe fn transpose_band<const SIZE: usize>(to: Grid, from: Grid, cols: usize) {
+    const LINE: usize = 64;
+    let (side, per_line) = (16 / SIZE, LINE / SIZE);
+    let mut lines = [[0u8; LINE]; 16];
+    let whole = cols / per_line * per_line;
+    // SAFETY: the squares lie in the first `cols` columns of both grids, or in `lines`.
+    unsafe {
+        for start in (0..whole).step_by(per_line) {
+            let gathered = Grid { address: lines.as_mut_ptr().cast(), row: LINE as isize, ..to };
+            for col in (0..per_line).step_by(side) {
+                transpose::<SIZE>(gathered.from(0, col), from.from(0, start + col));
+            }
+            (0..side).for_each(|row| *to.from(row, start).address.cast() = lines[row]);
+        }
+        (whole..cols)
+            .step_by(side)
+            .for_each(|col| transpose::<SIZE>(to.from(0, col), from.from(0, col)));
     }
 }
 

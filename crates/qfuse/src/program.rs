@@ -165,9 +165,9 @@ impl Program {
                         .map_err(|failed| Error::Check(self.check_messages[failed.0].clone()))
                 })
             }
-            // SAFETY: as above.
             (Kernels::Cuda(kernels), Queue::Stream(stream)) => {
                 kernels.iter().try_for_each(|kernel| {
+                    // SAFETY: as above.
                     unsafe { kernel.launch(&address, stream) }.map_err(Error::target)
                 })
             }
