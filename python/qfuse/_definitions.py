@@ -81,9 +81,10 @@ def expand(node: Node, position: Callable[[Node], int], first: int) -> list[Call
     traced = [source.meta.get("val") for source in node.all_input_nodes]
     x, result = traced[0], NotImplemented
     if all(isinstance(value, Tensor) for value in traced) and x is not None and x.dtype in _DTYPES:
-        args, kwargs = map_arg(
-            (node.args, node.kwargs), lambda n: Symbol(tape, position(n), n.meta["val"])
-        )
+        symbols: dict[Node, Any] = {
+            n: Symbol(tape, position(n), n.meta["val"]) for n in node.all_input_nodes
+        }
+        args, kwargs = map_arg((node.args, node.kwargs), symbols.__getitem__)
         if (definition := _trusted(node.target, x.device, x.dtype)) is not None:
             result = definition(*args, **kwargs)
     if result is NotImplemented:
