@@ -1,0 +1,64 @@
+"""qfuse's own share of a first call, without Dynamo's: `python -m benchmarks.compile_time`."""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.workloads import WORKLOADS
+from qfuse import _program
+from qfuse._explain import record
+from qfuse._fused import FusedRegion, Recording
+from qfuse._program import Program
+
+
+@dataclass
+class Stopwatch(Recording):
+    """Times all that qfuse does between the ATen graph and kernels that are ready to run."""
+
+    seconds: float = 0.0
+    planned: int = 0
+
+    def build(self, *args: Any, **kwargs: Any) -> Program:
+        start = time.perf_counter()
+        program = Program(*args, **kwargs)
+        self.seconds += time.perf_counter() - start
+        return program
+
+    def note(self, region: FusedRegion, operands: Sequence[Any]) -> None:
+        start = time.perf_counter()
+        plan = region.native.plan(operands)
+        self.seconds += time.perf_counter() - start
+        self.planned += len(plan.kernels())
+
+
+def measure(fn: Any, args: tuple[Any, ...], mode: str) -> Stopwatch:
+    watch = Stopwatch()
+    with mock.patch.object(_program, "Program", watch.build):
+        record(watch, fn, args, {}, mode)
+    return watch
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compile_time", description=__doc__)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    device = parser.parse_args().device
+    # The first graph of a process also probes PyTorch and loads the libraries.
+    watch = measure(lambda x: x + 1, (torch.ones(8, device=device),), "default")
+    print(f"{'set-up':28}{watch.seconds * 1e3:8.1f} ms")
+    for name, workload in WORKLOADS.items():
+        for mode in ("default", "fast") if workload.inexact else ("default",):
+            watch = measure(workload.fn, workload.inputs(4096, 8192, device), mode)
+            label = name + " (fast)" * (mode == "fast")
+            print(f"{label:28}{watch.seconds * 1e3:8.1f} ms   kernels: {watch.planned}")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as os.environ["QFUSE_CACHE_DIR"]:
+        main()
