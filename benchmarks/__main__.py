@@ -10,13 +10,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from qfuse import _native
-from qfuse._dialect import target_of
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import timing
 from benchmarks.compare import count_differing
 from benchmarks.workloads import WORKLOADS, Workload
+from qfuse import _native
+from qfuse._dialect import target_of
 
 RIVALS = ("eager", "aot_eager", "inductor")
 

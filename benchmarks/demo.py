@@ -2,13 +2,13 @@
 
 import inspect
 
-import qfuse
 import torch
-from qfuse import _native
 
+import qfuse
 from benchmarks import timing
 from benchmarks.compare import count_differing
 from benchmarks.workloads import WORKLOADS, per_channel_int8
+from qfuse import _native
 
 
 def main() -> None:

@@ -3,10 +3,10 @@
 import math
 
 import torch
-from qfuse import _native
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.compare import differs
+from qfuse import _native
 
 
 def assert_identical(actual, expected, *, strides=True):

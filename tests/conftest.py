@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+
 from qfuse import _native
 
 os.environ["QFUSE_STRICT"] = "1"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+
 from qfuse import _native
 from qfuse._explain import record
 from qfuse._fused import Recording

@@ -6,9 +6,10 @@ import random
 
 import torch
 from conformance import special_values
-from qfuse._dialect import probe
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
+
+from qfuse._dialect import probe
 
 aten = torch.ops.aten
 FLOATS = [

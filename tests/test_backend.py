@@ -4,13 +4,13 @@ import os
 import threading
 
 import pytest
-import qfuse
 import torch
 import torch.nn.functional as F
 from conformance import assert_identical, call_fused, check, hardened, run_fused
-from qfuse import _native, _program
 
+import qfuse
 from benchmarks.workloads import WORKLOADS, per_channel_int8, per_token_int8, qat_int4
+from qfuse import _native, _program
 
 
 @torch.library.custom_op("qfuse_tests::flip", mutates_args=())

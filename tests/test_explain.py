@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-import qfuse
 import torch
 from conformance import call_fused, run_fused
 
+import qfuse
 from benchmarks.workloads import per_token_int8
 
 

@@ -4,9 +4,10 @@ import subprocess
 import sys
 
 import pytest
-import qfuse
 import torch
 from conformance import HARD_KINDS, assert_identical, call_fused, check, hardened, run_fused
+
+import qfuse
 from qfuse import _definitions
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]

@@ -9,11 +9,11 @@ import pytest
 import torch
 from cuda_without_gpu import Regions, regions_of
 from edge_cases import CASES
-from qfuse import _native, _program
-from qfuse._fused import RECORDING
 from random_graphs import RandomGraph
 
 from benchmarks.workloads import WORKLOADS, per_token_fp8
+from qfuse import _native, _program
+from qfuse._fused import RECORDING
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch ships no NVRTC")
 ARCHITECTURES = [80, 90, 100]

@@ -4,8 +4,9 @@ import os
 
 import pytest
 from conformance import assert_identical
-from qfuse import _native, _program
 from random_graphs import RandomGraph
+
+from qfuse import _native, _program
 
 FIRST = int(os.environ.get("QFUSE_TEST_SEED", "0"))
 COUNT = int(os.environ.get("QFUSE_TEST_GRAPHS", "1600"))

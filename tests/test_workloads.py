@@ -1,11 +1,11 @@
 """Every workload, on every target, against eager."""
 
 import pytest
-import qfuse
 import torch
 from conformance import HARD_KINDS, assert_identical, call_fused, hardened
 from torch.utils._pytree import tree_leaves
 
+import qfuse
 from benchmarks.workloads import WORKLOADS
 
 INEXACT_OPS = {
