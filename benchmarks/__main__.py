@@ -2,9 +2,7 @@
 
 import argparse
 import json
-import os
 import statistics
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks import timing
+from benchmarks.caches import empty_caches
 from benchmarks.compare import count_differing
 from benchmarks.workloads import WORKLOADS, Workload
 from qfuse import _native
@@ -171,8 +170,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # With empty caches, a first call is what a new user would wait for.
-    with tempfile.TemporaryDirectory() as caches:
-        for variable in ("QFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-            os.environ[variable] = os.path.join(caches, variable)
+    with empty_caches():
         main()

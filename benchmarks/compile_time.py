@@ -1,8 +1,6 @@
 """qfuse's own share of a first call, without Dynamo's: `python -m benchmarks.compile_time`."""
 
 import argparse
-import os
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks.caches import empty_caches
 from benchmarks.workloads import WORKLOADS
 from qfuse import _program
 from qfuse._explain import record
@@ -60,5 +59,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as os.environ["QFUSE_CACHE_DIR"]:
+    with empty_caches():
         main()
