@@ -13,12 +13,6 @@ pub const OPS: &[Entry] = &[
     ("aten.sub", |cx, args| add(cx, Op::Sub, &args["self"], &args["other"], &args["alpha"])),
     ("aten.rsub", |cx, args| add(cx, Op::Sub, &args["other"], &args["self"], &args["alpha"])),
     ("aten.mul", |cx, args| multiply(cx, &args["self"], &args["other"])),
-    ("aten.fake_quantize_per_tensor_affine_cachemask_backward", |cx, args| {
-        multiply(cx, &args["grad"], &args["mask"])
-    }),
-    ("aten.fake_quantize_per_channel_affine_cachemask_backward", |cx, args| {
-        multiply(cx, &args["grad"], &args["mask"])
-    }),
     ("aten.div", |cx, args| match args["rounding_mode"].text() {
         None => divide(cx, args),
         Some(mode) => divide_integers(cx, args, Op::Div, mode == "floor"),

@@ -48,7 +48,7 @@ impl Emitter<'_> {
     }
 
     /// The operand of a conversion or a rounding, which its user may take in its place.
-    fn beneath(&self, id: ValueId) -> Option<(Op, ValueId)> {
+    pub(super) fn beneath(&self, id: ValueId) -> Option<(Op, ValueId)> {
         match &self.kernel[id].expr {
             Expr::Apply(
                 op @ (Op::Round | Op::Cast(DType::BF16 | DType::E4M3 | DType::E5M2)),

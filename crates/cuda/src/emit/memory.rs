@@ -1,7 +1,7 @@
 //! Loads and stores, as wide as each stream's layout and alignment allow.
 
 use qfuse_ir::{DType, Op};
-use qfuse_plan::{Axis, AxisSet, Expr, ValueId};
+use qfuse_plan::{Axis, AxisSet, ValueId};
 
 use super::ops::{c_type, extend, memory_type};
 use super::text::{sum, times};
@@ -170,13 +170,8 @@ impl Emitter<'_> {
     }
 
     /// The float that a stored value is the conversion of, if an instruction converts two at once.
-    pub(super) fn converted_in_pairs(&self, id: ValueId) -> Option<ValueId> {
-        match &self.kernel[id].expr {
-            Expr::Apply(Op::Cast(DType::BF16 | DType::E4M3 | DType::E5M2), operands) => {
-                Some(operands[0])
-            }
-            _ => None,
-        }
+    fn converted_in_pairs(&self, id: ValueId) -> Option<ValueId> {
+        self.beneath(id).filter(|(op, _)| matches!(op, Op::Cast(_))).map(|(_, source)| source)
     }
 
     /// A word of a stored run, from its elements. One of 64 bits makes two words.
