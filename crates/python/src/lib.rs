@@ -1,6 +1,7 @@
 //! The private Python module `qfuse._native`. It translates objects and holds no compiler logic.
 
 mod arguments;
+mod logs;
 mod plan;
 mod region;
 mod tensors;
@@ -14,9 +15,16 @@ mod _native {
     #[pymodule_export]
     use crate::arguments::Dialect;
     #[pymodule_export]
+    use crate::logs::{LogError, LogReader, extract_torchscript, read_log_text};
+    #[pymodule_export]
     use crate::plan::kernels_run;
     #[pymodule_export]
     use crate::region::{Plan, Region, why_declined};
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add("LOG_LIMITS", crate::logs::limits())
+    }
 
     /// The name of each op that has a lowering.
     #[pyfunction]
