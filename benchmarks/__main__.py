@@ -5,17 +5,17 @@ import json
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks import timing
-from benchmarks.caches import empty_caches
-from benchmarks.compare import count_differing
 from benchmarks.workloads import WORKLOADS, Workload
 from qfuse import _native
-from qfuse._dialect import target_of
+from qfuse._measure import timing
+from qfuse._measure.backends import compiled_with, warm_up
+from qfuse._measure.caches import empty_caches
+from qfuse._measure.compare import count_differing
+from qfuse._measure.contest import machine_of
 
 RIVALS = ("eager", "aot_eager", "inductor")
 
@@ -36,13 +36,6 @@ class Row:
     results: dict[str, Result]
 
 
-def _contender(fn: Callable[..., Any], backend: str, fast: bool) -> Callable[..., Any]:
-    if backend == "eager":
-        return fn
-    mode = "fast" if fast and backend == "qfuse" else None
-    return torch.compile(fn, backend=backend, mode=mode, dynamic=False)
-
-
 def measure(name: str, workload: Workload, options: argparse.Namespace, rate: float) -> Row:
     device = torch.device(options.device)
     torch.manual_seed(0)
@@ -52,12 +45,15 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     )
     expected = workload.fn(*sets[0])
     fast = workload.inexact and not options.exact
-    contenders = {backend: _contender(workload.fn, backend, fast) for backend in options.backends}
+    contenders = {
+        backend: compiled_with(workload.fn, backend + "-fast" * (fast and backend == "qfuse"))
+        for backend in options.backends
+    }
     first = {}
     for backend, fn in contenders.items():
         seconds, result = timing.wall_seconds(lambda: fn(*sets[0]), device)  # noqa: B023
         first[backend] = seconds, count_differing(result, expected)
-    times = timing.median_seconds(contenders, sets)
+    times = timing.median_seconds(contenders, sets, device)
     before = _native.kernels_run()
     contenders["qfuse"](*sets[0])
     if _native.kernels_run() == before:
@@ -66,14 +62,6 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
         x.nbytes for x in tree_leaves(expected)
     )
     return Row(name, fast, moved / rate, {b: Result(times[b], *first[b]) for b in contenders})
-
-
-def _warm_up(options: argparse.Namespace) -> None:
-    """Pays for each back end's imports, which would otherwise count against the first workload."""
-    for backend in options.backends:
-        _contender(lambda x: (x * 3).sum(0, dtype=torch.int32), backend, False)(
-            torch.ones(8, 8, device=options.device)
-        )
 
 
 def _columns(row: Row, unit: float) -> dict[str, str]:
@@ -138,18 +126,13 @@ def main() -> None:
     rate = timing.copy_rate(device)
     on_gpu = device.type == "cuda"
     small = on_gpu or options.rows * options.cols < 2**22
-    hardware = (
-        torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} threads"
-    )
-    print(
-        f"{target_of(device)}, {hardware}, torch {torch.__version__},",
-        f"{options.rows} x {options.cols}",
-    )
+    print(f"{machine_of(device)}, {options.rows} x {options.cols}")
     print(
         f"The copy rate is {rate / 1e9:,.1f} GB/s.",
         f"Times are in {'microseconds' if small else 'milliseconds'}.\n",
     )
-    _warm_up(options)
+    for backend in options.backends:
+        warm_up(backend, device)
     rows: list[Row] = []
     for name in options.workloads or WORKLOADS:
         try:

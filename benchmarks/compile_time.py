@@ -9,11 +9,11 @@ from unittest import mock
 
 import torch
 
-from benchmarks.caches import empty_caches
 from benchmarks.workloads import WORKLOADS
 from qfuse import _program
 from qfuse._explain import record
 from qfuse._fused import FusedRegion, Recording
+from qfuse._measure.caches import empty_caches
 from qfuse._program import Program
 
 

@@ -5,10 +5,10 @@ import inspect
 import torch
 
 import qfuse
-from benchmarks import timing
-from benchmarks.compare import count_differing
 from benchmarks.workloads import WORKLOADS, per_channel_int8
 from qfuse import _native
+from qfuse._measure import timing
+from qfuse._measure.compare import count_differing
 
 
 def main() -> None:
@@ -26,7 +26,7 @@ def main() -> None:
     if _native.kernels_run() == before:
         raise SystemExit("no qfuse kernel ran")
     differing = count_differing(results, workload.fn(x))
-    times = timing.median_seconds({"eager": workload.fn, "qfuse": compiled}, sets)
+    times = timing.median_seconds({"eager": workload.fn, "qfuse": compiled}, sets, device)
     print(f"eager {times['eager'] * 1e3:10.3f} ms")
     print(f"qfuse {times['qfuse'] * 1e3:10.3f} ms   {times['eager'] / times['qfuse']:.1f}x as fast")
     total = sum(result.numel() for result in results)

@@ -5,8 +5,8 @@ import math
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.compare import differs
 from qfuse import _native
+from qfuse._measure.compare import differs
 
 
 def assert_identical(actual, expected, *, strides=True):

@@ -1,26 +1,43 @@
 """A fusing compiler for quantization graphs that keeps eager PyTorch's exact bits.
 
-`torch.compile(fn, backend="qfuse")` needs no import. This package adds `explain`.
+`torch.compile(fn, backend="qfuse")` needs no import. This package holds the tools around it.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from qfuse._report import Fallback, Kernel, Report, SourceLine
 
 if TYPE_CHECKING:
     from qfuse._explain import explain
+    from qfuse._measure.models import bench_all, benchmark_compile
 
     __version__: str
 
-__all__ = ["Fallback", "Kernel", "Report", "SourceLine", "explain"]
+__all__ = [
+    "Fallback",
+    "Kernel",
+    "Report",
+    "SourceLine",
+    "bench_all",
+    "benchmark_compile",
+    "explain",
+]
+
+# Importing torch takes seconds, so each of these waits until it is asked for.
+_HOMES = {
+    "bench_all": "_measure.models",
+    "benchmark_compile": "_measure.models",
+    "explain": "_explain",
+}
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, so it waits until something needs it.
-    if name == "explain":
-        from qfuse._explain import explain
-
-        return explain
+    if name in _HOMES:
+        globals()[name] = getattr(importlib.import_module(f"qfuse.{_HOMES[name]}"), name)
+        return globals()[name]
+    if name == "log_extract":
+        return importlib.import_module("qfuse.log_extract")
     if name == "__version__":
         from importlib.metadata import version
 
@@ -29,4 +46,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "log_extract", "__version__"]

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from qfuse._backend import check_mode, compile_graph
-from qfuse._fused import RECORDING, Recording
+from qfuse._copies import copied
+from qfuse._fused import Recording
 from qfuse._report import Report
 
 
@@ -34,16 +34,13 @@ def record(
         raise TypeError(f"explain takes a function or a module first, not {type(fn).__name__}")
     mode = mode or _mode_of(fn)
     check_mode(mode)
-    args, kwargs = tree_map_only(torch.Tensor, _Borrower().borrow, (args, kwargs))
+    args, kwargs = copied((args, kwargs))
     compiled = torch.compile(_afresh(fn), backend=compile_graph, mode=mode, dynamic=False)
-    token = RECORDING.set(recording)
-    try:
-        # Past these limits Dynamo would run the function eagerly, with nothing to report.
-        with torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20):
-            compiled(*args, **kwargs)
-    finally:
-        RECORDING.reset(token)
-    return Report(kernels=recording.kernels, fallbacks=recording.fallbacks, graphs=recording.graphs)
+    # Past these limits Dynamo would run the function eagerly, with nothing to report.
+    limits = torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
+    with recording, limits:
+        compiled(*args, **kwargs)
+    return recording.report()
 
 
 def _mode_of(fn: Any) -> str:
@@ -76,25 +73,3 @@ def _afresh(fn: Any) -> Any:
     twin.__kwdefaults__ = fn.__kwdefaults__
     twin.__dict__.update(fn.__dict__)
     return twin
-
-
-class _Borrower:
-    """Copies tensors, keeping their strides, alignment and aliasing."""
-
-    def __init__(self) -> None:
-        self.storages: dict[int, torch.UntypedStorage] = {}
-
-    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
-        if (
-            type(tensor) is not torch.Tensor
-            or tensor.layout != torch.strided
-            or tensor.requires_grad
-        ):
-            return tensor
-        storage = tensor.untyped_storage()
-        if storage._cdata not in self.storages:
-            self.storages[storage._cdata] = storage.clone()
-        copy = tensor.new_empty(0)
-        return copy.set_(
-            self.storages[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride()
-        )

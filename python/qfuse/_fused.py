@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from torch.fx import Node
 from torch.fx.node import map_arg
@@ -15,7 +15,7 @@ from qfuse._calls import describe
 from qfuse._dialect import target_of
 from qfuse._nodes import is_op, op_name, source_line, viewed
 from qfuse._partition import Region
-from qfuse._report import Fallback, Kernel
+from qfuse._report import Fallback, Kernel, Report
 from qfuse._tracer import Call
 
 Values = dict[Node, Any]
@@ -72,11 +72,21 @@ class FusedRegion:
 
 @dataclass
 class Recording:
-    """What has run since `explain` began."""
+    """What runs inside a `with` block."""
 
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     graphs: int = 0
+
+    def __enter__(self) -> Self:
+        self._token = RECORDING.set(self)
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        RECORDING.reset(self._token)
+
+    def report(self) -> Report:
+        return Report(kernels=self.kernels, fallbacks=self.fallbacks, graphs=self.graphs)
 
     def note_fallback(self, node: Node, reason: str) -> None:
         if is_op(node) and viewed(node) is None:

@@ -1,0 +1,79 @@
+"""What the worker does for the commands."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+import qfuse
+from qfuse._cli import functions
+from qfuse._cli.progress import show_progress
+from qfuse._cli.subjects import LoggedGraph, Subject
+from qfuse._errors import CantRun, describe
+from qfuse._measure.backends import check_backend
+from qfuse._measure.contest import Contest
+from qfuse._measure.outcome import Outcome
+from qfuse._replay.devices import parse_device
+from qfuse._replay.inputs import make_inputs
+from qfuse._replay.prepare import prepare
+from qfuse._replay.script import script
+
+
+@dataclass
+class _Ready:
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    device: torch.device
+    assumed: list[str]
+    advice: str = ""
+
+
+def _ready(subject: Subject) -> _Ready:
+    if isinstance(subject, LoggedGraph):
+        # The graph was whole when it was logged, so it stays whole.
+        torch._dynamo.config.capture_scalar_outputs = True
+        torch._dynamo.config.capture_dynamic_output_shape_ops = True
+        replay = prepare(subject.graph, subject.overrides)
+        args = make_inputs(replay.inputs)
+        return _Ready(replay.module, args, replay.device, replay.assumed, replay.advice)
+    device, fn = parse_device(subject.device), functions.load(subject)
+    if isinstance(fn, torch.nn.Module):
+        fn.to(device)
+    return _Ready(fn, make_inputs(functions.describe_inputs(fn, subject, device)), device, [])
+
+
+def contest(subject: Subject, backends: Sequence[str]) -> Outcome:
+    progress = functools.partial(show_progress, subject.title())
+    progress("preparing")
+    if isinstance(subject, LoggedGraph):
+        _check_backends(backends)
+    ready = _ready(subject)
+    # A user's file may have registered one.
+    _check_backends(backends)
+    try:
+        outcome = Contest(ready.fn, ready.args, ready.device).run(backends, progress)
+    except CantRun as error:
+        outcome = Outcome(error=str(error) + ready.advice)
+    outcome.assumed[:0] = ready.assumed
+    return outcome
+
+
+def _check_backends(backends: Sequence[str]) -> None:
+    for backend in backends:
+        check_backend(backend)
+
+
+def explain(subject: Subject, mode: str) -> Outcome:
+    ready = _ready(subject)
+    try:
+        with torch.no_grad():
+            report = qfuse.explain(ready.fn, *ready.args, mode=mode)
+    except Exception as error:
+        return Outcome(ready.assumed, error=describe(error))
+    return Outcome(ready.assumed, report=report)
+
+
+def write_script(subject: LoggedGraph) -> str:
+    return script(prepare(subject.graph, subject.overrides), subject.title())

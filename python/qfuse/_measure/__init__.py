@@ -1,0 +1,1 @@
+"""Honest timing and comparison of back ends."""
