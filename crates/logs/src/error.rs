@@ -37,7 +37,7 @@ pub enum Limit {
     StatementItems,
     /// The bytes of one graph's text, and of the values that its names expand to.
     GraphBytes,
-    /// The calls of one graph.
+    /// The calls of one graph, and its lines of code.
     GraphCalls,
 }
 

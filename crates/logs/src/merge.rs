@@ -90,9 +90,15 @@ fn structure(graph: &Graph, block: &Block) -> u128 {
     }
     graph.outputs.iter().for_each(|value| hash_value(value, &positions, &mut hasher));
     graph.problem.is_some().hash(&mut hasher);
+    if graph.kind == Kind::Fragment && graph.inputs.iter().any(|input| input.ty.shape.is_none()) {
+        // Kernels with the same ops may work on different shapes, which only their names hint at.
+        graph.name.hash(&mut hasher);
+        graph.inputs.iter().for_each(|input| input.name.hash(&mut hasher));
+    }
     if graph.problem.is_some() && graph.calls.is_empty() {
-        // Nothing else tells two unreadable graphs apart.
-        block.digest().hash(&mut hasher);
+        // An unreadable graph is known by its text, or by its place if no text was kept.
+        block.lines().for_each(|line| line.code.hash(&mut hasher));
+        block.text.is_empty().then_some(block.line).hash(&mut hasher);
     }
     hasher.digest128()
 }

@@ -33,6 +33,8 @@ pub struct Block {
     /// Each line, followed by a line feed.
     pub text: String,
     numbers: Vec<usize>,
+    /// The lines that are not comments. Counting them refuses a huge graph before it is parsed.
+    statements: usize,
     /// The limit that a line went over. No later line is kept.
     overflow: Option<(Limit, usize)>,
 }
@@ -46,10 +48,14 @@ impl Block {
         if self.overflow.is_some() {
             return;
         }
-        if self.text.len() + text.len() + size_of_val(&self.numbers[..]) > Limit::GraphBytes.value()
+        self.statements += usize::from(!text.trim_ascii_start().starts_with('#'));
+        let bytes = self.text.len() + text.len() + size_of_val(&self.numbers[..]);
+        let amounts = [(Limit::GraphBytes, bytes), (Limit::GraphCalls, self.statements)];
+        if let Some((limit, _)) =
+            amounts.into_iter().find(|(limit, amount)| *amount > limit.value())
         {
             (self.text, self.numbers) = Default::default();
-            self.overflow = Some((Limit::GraphBytes, number));
+            self.overflow = Some((limit, number));
             return;
         }
         self.text.push_str(text);
@@ -66,8 +72,8 @@ impl Block {
     pub fn digest(&self) -> u128 {
         let mut hasher = Xxh3Default::new();
         (&self.text, self.overflow.map(|(_, line)| line)).hash(&mut hasher);
-        // Without either, the same text may not count as a graph.
-        (self.title.is_some() || self.class.is_some()).hash(&mut hasher);
+        // These decide whether the text counts as a graph, and of which stage.
+        (self.title.as_ref().map(|title| title.kind), &self.class).hash(&mut hasher);
         if self.awaits_types() {
             self.tensors.hash(&mut hasher);
         }
@@ -138,8 +144,8 @@ impl Stream {
         }
         if let Some((format, collector)) = formats::opening(line) {
             self.close(done);
-            self.open = Some(Open { block: self.start(format, line, file), collector, strays: 0 });
-            let open = self.open.as_mut().expect("it was just opened");
+            let block = self.start(format, line, file);
+            let open = self.open.insert(Open { block, collector, strays: 0 });
             match open.collector.step(line) {
                 Step::Keep(text) | Step::Last(text) => open.block.push(text, line.number),
                 Step::Skip | Step::Foreign => {}
@@ -163,6 +169,7 @@ impl Stream {
             tensors: self.context.take_tensors(),
             text: String::new(),
             numbers: Vec::new(),
+            statements: 0,
             overflow: None,
         }
     }

@@ -5,7 +5,7 @@ use xxhash_rust::xxh3::xxh3_64;
 use crate::graph::{Size, SizeOp, Type};
 
 /// PyTorch has no tensors of higher rank.
-const MOST_AXES: usize = 64;
+pub const MOST_AXES: usize = 64;
 
 impl Size {
     pub(crate) fn each_symbol<'a>(&'a self, visit: &mut impl FnMut(&'a str)) {

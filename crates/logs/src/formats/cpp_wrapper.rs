@@ -1,6 +1,6 @@
 //! The C++ that AOTInductor and `cpp_wrapper` generate. It is listed, to say what to log instead.
 
-use super::{Collector, Format, Step};
+use super::{Collector, Format, INTERRUPTION, Step};
 use crate::graph::{Graph, Kind};
 use crate::scan::Block;
 use crate::text::Line;
@@ -9,7 +9,7 @@ pub const FORMAT: Format = Format {
     name: "C++ wrapper",
     kind: Kind::OutputCode,
     opens: |line| is_start(line.code).then(|| Box::new(Body { indent: None }) as _),
-    patience: 50,
+    patience: INTERRUPTION,
     parse,
 };
 

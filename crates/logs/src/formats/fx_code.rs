@@ -21,6 +21,9 @@ pub const FORMAT: Format = Format {
     parse,
 };
 
+/// The least indentation of a statement in a method.
+const METHOD_BODY: usize = 8;
+
 pub fn is_start(line: &Line) -> bool {
     line.code.starts_with("def forward(")
 }
@@ -28,7 +31,10 @@ pub fn is_start(line: &Line) -> bool {
 /// Whether a line has a mark that FX leaves and people don't.
 fn is_generated(code: &str) -> bool {
     let frees = code.ends_with(" = None") && code.contains(';');
-    frees || code.starts_with("# File: ") || code.contains("torch.ops.") || code.contains(": \"")
+    let annotation = code.split_once(": \"").and_then(|(_, rest)| rest.split_once(['[', '(']));
+    let is_typed = annotation
+        .is_some_and(|(name, _)| name == "Sym" || python::abbreviated_dtype(name).is_some());
+    frees || is_typed || code.starts_with("# File: ") || code.contains("torch.ops.")
 }
 
 enum Part {
@@ -62,11 +68,11 @@ impl Forward {
             _ => self.body_indent.unwrap_or(self.indent + 1),
         };
         let announces = code.ends_with("Module):") || code.starts_with("=====") || is_start(line);
-        // A traceback is indented too.
+        // The lines that a traceback quotes are indented too, by less than a method's body.
         let resumes = || {
             is_generated(code)
                 || code.starts_with("return ")
-                || (line.indent() == least && least > self.indent + 4 && code.contains(" = "))
+                || (line.indent() >= METHOD_BODY && code.contains(" = "))
         };
         line.indent() >= least
             && (!announces || code.starts_with('#'))
@@ -223,7 +229,8 @@ pub fn stage_by_inputs(graph: &Graph) -> Option<Kind> {
 fn parse(block: &Block) -> Vec<Graph> {
     let generated_class = matches!(block.class.as_deref(), Some("GraphModule" | "<lambda>"));
     let stage = block.title.as_ref().and_then(|title| title.kind);
-    let marked = || block.lines().any(|line| is_generated(line.code) || line.code.contains("L_"));
+    let marked =
+        || block.lines().any(|line| is_generated(line.code) || line.code.contains("(self, L_"));
     if !generated_class && block.title.is_none() && !marked() {
         return Vec::new();
     }

@@ -12,7 +12,10 @@ use crate::text::Line;
 pub const FORMAT: Format = Format {
     name: "table",
     kind: Kind::Table,
-    opens: |line| is_header(line.code).then(|| Box::new(Rows { started: false }) as _),
+    opens: |line| {
+        (is_header(line.code) || is_placeholder(line.code))
+            .then(|| Box::new(Rows { started: false }) as _)
+    },
     patience: INTERRUPTION,
     parse,
 };
@@ -35,6 +38,11 @@ const FUNCTIONAL: &str = "batch_norm cross_entropy dropout elu embedding group_n
 /// The header may follow the graph's name on one line.
 fn is_header(code: &str) -> bool {
     code.ends_with(" kwargs") && code.split_whitespace().rev().take(5).eq(COLUMNS.into_iter().rev())
+}
+
+/// The rows are enough if the header was lost.
+fn is_placeholder(code: &str) -> bool {
+    code.starts_with("placeholder ") && code.ends_with(" {}") && code.contains(" () ")
 }
 
 fn first_word(text: &str) -> (&str, &str) {
@@ -128,7 +136,10 @@ fn row(builder: &mut Builder, text: &str) -> Result<Option<Value>, Fault> {
 
 fn parse(block: &Block) -> Vec<Graph> {
     let mut lines = block.lines().peekable();
-    let Some(header) = lines.next().filter(|_| lines.peek().is_some()) else { return Vec::new() };
+    let header = lines.next_if(|line| is_header(line.code));
+    if lines.peek().is_none() {
+        return Vec::new();
+    }
     let (mut builder, mut result) = (Builder::default(), None);
     while let Some(line) = lines.next().filter(|_| !builder.is_over_limit()) {
         builder.line = line.number;
@@ -137,7 +148,7 @@ fn parse(block: &Block) -> Vec<Graph> {
             Err(fault) => builder.reject(fault, lines.peek().is_none()),
         }
     }
-    let (name, _) = first_word(header.code);
-    let name = if name == COLUMNS[0] { String::new() } else { excerpt(name, 200) };
+    let name = header.map(|header| first_word(header.code).0).filter(|name| *name != COLUMNS[0]);
+    let name = excerpt(name.unwrap_or_default(), 200);
     vec![Graph { kind: Kind::Table, name, ..builder.finish(result) }]
 }

@@ -13,7 +13,7 @@ pub struct Lowering<'a> {
     pub builder: &'a mut Builder,
     /// The text that the ranges of the syntax refer to.
     pub code: &'a str,
-    /// Whether a name such as `s0` that nothing defines is a symbolic size.
+    /// Whether a name such as `s0` is a symbolic size.
     pub symbolic: bool,
 }
 
@@ -196,7 +196,8 @@ impl Lowering<'_> {
         let (mut any, mut all) = (false, true);
         size.each_symbol(&mut |symbol| {
             any = true;
-            all &= is_symbol(symbol) && !self.builder.is_bound(symbol);
+            // A size that depends on data, such as `u0`, is the result of a call.
+            all &= is_symbol(symbol) && (symbol.starts_with('s') || !self.builder.is_bound(symbol));
         });
         (any && all).then_some(Value::Size(size))
     }

@@ -8,4 +8,4 @@ mod types;
 pub use literal::{device, dotted, string};
 pub use lower::Lowering;
 pub use statements::{Statement, parse_expression, parse_line, statements};
-pub use types::{annotation, dtype_name, is_symbol, size, size_of_text, sizes};
+pub use types::{abbreviated_dtype, annotation, dtype_name, is_symbol, size, size_of_text, sizes};

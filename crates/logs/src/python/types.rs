@@ -7,6 +7,7 @@ use super::literal::{dotted, integer};
 use super::statements::parse_expression;
 use crate::brackets;
 use crate::graph::{Scalar, Size, SizeOp, Type, TypeKind};
+use crate::size::MOST_AXES;
 
 /// Each abbreviation that FX prints, and PyTorch's name for the dtype.
 const DTYPES: [(&str, &str); 29] = [
@@ -122,7 +123,8 @@ pub fn sizes(expr: &Expr, code: &str) -> Option<Vec<Size>> {
         Expr::List(list) => &list.elts,
         _ => return None,
     };
-    Some(items.iter().map(|item| size(item, code).unwrap_or(Size::Unknown)).collect())
+    let sizes = items.iter().map(|item| size(item, code).unwrap_or(Size::Unknown));
+    (items.len() <= MOST_AXES).then(|| sizes.collect())
 }
 
 pub fn size_of_text(text: &str) -> Option<Size> {
@@ -161,7 +163,7 @@ fn scalar(text: &str) -> Type {
 fn tensor(text: &str) -> Option<Type> {
     let (abbreviation, rest) = text.split_at(text.find('[')?);
     let dtype = abbreviated_dtype(abbreviation)?;
-    let list = |text| brackets::items(text).map(size_of_text);
+    let list = |text| brackets::items(text).take(MOST_AXES + 1).map(size_of_text);
     let (shape, rest) = brackets::enclosed(rest)?;
     let (strides, device) = match brackets::enclosed(rest) {
         Some((strides, device)) => (list(strides).collect(), device),
@@ -171,8 +173,8 @@ fn tensor(text: &str) -> Option<Type> {
     let is_device = device.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b':');
     Some(Type {
         dtype: Some(dtype.to_owned()),
-        strides: strides.filter(|strides: &Vec<_>| strides.len() == shape.len()),
-        shape: Some(shape),
+        strides: strides.filter(|strides: &Vec<_>| strides.len() == shape.len().min(MOST_AXES)),
+        shape: Some(shape).filter(|shape| shape.len() <= MOST_AXES),
         device: (is_device && !device.is_empty()).then(|| device.to_owned()),
         ..Type::of_kind(TypeKind::Tensor)
     })

@@ -115,7 +115,7 @@ impl Decoder {
         }
         let encoding = encoding(&start);
         let zeros = start.iter().filter(|&&byte| byte == 0).count();
-        let returns_only = !start.contains(&b'\n') && start.contains(&b'\r');
+        let returns_only = !start.contains(&b'\n');
         Ok(Self {
             binary: encoding == UTF_8 && zeros > start.len() / 32,
             bytes: match failure {

@@ -52,7 +52,10 @@ pub fn without_tags(text: &str) -> String {
     let mut start = 0;
     for open in memchr::memchr_iter(b'<', text.as_bytes()) {
         let rest = &text[open + 1..];
-        let Some(name) = element(rest).filter(|_| open >= start) else { continue };
+        // A highlighted page is mostly spans.
+        let is_span = rest.starts_with("/span>") || rest.starts_with("span ");
+        let name = if is_span { Some("span") } else { element(rest) };
+        let Some(name) = name.filter(|_| open >= start) else { continue };
         let Some(close) = memchr::memchr(b'>', rest.as_bytes()) else { break };
         plain.push_str(&text[start..open]);
         if matches!(name, "br" | "pre" | "div" | "p" | "tr") || rest.starts_with("span id=\"L") {

@@ -2,6 +2,7 @@
 //! that quotes its fragment of the graph, then a `call` that launches them, then a benchmark whose
 //! example inputs hold the dtypes.
 
+mod buffers;
 mod fragment;
 mod layout;
 mod stitch;

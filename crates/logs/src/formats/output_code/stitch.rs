@@ -5,9 +5,10 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::buffers::ALLOCATE;
 use super::fragment::{Fragment, Known, is_alike};
 use super::layout::Kernel;
-use super::wrapper::{ALLOCATE, Wrapper};
+use super::wrapper::Wrapper;
 use crate::error::Fault;
 use crate::graph::{Call, Type, TypeKind, Value};
 
@@ -98,7 +99,7 @@ impl Wrapper<'_> {
     }
 
     /// The types of the arguments that the fragment uses. If it uses one other value, and the
-    /// kernel reads one other tensor, the value is a view of that tensor.
+    /// only other tensor that the kernel reads is an argument, the value is a view of that argument.
     fn known_types(&self, fragment: &Fragment, pointers: &[Pointer]) -> Known {
         let free = fragment.free();
         let mut known = Known::new();
@@ -109,6 +110,8 @@ impl Wrapper<'_> {
         let is_unnamed =
             |pointer: &&Pointer| !pointer.name.is_some_and(|name| known.contains_key(name));
         let tensor = only(pointers.iter().filter(|pointer| pointer.reads).filter(is_unnamed));
+        let tensor = tensor
+            .filter(|tensor| tensor.name.is_some_and(|name| self.arguments.contains_key(name)));
         let value = only(free.iter().filter(|name| !known.contains_key(**name)));
         if let (Some(name), Some(Pointer { ty, .. })) = (value, tensor) {
             let (dtype, device) = (ty.dtype.clone(), ty.device.clone());
@@ -133,31 +136,31 @@ impl Wrapper<'_> {
         }
         let contents: Vec<_> =
             (0..written.len()).map(|at| self.contents(at, &written, &results)).collect();
-        for (pointer, value) in written.into_iter().zip(contents) {
-            // What a kernel does to an argument, or to part of a buffer, is not in its fragment.
-            if self.aliased.contains(&pointer.value) {
-                return None;
-            }
-            let Mode::Stitch(stitch) = &mut self.mode else { return None };
-            let Some(value) = value else {
-                let unknown =
-                    Call { ty: Some(pointer.ty.clone()), ..Call::function(ALLOCATE, Vec::new()) };
-                let unknown = self.builder.call(None, unknown).ok()?;
-                stitch.hidden.push(unknown.clone());
-                stitch.computed.insert(unknown.clone());
-                self.builder.bind(pointer.name?, unknown).ok()?;
-                continue;
-            };
-            let fits = match self.builder.type_of(&value) {
-                Some(ty) => pointer.ty.is_laid_out_as(ty.strides.as_deref()),
-                None => pointer.ty.shape.as_ref().is_some_and(|shape| shape.len() <= 1),
-            };
-            self.write(Some(pointer.name?), pointer.value.clone(), value, fits).ok()?;
-            let stored = self.builder.lookup(pointer.name?).ok()??;
-            if let Mode::Stitch(stitch) = &mut self.mode {
-                stitch.computed.insert(stored);
-            }
+        written
+            .into_iter()
+            .zip(contents)
+            .try_for_each(|(pointer, value)| self.store(pointer, value))
+    }
+
+    /// Binds a written buffer to its contents, or marks them as hidden.
+    fn store(&mut self, pointer: &Pointer, contents: Option<Value>) -> Option<()> {
+        // A write to part of a buffer is not in the fragment, and one to an argument must not be lost.
+        let name = pointer.name.filter(|_| !self.aliased.contains(&pointer.value))?;
+        let is_hidden = contents.is_none();
+        if let Some(value) = contents {
+            let strides = self.builder.type_of(&value).and_then(|ty| ty.strides.as_deref());
+            let fits = pointer.ty.is_laid_out_as(strides);
+            self.write(Some(name), pointer.value.clone(), value, fits).ok()?;
+        } else if self.arguments.contains_key(name) {
+            return None;
+        } else {
+            let ty = Some(pointer.ty.clone());
+            self.builder.define(name, Call { ty, ..Call::function(ALLOCATE, Vec::new()) }).ok()?;
         }
+        let stored = self.builder.lookup(name).ok()??;
+        let Mode::Stitch(stitch) = &mut self.mode else { return None };
+        stitch.hidden.extend(is_hidden.then(|| stored.clone()));
+        stitch.computed.insert(stored);
         Some(())
     }
 

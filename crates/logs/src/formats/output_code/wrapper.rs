@@ -5,18 +5,16 @@ use std::collections::{HashMap, HashSet};
 use ruff_python_ast::{Expr, ExprCall, Stmt};
 
 use super::INSTEAD;
+use super::buffers;
 use super::fragment::Known;
 use super::layout::{Kernel, Module};
 use super::stitch::Mode;
 use crate::builder::{Builder, used_names};
 use crate::context::take_hints;
 use crate::error::{Fault, excerpt};
-use crate::graph::{Call, Graph, Size, Type, TypeKind, Value};
+use crate::graph::{Graph, Size, Type, TypeKind, Value};
 use crate::python::{self, Lowering, Statement};
 use crate::text::Line;
-
-pub const ALLOCATE: &str = "torch.empty_strided";
-const REINTERPRET: &str = "torch.ops.inductor._reinterpret_tensor";
 
 /// The starts of statements that manage devices, streams and memory, and compute nothing.
 const HOUSEKEEPING: [&str; 10] = [
@@ -44,33 +42,6 @@ pub struct Wrapper<'a> {
     module: &'a Module<'a>,
     kernels: HashMap<&'a str, &'a Kernel<'a>>,
     partitions: HashMap<&'a str, &'a [Line<'a>]>,
-}
-
-fn size_value(size: &Size) -> Value {
-    match size {
-        Size::Int(number) => Value::Int((*number).into()),
-        _ => Value::Size(size.clone()),
-    }
-}
-
-fn value_sizes(value: &Value) -> Vec<Size> {
-    let size = |value: &Value| match value {
-        Value::Int(number) => (*number).try_into().map_or(Size::Unknown, Size::Int),
-        Value::Size(size) => size.clone(),
-        _ => Size::Unknown,
-    };
-    value.members().iter().map(size).collect()
-}
-
-/// The call that allocates a tensor of type `ty`.
-fn allocation(ty: &Type) -> Option<Call> {
-    let list = |sizes: &Vec<Size>| Value::Tuple(sizes.iter().map(size_value).collect());
-    let args = vec![list(ty.shape.as_ref()?), list(ty.strides.as_ref()?)];
-    let kwargs = vec![
-        ("dtype".to_owned(), Value::Constant(format!("torch.{}", ty.dtype.as_ref()?))),
-        ("device".to_owned(), Value::Device(ty.device.clone()?)),
-    ];
-    Some(Call { kwargs, ty: Some(ty.clone()), ..Call::function(ALLOCATE, args) })
 }
 
 impl<'a> Wrapper<'a> {
@@ -261,79 +232,6 @@ impl<'a> Wrapper<'a> {
         Ok(())
     }
 
-    /// Gives the calls from `start` on the targets that the module's own names stand for.
-    fn qualify_calls(&mut self, start: usize) {
-        for position in start..self.builder.graph.calls.len() {
-            let call = &self.builder.graph.calls[position];
-            let layout = |shape, strides| Type {
-                shape: Some(value_sizes(shape)),
-                strides: Some(value_sizes(strides)),
-                ..Type::of_kind(TypeKind::Tensor)
-            };
-            let mut qualified = call.clone();
-            match (call.target.split_once('.').unwrap_or((&call.target, "")), &call.args[..]) {
-                _ if call.method => continue,
-                (("aten", _), _) => qualified.target.insert_str(0, "torch.ops."),
-                (("inductor_ops", op), _) => qualified.target = format!("torch.ops.inductor.{op}"),
-                (("extern_kernels", op), _) => {
-                    let op = op.strip_prefix("bias_").unwrap_or(op);
-                    qualified.target = format!("torch.ops.aten.{op}.default");
-                }
-                (("reinterpret_tensor", ""), [base, shape, strides, ..]) => {
-                    let base = self.builder.type_of(base).cloned().unwrap_or_default();
-                    let ty =
-                        Type { dtype: base.dtype, device: base.device, ..layout(shape, strides) };
-                    (qualified.target, qualified.ty) = (REINTERPRET.to_owned(), Some(ty));
-                }
-                (("empty_strided" | "empty" | "as_strided", ""), _) => {
-                    qualified.target.insert_str(0, "torch.");
-                }
-                ((function, ""), [shape, strides, Value::Constant(dtype)]) => {
-                    let Some(device) = function.strip_prefix("empty_strided_") else { continue };
-                    let device = device.trim_end_matches("_pinned").to_owned();
-                    let dtype = python::dtype_name(dtype);
-                    let ty = Type { dtype, device: Some(device.clone()), ..layout(shape, strides) };
-                    qualified.kwargs.push(("dtype".to_owned(), qualified.args.remove(2)));
-                    qualified.kwargs.push(("device".to_owned(), Value::Device(device)));
-                    (qualified.target, qualified.ty) = (ALLOCATE.to_owned(), Some(ty));
-                }
-                _ => continue,
-            }
-            self.builder.graph.calls[position] = qualified;
-        }
-    }
-
-    /// `buf0 = reinterpret_tensor(buf2, ...)  # alias` names a part of a concatenation.
-    fn note_alias(&mut self, start: usize) {
-        for call in &self.builder.graph.calls[start..] {
-            self.aliased.insert(Value::Ref(call.name.clone()));
-        }
-    }
-
-    /// Makes `value` the contents of `buffer`. Unless it `fits` the buffer's layout it is copied,
-    /// as later statements may reinterpret the memory.
-    pub fn write(
-        &mut self,
-        name: Option<&str>,
-        buffer: Value,
-        mut value: Value,
-        fits: bool,
-    ) -> Result<(), Fault> {
-        let ty = self.builder.type_of(&buffer).cloned().unwrap_or_default();
-        let Some(name) = name.filter(|_| !self.aliased.contains(&buffer)) else {
-            let copy = Call::function("torch.ops.aten.copy_.default", vec![buffer, value]);
-            return self.builder.call(None, copy).map(drop);
-        };
-        if !fits && let Some(allocation) = allocation(&ty) {
-            let args = vec![self.builder.call(None, allocation)?, value];
-            value = self
-                .builder
-                .call(Some(name), Call::function("torch.ops.aten.copy.default", args))?;
-        }
-        self.builder.annotate(&value, &ty);
-        self.builder.bind(name, value)
-    }
-
     /// The graph, without the buffers that were only written to.
     fn finish(mut self, result: Option<Value>) -> (Graph, Mode) {
         let examples: HashMap<_, _> =
@@ -346,21 +244,7 @@ impl<'a> Wrapper<'a> {
             }
         }
         let mut graph = self.builder.finish(result);
-        let is_storage = |call: &Call| call.target == ALLOCATE || call.target == REINTERPRET;
-        let mut live: HashSet<String> = HashSet::new();
-        graph
-            .outputs
-            .iter()
-            .for_each(|value| value.each_ref(&mut |name| _ = live.insert(name.into())));
-        graph.calls.reverse();
-        graph.calls.retain(|call| {
-            let needed = !is_storage(call) || live.contains(&call.name);
-            for value in call.operands().filter(|_| needed) {
-                value.each_ref(&mut |name| _ = live.insert(name.to_owned()));
-            }
-            needed
-        });
-        graph.calls.reverse();
+        buffers::simplify(&mut graph);
         (graph, self.mode)
     }
 }

@@ -1,0 +1,192 @@
+//! Logs read the same however they were passed around.
+
+use std::io::{Cursor, Read, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use qfuse_logs::{Error, Graph, Reader};
+
+use crate::{every_log, forward, read, render};
+
+fn each_line(text: &str, change: impl Fn(&str) -> String) -> String {
+    text.lines().map(|line| change(line) + "\n").collect()
+}
+
+fn prefixed(text: &str, prefix: &str) -> String {
+    each_line(text, |line| format!("{prefix}{line}"))
+}
+
+fn escaped(text: &str) -> String {
+    html_escape::encode_quoted_attribute(text).into_owned()
+}
+
+fn coloured(text: &str) -> String {
+    each_line(text, |line| format!("\x1b[1;32m{}\x1b[K", line.replace(" = ", "\x1b[0m = \x1b(B")))
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
+    text.encode_utf16().flat_map(order).collect()
+}
+
+fn with_stray_bytes(text: &str) -> Vec<u8> {
+    text.as_bytes().chunks(97).flat_map(|chunk| [b"\xff\xfe\x80", chunk].concat()).collect()
+}
+
+const PREFIXES: [&str; 13] = [
+    "2024-05-10T00:56:18.9971234Z ",
+    "[2024-05-10T00:56:18.997Z] ",
+    "2024-05-10 00:56:18,997 ",
+    "00:56:18  ",
+    "2024-05-10T00:56:18.997123Z 01O ",
+    "test (linux)\tRun tests\t2024-05-10T00:56:18.9971234Z ",
+    "[rank3]:",
+    "[default0]:[rank0]: ",
+    "[1,0]<stderr>:",
+    " 7: ",
+    "(Worker pid=42) ",
+    "> > ",
+    "    ",
+];
+
+/// Forms of a log that keep its line numbers.
+fn wrappings(text: &str) -> Vec<(&'static str, Vec<u8>)> {
+    let crlf = text.replace('\n', "\r\n");
+    let all = prefixed(&coloured(&prefixed(text, "[rank0]:")), "> 2024-05-10T00:56:18Z ");
+    let mut forms = vec![
+        ("CRLF", crlf.clone().into()),
+        ("CR CR LF", text.replace('\n', "\r\r\n").into()),
+        ("CR", text.replace('\n', "\r").into()),
+        ("BOM", format!("\u{feff}{text}").into()),
+        ("UTF-16 with a BOM", utf16(&format!("\u{feff}{crlf}"), u16::to_le_bytes)),
+        ("UTF-16", utf16(text, u16::to_le_bytes)),
+        ("big-endian UTF-16", utf16(text, u16::to_be_bytes)),
+        ("colours", coloured(text).into()),
+        ("entities", escaped(text).into()),
+        ("entities twice", escaped(&escaped(&prefixed(text, "> "))).into()),
+        ("no-break spaces", text.replace("  ", "\u{a0} ").into()),
+        ("tabs as spaces", text.replace('\t', "    ").into()),
+        ("trailing spaces", each_line(text, |line| format!("{line}  ")).into()),
+        ("gzip twice", gzip(&gzip(text.as_bytes()))),
+        ("stray bytes", with_stray_bytes(text)),
+        ("everything", gzip(&utf16(&escaped(&all).replace('\n', "\r\n"), u16::to_le_bytes))),
+    ];
+    forms.extend(PREFIXES.map(|prefix| (prefix, prefixed(text, prefix).into())));
+    forms
+}
+
+#[test]
+fn wrapping_changes_nothing() {
+    for (name, text) in every_log() {
+        let plain = read(&text);
+        assert!(!plain.is_empty(), "{name}");
+        for (form, bytes) in wrappings(&text) {
+            assert!(read(bytes) == plain, "{name} reads differently with {form:?}");
+        }
+    }
+}
+
+/// What tells the graphs apart, other than their lines.
+fn contents(graphs: &[Graph]) -> Vec<String> {
+    let of = |graph: &Graph| format!("{:?} {} {}", graph.kind, graph.name, graph.fingerprint);
+    graphs.iter().map(of).collect()
+}
+
+#[test]
+fn markdown_fences_and_pages_change_only_line_numbers() {
+    for (name, text) in every_log().into_iter().filter(|(name, _)| !name.ends_with(".html")) {
+        let row = |line: &str| format!("<span id=\"L1\">{}</span>", escaped(line));
+        for wrapped in [
+            prefixed(&format!("It fails:\n```python\n{text}\n```\nAny idea?"), "> "),
+            format!("<html><body><pre><code>{}</code></pre></body></html>", escaped(&text)),
+            format!("<pre>{}</pre>", text.lines().map(row).collect::<String>()),
+        ] {
+            assert_eq!(contents(&read(wrapped)), contents(&read(&text)), "{name}");
+        }
+    }
+}
+
+#[test]
+fn interleaved_ranks_are_read_apart() {
+    let logs = every_log();
+    let texts = logs.iter().filter(|(name, _)| !name.ends_with(".html")).map(|(_, text)| text);
+    let texts: Vec<_> = texts.collect();
+    let fingerprints = |log: &str| {
+        let mut all: Vec<_> = read(log).into_iter().map(|graph| graph.fingerprint).collect();
+        all.sort();
+        all
+    };
+    for pair in texts.windows(2) {
+        let ranks = [prefixed(pair[0], "[rank0]:"), prefixed(pair[1], "[rank1]:")];
+        let mut lines: Vec<_> =
+            ranks.iter().flat_map(|log| log.split_inclusive('\n').enumerate()).collect();
+        lines.sort_by_key(|&(number, _)| number);
+        let mixed: String = lines.into_iter().map(|(_, line)| line).collect();
+        assert_eq!(fingerprints(&mixed), fingerprints(&ranks.concat()));
+    }
+}
+
+#[test]
+fn a_progress_bar_may_precede_a_graph_or_interrupt_it() {
+    let text = forward("f32[2]", "a = x.abs()\ny = a.neg();  a = None");
+    assert_eq!(read(prefixed(&text, " 50%|#####     | 5/10\r"))[0].calls, read(text)[0].calls);
+}
+
+#[test]
+fn markup_in_a_plain_log_is_text() {
+    let graph = &read(forward("f32[2]", "y = x.f('<b>a & b</b>')"))[0];
+    assert!(render::graph(graph).contains("<b>a & b</b>"));
+}
+
+/// A pipe that gives three bytes at a time.
+struct Trickle(Cursor<Vec<u8>>);
+
+impl Read for Trickle {
+    fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
+        (&mut self.0).take(3).read(buffer)
+    }
+}
+
+#[test]
+fn characters_may_be_split_between_reads() {
+    let text = "-\r\n".repeat(2000) + &forward("f32[2]", "y = x.f('\u{3b1}\u{1f600}')");
+    for bytes in [text.clone().into_bytes(), utf16(&text, u16::to_le_bytes)] {
+        let reader = Reader::from_bytes("log", Trickle(Cursor::new(bytes)));
+        assert_eq!(reader.map(Result::unwrap).collect::<Vec<_>>(), read(&text));
+    }
+}
+
+#[test]
+fn a_truncated_gzip_gives_what_it_holds_and_a_warning() {
+    let text: String = (0..2000).map(|n| forward("f32[2]", &format!("y = x + {n}"))).collect();
+    let mut bytes = gzip(text.as_bytes());
+    bytes.truncate(bytes.len() / 2);
+    let mut reader = Reader::from_bytes("log", Cursor::new(bytes));
+    assert!((500..2000).contains(&reader.by_ref().filter(Result::is_ok).count()));
+    assert!(matches!(reader.warnings(), [warning] if warning.contains("truncated")));
+}
+
+#[test]
+fn unreadable_input_is_an_error() {
+    let first =
+        |bytes: &'static [u8]| Reader::from_bytes("log", bytes).next().unwrap().unwrap_err();
+    assert!(matches!(first(b"\x1f\x8bnot gzip at all"), Error::Unreadable { .. }));
+    assert!(matches!(first(b"PK\x03\x04"), Error::Packed { packing: "zip", .. }));
+    let missing = Reader::open("no/such.log").err().unwrap();
+    assert!(missing.to_string().starts_with("cannot read no/such.log: "));
+}
+
+#[test]
+fn an_endless_log_can_be_interrupted() {
+    let mut asked = 0;
+    let stopped = Reader::from_bytes("log", std::io::repeat(b'\n')).next_while(|| {
+        asked += 1;
+        asked < 5
+    });
+    assert!(matches!(stopped, Err(Error::Interrupted)));
+}
