@@ -5,11 +5,11 @@ import operator
 import random
 
 import torch
-from conformance import special_values
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from qfuse._dialect import probe
+from qfuse._verify.hard import special_values
 
 aten = torch.ops.aten
 FLOATS = [

@@ -6,11 +6,12 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance import assert_identical, call_fused, check, hardened, run_fused
+from conformance import assert_identical, call_fused, check, run_fused
 
 import qfuse
 from benchmarks.workloads import WORKLOADS, per_channel_int8, per_token_int8, qat_int4
 from qfuse import _native, _program
+from qfuse._verify.hard import hardened
 
 
 @torch.library.custom_op("qfuse_tests::flip", mutates_args=())

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
-from conformance import assert_identical, run_fused
+from conformance import assert_identical, call_fused, run_fused
 from edge_cases import CASES
 from torch.utils._pytree import tree_leaves
+
+import qfuse
+from qfuse._copies import copied
 
 
 def build(name, device):
@@ -17,19 +20,29 @@ def build(name, device):
     return fn, [x if device == "cpu" else moved(x) for x in args]
 
 
+def through_jit(fn, *args):
+    """The second call, on copies, is a replay."""
+    jitted = qfuse.jit(fn)
+    jitted(*copied(args))
+    return jitted(*args) if args[0].numel() == 0 else call_fused(jitted, *args)
+
+
+def through_dynamo(fn, *args):
+    return run_fused(fn, *args) if args[0].numel() else torch.compile(fn, backend="qfuse")(*args)
+
+
+@pytest.mark.parametrize("run", [through_dynamo, through_jit])
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, target):
+def test_case(name, run, target):
     fn, expected_args = build(name, target)
     _, args = build(name, target)
     try:
         expected = fn(*expected_args)
     except RuntimeError:
         with pytest.raises(RuntimeError):
-            run_fused(fn, *args)
+            run(fn, *args)
         return
-    actual = (
-        torch.compile(fn, backend="qfuse")(*args) if args[0].numel() == 0 else run_fused(fn, *args)
-    )
+    actual = run(fn, *args)
     assert_identical(actual, expected)
     assert_identical(args, expected_args)
     if args[0].requires_grad:

@@ -5,10 +5,11 @@ import sys
 
 import pytest
 import torch
-from conformance import HARD_KINDS, assert_identical, call_fused, check, hardened, run_fused
+from conformance import assert_identical, call_fused, check, run_fused
 
 import qfuse
 from qfuse import _definitions
+from qfuse._verify.hard import KINDS, hardened
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
@@ -21,7 +22,7 @@ def operands(device, dtype=torch.float32, shape=(67, 131), axis=0):
 
 def check_hard(fn, x, *rest):
     compiled = torch.compile(fn, backend="qfuse")
-    for kind in HARD_KINDS:
+    for kind in KINDS:
         hard = torch.empty_like(x).copy_(hardened(x, kind))
         assert_identical(call_fused(compiled, hard, *rest), fn(hard, *rest))
     assert qfuse.explain(fn, x, *rest).fallbacks == []

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from conformance import HARD_KINDS, assert_identical, call_fused, hardened
+from conformance import assert_identical, call_fused
 from torch.utils._pytree import tree_leaves
 
 import qfuse
 from benchmarks.workloads import WORKLOADS
+from qfuse._verify.hard import KINDS, hardened
 
 INEXACT_OPS = {
     ("rms_norm_fp8", "cpu"): {"aten.mean"},
@@ -41,7 +42,7 @@ def arguments(name, rows, cols, device, kind=None):
 def test_hard_values(name, target):
     fn = WORKLOADS[name].fn
     compiled = torch.compile(fn, backend="qfuse", dynamic=False)
-    for kind in (None, *HARD_KINDS):
+    for kind in (None, *KINDS):
         args = arguments(name, 256, 640, target, kind)
         actual, expected = call_fused(compiled, *args), fn(*args)
         assert_identical(specified(name, kind, actual), specified(name, kind, expected))

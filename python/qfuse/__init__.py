@@ -7,21 +7,29 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from qfuse._report import Fallback, Kernel, Report, SourceLine
+from qfuse._verification import Comparison, Divergence, Verification
 
 if TYPE_CHECKING:
     from qfuse._explain import explain
+    from qfuse._jit import jit
     from qfuse._measure.models import bench_all, benchmark_compile
+    from qfuse._verify import verify
 
     __version__: str
 
 __all__ = [
+    "Comparison",
+    "Divergence",
     "Fallback",
     "Kernel",
     "Report",
     "SourceLine",
+    "Verification",
     "bench_all",
     "benchmark_compile",
     "explain",
+    "jit",
+    "verify",
 ]
 
 # Importing torch takes seconds, so each of these waits until it is asked for.
@@ -29,6 +37,8 @@ _HOMES = {
     "bench_all": "_measure.models",
     "benchmark_compile": "_measure.models",
     "explain": "_explain",
+    "jit": "_jit",
+    "verify": "_verify",
 }
 
 

@@ -1,5 +1,6 @@
 """The back end that `torch.compile(fn, backend="qfuse")` finds through its entry point."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,13 +8,6 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.fx import GraphModule
 
 from qfuse import _capture, _program
-
-MODES = ("default", "fast")
-
-
-def check_mode(mode: str) -> None:
-    if mode not in MODES:
-        raise ValueError(f"qfuse has no mode {mode!r}: choose one of {', '.join(map(repr, MODES))}")
 
 
 def compile_graph(
@@ -25,12 +19,14 @@ def compile_graph(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles a graph that Dynamo captured. Its regions are planned when they first run."""
-    check_mode(mode)
+    _program.check_mode(mode)
     if options:
         raise ValueError(f"qfuse takes no options, but was given {', '.join(options)}")
 
     def build(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        return _program.Program(graph, fast=mode == "fast")
+        attributes = graph.graph.find_nodes(op="get_attr", sort=False)
+        constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
+        return _program.Program(graph.graph, constants, fast=mode == "fast")
 
     # There is no table of decompositions, since PyTorch's change bits.
     trace = aot_autograd(fw_compiler=build, keep_inference_input_mutations=True)

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from qfuse import _definitions, _native
-from qfuse._nodes import device_of, hint, op_name, tensors_of
+from qfuse._nodes import device_of, hint, is_tensor, op_name, tensors_of
 from qfuse._tracer import Call
 
 _SUPPORTED = frozenset(_native.supported_ops())
@@ -51,6 +51,8 @@ def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect
             return "it runs in PyTorch with all the ops inside it"
         if op == "aten.copy_":
             return "PyTorch writes the result back to the input"
+        if op in ("aten._local_scalar_dense", "aten.equal", "tolist"):
+            return "Python reads this value"
         return "qfuse has no lowering for this op"
     device, inputs = device_of(node) or _CPU, node.all_input_nodes
     operands = [_operand(source, device) for source in inputs]
@@ -66,7 +68,7 @@ def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect
 
 def _operand(node: Node, device: torch.device) -> Any:
     value = node.meta.get("val")
-    if isinstance(value, torch.Tensor):
+    if is_tensor(node):
         (tensor,) = tensors_of(node)
         return tensor.dtype, tensor.shape, tensor.strides or [], tensor.device != device
     return hint(value) if isinstance(hint(value), int | float) else None

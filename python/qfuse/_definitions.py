@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from qfuse._dialect import really_running
 from qfuse._fake_quantize import OVERFLOWS, aten_per_channel, aten_per_tensor, quark_integer
+from qfuse._nodes import is_tensor, tensors_of
 from qfuse._tracer import Call, Symbol, Tape
 
 
@@ -78,12 +79,9 @@ def is_defined(op: str) -> bool:
 def expand(node: Node, position: Callable[[Node], int], first: int) -> list[Call]:
     """The calls that stand for a defined op, numbered from `first`. The last gives its result."""
     tape = Tape(first)
-    traced = [source.meta.get("val") for source in node.all_input_nodes]
-    x, result = traced[0], NotImplemented
-    if all(isinstance(value, Tensor) for value in traced) and x is not None and x.dtype in _DTYPES:
-        symbols: dict[Node, Any] = {
-            n: Symbol(tape, position(n), n.meta["val"]) for n in node.all_input_nodes
-        }
+    sources, result = node.all_input_nodes, NotImplemented
+    if all(map(is_tensor, sources)) and (x := tensors_of(sources[0])[0]).dtype in _DTYPES:
+        symbols: dict[Node, Any] = {n: Symbol(tape, position(n), *tensors_of(n)) for n in sources}
         args, kwargs = map_arg((node.args, node.kwargs), symbols.__getitem__)
         if (definition := _trusted(node.target, x.device, x.dtype)) is not None:
             result = definition(*args, **kwargs)

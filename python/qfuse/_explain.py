@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
-from qfuse._backend import check_mode, compile_graph
 from qfuse._copies import copied
 from qfuse._fused import Recording
+from qfuse._jit import cache_of, jit
+from qfuse._measure.backends import uncompiled, unlimited
+from qfuse._program import check_mode
 from qfuse._report import Report
 
 
@@ -32,18 +34,25 @@ def record(
 ) -> Report:
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module first, not {type(fn).__name__}")
-    mode = mode or _mode_of(fn)
-    check_mode(mode)
     args, kwargs = copied((args, kwargs))
-    compiled = torch.compile(_afresh(fn), backend=compile_graph, mode=mode, dynamic=False)
-    # Past these limits Dynamo would run the function eagerly, with nothing to report.
-    limits = torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)
-    with recording, limits:
+    if cache := cache_of(fn):
+        if mode not in (None, "fast" if cache.fast else "default"):
+            args = (fn.__self__, *args) if isinstance(fn, types.MethodType) else args
+            fn = jit(cache.fn, mode=mode or "default")
+        with recording:
+            fn(*args, **kwargs)
+        return recording.report()
+    from qfuse._backend import compile_graph  # It imports Dynamo.
+
+    mode = mode or _mode_of(fn, compile_graph)
+    check_mode(mode)
+    compiled = torch.compile(uncompiled(fn), backend=compile_graph, mode=mode, dynamic=False)
+    with recording, unlimited():
         compiled(*args, **kwargs)
     return recording.report()
 
 
-def _mode_of(fn: Any) -> str:
+def _mode_of(fn: Any, compile_graph: Any) -> str:
     """The mode that `torch.compile` was given for `fn` with this back end, or else the default."""
     contexts = [getattr(fn, "dynamo_ctx", None)]
     contexts += [
@@ -60,16 +69,3 @@ def _mode_of(fn: Any) -> str:
 
 def _is_compiled(fn: Any) -> bool:
     return hasattr(fn, "_torchdynamo_orig_callable")
-
-
-def _afresh(fn: Any) -> Any:
-    """The plain function with its own code, so that explaining uses up no recompilation."""
-    fn = torch._dynamo.eval_frame.innermost_fn(getattr(fn, "_orig_mod", fn))
-    if not isinstance(fn, types.FunctionType):
-        return fn
-    twin = types.FunctionType(
-        fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__
-    )
-    twin.__kwdefaults__ = fn.__kwdefaults__
-    twin.__dict__.update(fn.__dict__)
-    return twin

@@ -21,6 +21,10 @@ from qfuse._tracer import Call
 Values = dict[Node, Any]
 
 
+def is_strict() -> bool:
+    return os.environ.get("QFUSE_STRICT") == "1"
+
+
 def run_in_pytorch(node: Node, values: Values) -> None:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
@@ -55,7 +59,7 @@ class FusedRegion:
     def _run_unfused(self, operands: Sequence[Any]) -> list[Any]:
         plan = self.native.plan(operands)
         if plan.fault:
-            if os.environ.get("QFUSE_STRICT") == "1":
+            if is_strict():
                 raise RuntimeError(f"qfuse can't compile a region: {plan.reason}")
             warnings.warn(f"qfuse runs a region in PyTorch: {plan.reason}", stacklevel=1)
         values = dict(zip(self.operands, operands, strict=True))
@@ -80,9 +84,11 @@ class Recording:
 
     def __enter__(self) -> Self:
         self._token = RECORDING.set(self)
+        _native.add_observers(1)
         return self
 
     def __exit__(self, *_error: object) -> None:
+        _native.add_observers(-1)
         RECORDING.reset(self._token)
 
     def report(self) -> Report:

@@ -1,5 +1,5 @@
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
 import torch
@@ -58,6 +58,50 @@ class LogReader:
 
 def read_log_text(text: str) -> list[str]: ...
 def extract_torchscript(path: str | os.PathLike[str]) -> list[str]: ...
+
+_Place: TypeAlias = tuple[str, Any, Any, Any]
+
+@final
+class Key:
+    @property
+    def tensors(self) -> list[torch.Tensor]: ...
+    @property
+    def objects(self) -> list[Any]: ...
+    @property
+    def hits(self) -> int: ...
+    @property
+    def changed(self) -> Any: ...
+
+@final
+class Trace:
+    def __new__(
+        cls,
+        key: Key,
+        guards: Sequence[_Place],
+        slots: Sequence[_Place],
+        replay: Callable[[list[torch.Tensor]], Any],
+        direct: tuple[Region, list[int], list[int], Any] | None,
+    ) -> Trace: ...
+
+@final
+class Traces:
+    def __new__(
+        cls,
+        miss: Callable[[Key | str | None, tuple[Any, ...], dict[str, Any]], Any],
+        parts_of: Callable[[Any], Any],
+        settings: Sequence[Callable[[], Any]],
+        alarms: Sequence[Callable[[], Any]],
+        ambience: Callable[[], Any],
+    ) -> Traces: ...
+    @property
+    def hits(self) -> int: ...
+    def __len__(self) -> int: ...
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def is_unchanged(self, key: Key, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool: ...
+    def add(self, key: Key, trace: Trace) -> None: ...
+    def forget(self, key: Key) -> None: ...
+
+def add_observers(count: int) -> None: ...
 def why_declined(
     calls: Sequence[_Call], operands: Sequence[Any], dialect: Dialect
 ) -> str | None: ...

@@ -16,6 +16,8 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)', r
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # What a size that depends on data is taken to be while the graph is partitioned.
 _UNKNOWN_SIZE = 8
+# The classes whose instances hold their own elements.
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Traced(NamedTuple):
@@ -42,6 +44,8 @@ def _name_of(target: Any) -> str:
 
 def source_line(node: Node) -> SourceLine | None:
     """The innermost line that led to a node, outside PyTorch if there is one."""
+    if "source_line" in node.meta:
+        return node.meta["source_line"]  # type: ignore[no-any-return]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     lines = [
         SourceLine(file=file, line=int(line), text=text.strip()) for file, line, text in frames
@@ -59,19 +63,26 @@ def hint(size: Any) -> Any:
     return size.node.hint
 
 
+def is_tensor(node: Node) -> bool:
+    """AOTAutograd describes a tensor with a fake one, and `jit` with a `Traced`."""
+    return isinstance(node.meta.get("val"), torch.Tensor | Traced)
+
+
 def tensors_of(node: Node) -> list[Traced]:
     """The tensors that a node gives."""
     known: list[Traced] | None = node.meta.get("qfuse_tensors")
     if known is None:
         value = node.meta.get("val")
-        items = value if isinstance(value, tuple | list) else [value]
+        items = value if isinstance(value, tuple | list) and not is_tensor(node) else [value]
         known = node.meta["qfuse_tensors"] = [
-            _read(t) for t in items if isinstance(t, torch.Tensor)
+            item if isinstance(item, Traced) else traced(item)
+            for item in items
+            if isinstance(item, torch.Tensor | Traced)
         ]
     return known
 
 
-def _read(tensor: torch.Tensor) -> Traced:
+def traced(tensor: torch.Tensor) -> Traced:
     if tensor.layout != torch.strided or tensor.is_nested:
         return Traced(tensor.dtype, tensor.device, [], None)
     shape, strides = (

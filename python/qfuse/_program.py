@@ -4,27 +4,31 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
-from qfuse import _native
 from qfuse._calls import why_unfused
 from qfuse._dialect import dialect_of, really_running
 from qfuse._fused import RECORDING, FusedRegion, Values, run_in_pytorch
 from qfuse._nodes import op_name
 from qfuse._partition import Region, partition
 
+MODES = ("default", "fast")
 
-def _inline_constants(module: GraphModule) -> None:
+
+def check_mode(mode: str) -> None:
+    if mode not in MODES:
+        raise ValueError(f"qfuse has no mode {mode!r}: choose one of {', '.join(map(repr, MODES))}")
+
+
+def inline_constants(graph: Graph, constants: Mapping[Any, Any]) -> None:
     """Spells `torch.tensor(3)` as a number, so that its value can simplify the kernel."""
-    for node in module.graph.find_nodes(
-        op="call_function", target=torch.ops.aten.lift_fresh_copy.default
-    ):
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
         source = node.all_input_nodes[0]
-        constant = getattr(module, str(source.target), None) if source.op == "get_attr" else None
+        constant = constants[source.target] if source.op == "get_attr" else None
         if type(constant) is torch.Tensor and constant.numel() == 1 and not constant.is_complex():
             with really_running():
                 node.args = (list(constant.shape), constant.item())
@@ -32,39 +36,37 @@ def _inline_constants(module: GraphModule) -> None:
             node.kwargs = {"dtype": constant.dtype, "device": constant.device}
 
 
-def _survey(
-    graph: Graph, dialect_on: Callable[[torch.device], _native.Dialect]
-) -> dict[Node, str | None]:
-    """For each call, why it can't be fused."""
-    reasons: dict[Node, str | None] = {}
+def survey(graph: Graph, fast: bool) -> dict[Node, str]:
+    """The calls that can't be fused, each with the reason."""
+    dialect_on = functools.cache(lambda device: dialect_of(device, fast))
+    reasons: dict[Node, str] = {}
     for node in (node for node in graph.nodes if node.op == "call_function"):
         if node.target is operator.getitem:
-            reasons[node] = reasons.get(node.all_input_nodes[0], "it reads an input")
+            source = node.all_input_nodes[0]
+            reason = reasons.get(source) if source.op == "call_function" else "it reads an input"
         else:
-            reasons[node] = why_unfused(node, dialect_on)
+            reason = why_unfused(node, dialect_on)
+        reasons.update({node: reason} if reason else {})
     return reasons
 
 
 class Program:
     """A function of the graph's inputs. It empties their list, so that each is freed early."""
 
-    def __init__(self, module: GraphModule, fast: bool) -> None:
+    def __init__(self, graph: Graph, constants: Mapping[Any, Any], fast: bool) -> None:
         # This has AOTAutograd pass the inputs as one list. Its wrappers copy only instance fields.
         self._boxed_call = True
-        _inline_constants(module)
-        dialect_on = functools.cache(lambda device: dialect_of(device, fast))
-        reasons = _survey(module.graph, dialect_on)
-        self.unfused = {node: reason for node, reason in reasons.items() if reason is not None}
-        self.inputs: list[Node] = module.graph.find_nodes(op="placeholder")
-        self.constants = {
-            node: operator.attrgetter(node.target)(module)
-            for node in module.graph.find_nodes(op="get_attr", sort=False)
-        }
-        output = module.graph.output_node()
+        inline_constants(graph, constants)
+        self.unfused = survey(graph, fast)
+        calls = {node for node in graph.nodes if node.op == "call_function"}
+        self.inputs: list[Node] = graph.find_nodes(op="placeholder")
+        attributes = graph.find_nodes(op="get_attr", sort=False)
+        self.constants = {node: constants[node.target] for node in attributes}
+        output = graph.output_node()
         self.results: Any = output.args[0]
         steps = [
-            FusedRegion(step, dialect_on(step.device)) if isinstance(step, Region) else step
-            for step in partition(module.graph, reasons.keys() - self.unfused.keys())
+            FusedRegion(step, dialect_of(step.device, fast)) if isinstance(step, Region) else step
+            for step in partition(graph, calls - self.unfused.keys())
             if isinstance(step, Region) or step.op == "call_function"
         ]
         # Each step, with the values that nothing reads after it.
@@ -80,7 +82,7 @@ class Program:
             self.steps.append((run, [node for node in touched if node not in read_later]))
             read_later.update(touched)
         self.steps.reverse()
-        _log("graph", lambda: module.code)
+        _log("graph", lambda: graph.python_code("self").src)
         _log("regions", lambda: "\n".join(map(self._show, steps)))
 
     def _show(self, step: Node | FusedRegion) -> str:

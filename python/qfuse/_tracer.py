@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from qfuse._nodes import Traced
+
 Call = tuple[str, list[tuple[str, Any]]]
 
 # The names of an op's parameters, where they aren't those of a binary op.
@@ -56,10 +58,10 @@ def _binary(name: str, **fixed: Any) -> Callable[["Symbol", Any], "Symbol"]:
 class Symbol:
     """A tensor or a size in a definition. An argument also knows its dtype, device and rank."""
 
-    def __init__(self, tape: Tape, position: int, traced: torch.Tensor | None = None) -> None:
+    def __init__(self, tape: Tape, position: int, traced: Traced | None = None) -> None:
         self.tape, self.position = tape, position
         if traced is not None:
-            self.dtype, self.device, self.ndim = traced.dtype, traced.device, traced.ndim
+            self.dtype, self.device, self.ndim = traced.dtype, traced.device, len(traced.shape)
 
     def __getattr__(self, name: str) -> Callable[..., "Symbol"]:
         if not callable(getattr(torch.Tensor, name, None)):

@@ -1,6 +1,7 @@
 //! The private Python module `qfuse._native`. It translates objects and holds no compiler logic.
 
 mod arguments;
+mod jit;
 mod logs;
 mod plan;
 mod region;
@@ -14,6 +15,8 @@ mod _native {
 
     #[pymodule_export]
     use crate::arguments::Dialect;
+    #[pymodule_export]
+    use crate::jit::{Key, Trace, Traces, add_observers};
     #[pymodule_export]
     use crate::logs::{LogError, LogReader, extract_torchscript, read_log_text};
     #[pymodule_export]

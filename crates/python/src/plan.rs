@@ -80,8 +80,9 @@ impl Compiled {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let (torch, on_cpu) = (Torch::get(py)?, matches!(self.program.target(), Target::Cpu(_)));
         let (mut tensors, mut addresses, mut bytes) = (Vec::new(), Vec::new(), input_bytes);
+        let allocator = torch.allocator(py, ordinal)?;
         for allocation in self.outputs.iter().chain(&self.workspace) {
-            let tensor = allocation.allocate(py)?;
+            let tensor = allocation.allocate(py, allocator)?;
             if !torch.is_plain_tensor(&tensor) {
                 return Err(PyRuntimeError::new_err(
                     "qfuse can't run while a mode replaces the tensors that it allocates",
@@ -125,7 +126,7 @@ fn hand_back<'py>(
             let owner = &tensors[*output];
             let empty =
                 Allocation::new(*dtype, &Layout::contiguous(&[0]), &owner.getattr("device")?)?
-                    .allocate(py)?;
+                    .allocate(py, None)?;
             empty.call_method1(
                 "set_",
                 (owner.call_method0("untyped_storage")?, offset, &layout.shape, &layout.strides),

@@ -4,9 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::exceptions::PyValueError;
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 use qfuse::Target;
 use qfuse_aten::{Device, Number, Operand, TensorType};
 use qfuse_ir::{DType, Layout, Residence};
@@ -14,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use crate::arguments::{self, CallSpec, Dialect};
 use crate::plan::Compiled;
-use crate::tensors::{Torch, address};
+use crate::tensors::{Metadata, Torch};
 
 /// A region forgets its plans when it has this many. Their kernels stay compiled.
 const KEPT_PLANS: usize = 256;
@@ -117,6 +115,29 @@ impl Plan {
     }
 }
 
+/// A region that is compiled for one signature.
+pub struct BoundRegion {
+    outcome: Outcome,
+    ordinal: i32,
+    bytes: usize,
+}
+
+impl BoundRegion {
+    /// # Safety
+    /// The addresses are those of live tensors with the signature that the region was bound to.
+    pub unsafe fn run<'py>(
+        &self,
+        py: Python<'py>,
+        addresses: &[usize],
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        match &*self.outcome {
+            // SAFETY: the caller vouches for the tensors.
+            Ok(compiled) => unsafe { compiled.run(py, addresses, self.ordinal, self.bytes) },
+            Err(refusal) => Err(PyValueError::new_err(refusal.reason.clone())),
+        }
+    }
+}
+
 /// Calls that run fused.
 #[pyclass(frozen, module = "qfuse._native")]
 pub struct Region {
@@ -205,35 +226,36 @@ impl Region {
         tensor: &Bound<PyAny>,
         signature: &mut Signature,
     ) -> PyResult<Result<(), &'static str>> {
-        let py = tensor.py();
-        let Some(dtype) = Torch::get(py)?.dtype(&tensor.getattr(intern!(py, "dtype"))?) else {
+        let metadata = match Metadata::read(tensor) {
+            Ok(metadata) => metadata,
+            Err(reason) => return Ok(Err(reason)),
+        };
+        let Some(dtype) = Torch::get(tensor.py())?.dtype(&metadata.dtype) else {
             return Ok(Err("an operand has a dtype that qfuse lacks"));
         };
-        let shape = tensor.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
-        let strides = tensor.call_method0(intern!(py, "stride"))?.cast_into::<PyTuple>()?;
-        let (address, ordinal) =
-            (address(tensor)?, tensor.call_method0(intern!(py, "get_device"))?.extract::<i32>()?);
+        let (ordinal, rank) = (metadata.ordinal, metadata.shape().len());
         let residence = match self.target {
-            _ if ordinal != self.ordinal && (ordinal >= 0 || !shape.is_empty()) => {
+            _ if ordinal != self.ordinal && (ordinal >= 0 || rank > 0) => {
                 return Ok(Err("an operand is on another device"));
             }
             _ if ordinal != self.ordinal => Residence::Host,
             Target::Cpu(_) => Residence::Device { align: dtype.size() },
-            _ => Residence::Device { align: 1 << (address | 16).trailing_zeros() },
+            _ => Residence::Device { align: metadata.align() },
         };
-        signature.facts.push(Fact::Tensor(dtype, residence, shape.len()));
-        let mut bytes = dtype.size() as usize;
-        for (position, extent) in shape.iter().chain(strides.iter()).enumerate() {
-            let extent: i64 = extent.extract()?;
-            bytes = bytes.saturating_mul(if position < shape.len() { extent as usize } else { 1 });
-            signature.facts.push(Fact::Extent(extent));
-        }
-        if (address == 0 && bytes > 0) || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
-            return Ok(Err("an operand's memory doesn't hold its values"));
-        }
-        signature.addresses.push(address);
-        signature.bytes = signature.bytes.saturating_add(bytes);
+        signature.facts.push(Fact::Tensor(dtype, residence, rank));
+        signature.facts.extend(metadata.extents.iter().map(|&extent| Fact::Extent(extent)));
+        signature.addresses.push(metadata.address);
+        let bytes = metadata.shape().iter().fold(dtype.size(), |n, &size| n.saturating_mul(size));
+        signature.bytes = signature.bytes.saturating_add(bytes as usize);
         Ok(Ok(()))
+    }
+
+    /// The region as it is compiled for these tensors, unless PyTorch must run it.
+    pub fn bind(&self, py: Python, tensors: &[Bound<PyAny>]) -> PyResult<Option<BoundRegion>> {
+        let Ok(signature) = self.read(tensors)? else { return Ok(None) };
+        let outcome = self.outcome(py, &signature)?;
+        let bound = BoundRegion { outcome, ordinal: self.ordinal, bytes: signature.bytes };
+        Ok(Some(bound).filter(|bound| bound.outcome.is_ok() && signature.floats.is_empty()))
     }
 
     fn outcome(&self, py: Python, signature: &Signature) -> PyResult<Outcome> {

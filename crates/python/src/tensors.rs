@@ -31,6 +31,10 @@ pub struct Torch {
     /// The classes whose instances hold their own elements.
     plain: [Py<PyAny>; 2],
     empty_strided: Py<PyAny>,
+    /// The allocators that Inductor's code calls, for the CPU and the current GPU. They skip the
+    /// argument parser and the dispatcher, which is most of the time of a small call.
+    allocators: [Option<Py<PyAny>>; 2],
+    current_device: Option<Py<PyAny>>,
     thread_count: Py<PyAny>,
     raw_stream: Option<Py<PyAny>>,
 }
@@ -40,7 +44,14 @@ impl Torch {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         TORCH.get_or_try_init(py, || {
             let torch = py.import("torch")?;
+            let core = torch.getattr("_C")?;
+            let allocator = |name| {
+                let guards = core.getattr("_dynamo").and_then(|dynamo| dynamo.getattr("guards"));
+                guards.and_then(|guards| guards.getattr(name)).ok().map(Bound::unbind)
+            };
             Ok(Torch {
+                allocators: ["_empty_strided_cpu", "_empty_strided_cuda"].map(allocator),
+                current_device: core.getattr("_cuda_getDevice").ok().map(Bound::unbind),
                 dtypes: DTYPES
                     .iter()
                     .map(|&(name, dtype)| Ok((torch.getattr(name)?.unbind(), dtype)))
@@ -51,11 +62,7 @@ impl Torch {
                 ],
                 empty_strided: torch.getattr("empty_strided")?.unbind(),
                 thread_count: torch.getattr("get_num_threads")?.unbind(),
-                raw_stream: torch
-                    .getattr("_C")?
-                    .getattr("_cuda_getCurrentRawStream")
-                    .ok()
-                    .map(Bound::unbind),
+                raw_stream: core.getattr("_cuda_getCurrentRawStream").ok().map(Bound::unbind),
             })
         })
     }
@@ -69,7 +76,20 @@ impl Torch {
     }
 
     pub fn is_plain_tensor(&self, object: &Bound<PyAny>) -> bool {
-        self.plain.iter().any(|class| object.get_type().is(class))
+        self.plain.iter().any(|class| object.get_type_ptr().cast() == class.as_ptr())
+    }
+
+    pub fn is_tensor_class(&self, object: &Bound<PyAny>) -> bool {
+        object.is(&self.plain[0])
+    }
+
+    /// The quick allocator for the device with this ordinal, if there is one.
+    pub fn allocator(&self, py: Python, ordinal: i32) -> PyResult<Option<&Py<PyAny>>> {
+        let is_current = match &self.current_device {
+            Some(current) if ordinal >= 0 => current.call0(py)?.extract::<i32>(py)? == ordinal,
+            _ => ordinal < 0,
+        };
+        Ok(self.allocators[usize::from(ordinal >= 0)].as_ref().filter(|_| is_current))
     }
 
     pub fn thread_count(&self, py: Python) -> PyResult<usize> {
@@ -85,10 +105,60 @@ pub fn address(tensor: &Bound<PyAny>) -> PyResult<usize> {
     tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
 }
 
+/// What a kernel needs to know of a tensor.
+pub struct Metadata<'py> {
+    pub dtype: Bound<'py, PyAny>,
+    /// A CUDA device's ordinal, or -1 for the CPU.
+    pub ordinal: i32,
+    pub address: usize,
+    /// The sizes, and then the strides.
+    pub extents: Vec<i64>,
+}
+
+impl<'py> Metadata<'py> {
+    /// Fails for a tensor whose values aren't simply those in its strided memory.
+    pub fn read(tensor: &Bound<'py, PyAny>) -> Result<Metadata<'py>, &'static str> {
+        let py = tensor.py();
+        let read = || {
+            let shape = tensor.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
+            let strides = tensor.call_method0(intern!(py, "stride"))?.cast_into::<PyTuple>()?;
+            let mut extents = Vec::with_capacity(2 * shape.len());
+            for extent in shape.iter_borrowed().chain(strides.iter_borrowed()) {
+                extents.push(extent.extract()?);
+            }
+            let metadata = Metadata {
+                dtype: tensor.getattr(intern!(py, "dtype"))?,
+                ordinal: tensor.call_method0(intern!(py, "get_device"))?.extract()?,
+                address: address(tensor)?,
+                extents,
+            };
+            let is_rare = Torch::get(py)?.dtype(&metadata.dtype).is_none();
+            let is_lazy = tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
+                || (is_rare && tensor.call_method0("is_conj")?.is_truthy()?);
+            let is_placed =
+                metadata.ordinal < 0 || tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()?;
+            let has_memory = metadata.address != 0 || metadata.shape().contains(&0);
+            Ok::<_, PyErr>((is_placed && has_memory && !is_lazy).then_some(metadata))
+        };
+        read().ok().flatten().ok_or("a tensor's values aren't in strided memory on a CPU or a GPU")
+    }
+
+    pub fn shape(&self) -> &[i64] {
+        &self.extents[..self.extents.len() / 2]
+    }
+
+    /// The address's alignment, up to the widest access.
+    pub fn align(&self) -> i64 {
+        1 << (self.address | 16).trailing_zeros()
+    }
+}
+
 /// The arguments that allocate a tensor, made once.
 pub struct Allocation {
     arguments: Py<PyTuple>,
     options: Py<PyDict>,
+    /// The same for [`Torch::allocator`].
+    positional: Py<PyTuple>,
     pub bytes: usize,
 }
 
@@ -102,14 +172,24 @@ impl Allocation {
             py,
             [PyTuple::new(py, &layout.shape)?, PyTuple::new(py, &layout.strides)?],
         )?;
+        let positional =
+            (arguments.get_item(0)?, arguments.get_item(1)?, options.get_item("dtype")?);
         Ok(Allocation {
+            positional: positional.into_pyobject(py)?.unbind(),
             arguments: arguments.unbind(),
             options: options.unbind(),
             bytes: (layout.span() * dtype.size()) as usize,
         })
     }
 
-    pub fn allocate<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+    pub fn allocate<'py>(
+        &self,
+        py: Python<'py>,
+        allocator: Option<&Py<PyAny>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        if let Some(allocator) = allocator {
+            return allocator.bind(py).call1(self.positional.bind(py));
+        }
         Torch::get(py)?
             .empty_strided
             .bind(py)

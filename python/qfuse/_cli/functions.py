@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qfuse._cli.subjects import TensorArgument, UserFunction
 from qfuse._errors import BadInput, describe
+from qfuse._measure.backends import uncompiled
 from qfuse._replay.inputs import TensorSpec, make_inputs, row_major
 from qfuse._replay.rehearsal import check_memory, memory_limit
 from qfuse._replay.roles import Roles
@@ -46,7 +47,7 @@ def load(function: UserFunction) -> Callable[..., Any]:
     if not callable(found) or isinstance(found, type):
         raise BadInput(f"{function.name} is neither a function nor an instance of a module")
     # Of a function that is compiled already, "eager" would be that back end.
-    return torch._dynamo.eval_frame.innermost_fn(getattr(found, "_orig_mod", found))
+    return uncompiled(found)  # type: ignore[no-any-return]
 
 
 def _parameter_names(fn: Callable[..., Any], function: UserFunction) -> list[str]:

@@ -75,5 +75,17 @@ def explain(subject: Subject, mode: str) -> Outcome:
     return Outcome(ready.assumed, report=report)
 
 
+def verify(subject: Subject, backend: str) -> Outcome:
+    show_progress(subject.title(), f"verifying {backend}")
+    ready = _ready(subject)
+    check_backend(backend)
+    try:
+        return Outcome(
+            ready.assumed, verification=qfuse.verify(ready.fn, *ready.args, backend=backend)
+        )
+    except Exception as error:
+        return Outcome(ready.assumed, error=describe(error) + ready.advice)
+
+
 def write_script(subject: LoggedGraph) -> str:
     return script(prepare(subject.graph, subject.overrides), subject.title())

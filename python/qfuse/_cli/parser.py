@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
-from qfuse._cli import explain, extract, timed
+from qfuse._cli import explain, extract, timed, verify
 from qfuse._cli.subjects import TensorArgument
 
 # By the names that logs use.
@@ -25,8 +25,8 @@ _SYNONYMS = {"fp16": "f16", "half": "f16", "fp32": "f32", "float": "f32", "fp64"
 _SYNONYMS |= {"double": "f64", "long": "i64", "e4m3": "f8e4m3fn", "e5m2": "f8e5m2"}
 
 _EXIT_CODES = (
-    "exit status: 0 if all is well, 1 if qfuse's result differs from eager's or a chosen graph "
-    "couldn't run, 2 for bad usage or input"
+    "exit status: 0 if all is well, 1 if qfuse's result (for verify, the back end's) differs from "
+    "eager's or a chosen graph couldn't run, 2 for bad usage or input"
 )
 _LOG = "a log, a tlparse page or folder, or - for standard input"
 
@@ -142,6 +142,15 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("target", metavar="LOG|FILE.py:FUNCTION")
     sub.add_argument("--mode", choices=("default", "fast"), default="default")
     sub.add_argument("--code", action="store_true", help="also print the generated code")
+    _add_log_flags(sub)
+    _add_function_flags(sub)
+
+    sub = command("verify", verify.run, "find where a back end's bits part from eager's")
+    sub.add_argument("target", metavar="LOG|FILE.py:FUNCTION")
+    sub.add_argument(
+        "--backend", default="inductor", help="default %(default)s; any that replay takes"
+    )
+    sub.add_argument("--repro", metavar="FILE", help="write the first finding as a script")
     _add_log_flags(sub)
     _add_function_flags(sub)
     return parser

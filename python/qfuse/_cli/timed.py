@@ -68,7 +68,7 @@ def _run(subjects: Sequence[Subject], options: argparse.Namespace) -> int:
 
 def _as_json(outcome: Outcome) -> dict[str, Any]:
     fields, report = asdict(outcome), outcome.report
-    del fields["report"]
+    del fields["report"], fields["verification"]
     fields["kernels"] = len(report.kernels) if report else None
     fields["fallbacks"] = len(report.fallbacks) if report else None
     return fields

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from qfuse._errors import BadInput
+from qfuse._jit import cache_of
 
 # Every setting that brings Inductor closer to eager's arithmetic. A release has only some.
 _STRICT = {
@@ -25,7 +27,7 @@ def check_backend(name: str) -> None:
         raise BadInput(f"there is no back end {name!r}: choose from {usual}")
 
 
-def settings_of(backend: str) -> dict[str, Any]:
+def settings_of(backend: Any) -> dict[str, Any]:
     """The arguments of `torch.compile` for a back end."""
     if backend == "inductor-strict":
         known = torch._inductor.list_options()
@@ -33,7 +35,7 @@ def settings_of(backend: str) -> dict[str, Any]:
     return {"backend": "qfuse", "mode": "fast"} if backend == "qfuse-fast" else {"backend": backend}
 
 
-def compiled_with(fn: Callable[..., Any], backend: str) -> Callable[..., Any]:
+def compiled_with(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
     """`eager` is the function itself, and not Dynamo's back end of that name."""
     return fn if backend == "eager" else torch.compile(fn, dynamic=False, **settings_of(backend))
 
@@ -46,3 +48,23 @@ def warm_up(backend: str, device: torch.device) -> None:
         trivial = compiled_with(lambda x: (x * 3).sum(0, dtype=torch.int32), backend)
         trivial(torch.ones(8, 8, device=device))
     torch._dynamo.reset()
+
+
+def uncompiled(fn: Any) -> Any:
+    """The plain function with its own code, so that compiling it uses up no recompilation."""
+    if cache := cache_of(fn):
+        return types.MethodType(cache.fn, fn.__self__) if hasattr(fn, "__self__") else cache.fn
+    fn = torch._dynamo.eval_frame.innermost_fn(getattr(fn, "_orig_mod", fn))
+    if not isinstance(fn, types.FunctionType):
+        return fn
+    twin = types.FunctionType(
+        fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__
+    )
+    twin.__kwdefaults__ = fn.__kwdefaults__
+    twin.__dict__.update(fn.__dict__)
+    return twin
+
+
+def unlimited() -> Any:
+    """Past its limits Dynamo would run a function eagerly, under a back end's name."""
+    return torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)

@@ -48,6 +48,16 @@ def is_alike(actual: Any, expected: Tensor) -> bool:
     )
 
 
+def is_identical(actual: Tensor, expected: Tensor) -> bool:
+    if not is_alike(actual, expected):
+        return False
+    # Equal bits are the rule, and are found in one pass.
+    raw = RAW.get(expected.itemsize)
+    if raw and torch.equal(_dense(actual).view(raw), _dense(expected).view(raw)):
+        return True
+    return not differs(actual, expected).any()
+
+
 def count_differing(actual: Any, expected: Any) -> int:
     """The elements that differ, over two results. All of a tensor of the wrong type count."""
     actual, expected = parts_of(actual), parts_of(expected)

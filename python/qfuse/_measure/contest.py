@@ -13,7 +13,7 @@ from qfuse._dialect import target_of
 from qfuse._errors import CantRun, describe
 from qfuse._fused import Recording
 from qfuse._measure import timing
-from qfuse._measure.backends import compiled_with, warm_up
+from qfuse._measure.backends import compiled_with, unlimited, warm_up
 from qfuse._measure.caches import empty_caches
 from qfuse._measure.compare import count_bytes, count_differing, count_elements
 from qfuse._measure.outcome import Outcome, Result
@@ -39,10 +39,8 @@ class Contest:
         for backend in backends:
             progress(f"loading {backend}")
             warm_up(backend, self.device)
-        # Past its limit Dynamo would run the function eagerly, under a back end's name.
-        limit = torch._dynamo.config.patch(recompile_limit=8 * len(backends) + 8)
         torch._dynamo.reset()
-        with torch.no_grad(), empty_caches(), limit:
+        with torch.no_grad(), empty_caches(), unlimited():
             progress("running eagerly")
             expected = self._reference()
             for backend in backends:

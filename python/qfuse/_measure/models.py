@@ -213,8 +213,7 @@ def _tf32(enabled: bool | None) -> Iterator[None]:
 
 
 def _settings(backend: Any, mode: str | None) -> dict[str, Any]:
-    settings = settings_of(backend) if isinstance(backend, str) else {"backend": backend}
-    return settings | ({} if mode in (None, "default") else {"mode": mode})
+    return settings_of(backend) | ({} if mode in (None, "default") else {"mode": mode})
 
 
 def benchmark_compile(

@@ -1,8 +1,9 @@
-"""What a contest between back ends found. It holds no object of PyTorch's."""
+"""What a command found out about one graph or function. It holds no object of PyTorch's."""
 
 from dataclasses import dataclass, field
 
 from qfuse._report import Report
+from qfuse._verification import Verification
 
 
 @dataclass
@@ -28,3 +29,4 @@ class Outcome:
     bytes_moved: int | None = None
     copy_bytes_per_second: float | None = None
     report: Report | None = None
+    verification: Verification | None = None

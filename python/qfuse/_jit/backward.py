@@ -1,0 +1,84 @@
+"""Runs the backward pass of a recorded call by hand, from its results to its inputs and no further.
+
+Autograd's engine would go on into the caller's graph wherever one input is computed from another,
+and would fire the caller's hooks.
+"""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+
+from qfuse._jit.limits import Unrecordable
+
+_Edge = tuple[Any, int]
+
+
+def edge_of(tensor: Tensor) -> _Edge:
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    return get_gradient_edge(tensor)[:2]
+
+
+def propagate(
+    outputs: Sequence[Tensor], tangents: Sequence[Tensor], first_sequence_number: int
+) -> dict[_Edge, Tensor]:
+    """The gradient at each edge that leaves the nodes which were made from this number on."""
+    grads: dict[_Edge, Tensor] = {}
+    # The engine takes the latest node first, and that order decides how sums are rounded.
+    ready: list[tuple[int, Any]] = []
+    queued = set()
+
+    def send(edge: _Edge, grad: Tensor) -> None:
+        node, number = edge[0], edge[0]._sequence_nr()
+        wanted = node._input_metadata[edge[1]]
+        grad = grad.sum_to_size(wanted.shape).to(wanted.dtype)
+        grads[edge] = grads[edge] + grad if edge in grads else grad
+        if node not in queued and number >= first_sequence_number and not hasattr(node, "variable"):
+            queued.add(node)
+            heapq.heappush(ready, (-number, node))
+
+    for output, tangent in zip(outputs, tangents, strict=True):
+        send(edge_of(output), tangent)
+    while ready:
+        _, node = heapq.heappop(ready)
+        given = [grads.pop((node, n), None) for n in range(len(node._input_metadata))]
+        for edge, grad in _apply(node, given):
+            if edge[0] is not None and grad is not None:
+                send(edge, grad)
+    return grads
+
+
+def _apply(node: Any, given: list[Tensor | None]) -> list[tuple[_Edge, Tensor | None]]:
+    if not issubclass(type(node), BackwardCFunction):
+        return [*zip(node.next_functions, _as_tuple(node(*given)), strict=True)]
+    device = next(grad.device for grad in given if grad is not None)
+    # An output that isn't differentiable, or no tensor at all, has no dtype here.
+    zeros = [
+        torch.zeros(wanted.shape, dtype=wanted.dtype, device=device)
+        if grad is None and _has_dtype(wanted)
+        else grad
+        for grad, wanted in zip(given, node._input_metadata, strict=True)
+    ]
+    results = _as_tuple(node.apply(*zeros))
+    if len(results) < len(node.needs_input_grad):
+        raise Unrecordable(f"{node.name()} returns too few gradients")
+    needed = [grad for grad, needs in zip(results, node.needs_input_grad, strict=False) if needs]
+    return [
+        *zip((edge for edge in node.next_functions if edge[0] is not None), needed, strict=True)
+    ]
+
+
+def _has_dtype(metadata: Any) -> bool:
+    try:
+        return metadata.dtype is not None
+    except (RuntimeError, ValueError):
+        return False
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)

@@ -1,0 +1,304 @@
+"""The modes that watch a call run, and put each ATen op and each read of a value on a tape."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C import DispatchKey
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from qfuse._jit import mutation
+from qfuse._jit.limits import Obstacle, Unrecordable
+from qfuse._jit.tape import Tape, Value
+from qfuse._nodes import PLAIN, traced
+
+aten = torch.ops.aten
+
+# These read or change a tensor in ways that no op shows.
+_OPAQUE = {
+    **dict.fromkeys(
+        "numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr untyped_storage storage "
+        "apply_ map_ __reduce_ex__ __deepcopy__".split(),
+        "it reaches a tensor's memory with {}",
+    ),
+    **dict.fromkeys(["__repr__", "__format__"], "it prints a tensor"),
+    **dict.fromkeys(
+        "backward grad register_hook retain_grad requires_grad_".split(), "it uses autograd's {}"
+    ),
+}
+# These read the values of tensors in a list, or in a later argument, and no op shows it.
+_BUILDERS = frozenset("tensor as_tensor asarray new_tensor".split())
+# These say nothing that a tensor's type and layout don't.
+_INERT = frozenset(["_has_compatible_shallow_copy_type", "is_same_size", "is_pinned"])
+_MOST_CHECKED = 4096
+
+
+class Mismatch(Exception):
+    """A value that Python read isn't the one that it read when it was recorded."""
+
+    def __init__(self, line: Any) -> None:
+        self.line = line
+
+
+class Expectation:
+    """A call in the graph that stops the replay, unless a value is spelled as it was."""
+
+    __name__ = "expect"
+
+    def __init__(self, value: Any, line: Any) -> None:
+        self.spelling, self.line = repr(value), line
+
+    def __call__(self, value: Any) -> None:
+        if repr(value) != self.spelling:
+            raise Mismatch(self.line)
+
+
+def tolist(tensor: Tensor) -> Any:
+    return tensor.tolist()
+
+
+def shape(tensor: Tensor) -> Any:
+    return tensor.shape
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    """In inference mode, nothing above the mode has taken such an op apart."""
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_known = torch._C._dispatch_has_kernel(op.name())
+    return is_known and has("CompositeImplicitAutograd") and not has("CPU")
+
+
+class Recorder:
+    def __init__(self, admit: Callable[[Tensor], bool]) -> None:
+        self.tape = Tape(admit)
+        # Once there is one, the call runs on unrecorded.
+        self.obstacle: Obstacle | None = None
+        # The tensors that Python handed to PyTorch, and the inputs whose `.data` it set.
+        self.touched: set[int] = set()
+        self.rebound: dict[int, tuple[Tensor, Tensor]] = {}
+        # What puts each random generator back as it was.
+        self.rewinds: dict[Any, Callable[[], Any]] = {}
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        # A cast that autocast had kept would come from nowhere.
+        cached = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with _Functions(self), _Ops(self):
+                yield
+        finally:
+            torch.set_autocast_cache_enabled(cached)
+
+    def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return None if self.obstacle else work(*args)
+        except Unrecordable as error:
+            self.obstacle = error.obstacle
+            return None
+
+    def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if op is aten.lift_fresh.default:
+            self.guarded(self.tape.constant, args[0])
+            return args[0]
+        if op.namespace in ("profiler", "prim") or op.overloadpacket.__name__ in _INERT:
+            return op(*args, **kwargs)
+        before = self.guarded(self._before, op, args, kwargs)
+        result = op(*args, **kwargs)
+        self.guarded(self._after, op, args, before, result)
+        return result
+
+    def _before(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        nodes, written = self.tape.nodes_for((args, kwargs)), []
+        if names := mutation.written_by(op):
+            named = dict(zip((p.name for p in op._schema.arguments), args, strict=False)) | kwargs
+            written = [x for name in names for x in tree_leaves(named.get(name)) if x is not None]
+        if torch.Tag.inplace_view not in op.tags or "resize" in op.name():
+            for tensor in written:
+                self.tape.before_write(tensor)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self._save_generators(tree_leaves((args, kwargs)))
+        if op.namespace == "c10d" or any(isinstance(x, torch.ScriptObject) for x in args):
+            raise Unrecordable(f"it calls {op}, which acts beyond its tensors", self.tape.line())
+        return *nodes, written
+
+    def _save_generators(self, args: list[Any]) -> None:
+        generators: list[Any] = [x for x in args if isinstance(x, torch.Generator)] + [
+            torch.default_generator
+        ]
+        generators += torch.cuda.default_generators
+        for generator in generators:
+            rewind = functools.partial(generator.set_state, generator.get_state())
+            self.rewinds.setdefault(generator._cdata, rewind)
+
+    def _after(self, op: Any, given: Sequence[Any], before: Any, result: Any) -> None:
+        (args, kwargs, written), tape = before, self.tape
+        if written:
+            self._write(op, given, args, kwargs, written, result)
+        elif op.is_view or op is aten._unsafe_view.default:
+            self._view(op, tape.value(given[0]), given, kwargs, result)
+        else:
+            node = tape.emit(op, args, kwargs, result)
+            if isinstance(result, tuple | list):
+                for index, part in enumerate(result):
+                    self._take(op, tape.item(node, index), part, given)
+            else:
+                self._take(op, node, result, given)
+
+    def _take(self, op: Any, node: fx.Node, result: Any, given: Sequence[Any]) -> None:
+        if isinstance(result, Tensor):
+            self.tape.own(result, node)
+            if _has_data_dependent_shape(op, given):
+                self.expect(self.tape.emit(shape, [node]), result.shape)
+        elif isinstance(result, list | tuple):
+            raise Unrecordable(f"{op} gives lists of tensors", self.tape.line())
+        elif result is not None:
+            self.expect(node, result)
+
+    def expect(self, node: fx.Node, value: Any) -> None:
+        if self.rewinds:
+            raise Unrecordable("it reads a value after it draws random numbers", self.tape.line())
+        self.tape.emit(Expectation(value, self.tape.line()), [node])
+
+    def _view(self, op: Any, parent: Value, given: Sequence[Any], kwargs: Any, result: Any) -> None:
+        tape, name = self.tape, op.overloadpacket.__name__
+        if any(isinstance(x, Tensor) for x in tree_leaves(given[1:])):
+            raise Unrecordable(f"{op} takes several tensors", tape.line())
+        if name.startswith("as_strided") and parent.storage.outer is not None:
+            raise Unrecordable("it uses as_strided on an input", tape.line())
+        if isinstance(result, Tensor):
+            # No view has a parameter by keyword that changes it.
+            tape.view(result, parent, op, given[1:])
+            return
+        at = 1 if name == "unbind" else 2
+        dim, start = given[at] if len(given) > at else 0, 0
+        for index, part in enumerate(result):
+            if name == "unbind":
+                tape.view(part, parent, aten.select.int, (dim, index))
+            else:
+                tape.view(part, parent, aten.slice.Tensor, (dim, start, start + part.shape[dim]))
+                start += part.shape[dim]
+
+    def _write(
+        self, op: Any, given: Any, args: Any, kwargs: Any, written: list[Tensor], result: Any
+    ) -> None:
+        tape, name = self.tape, op.overloadpacket.__name__
+        if name in ("resize_", "resize_as_"):
+            if traced(result) != tape.value(result).traced:
+                tape.resize(result)
+        elif torch.Tag.inplace_view in op.tags or name == "set_":
+            parent, twin = tape.value(given[0]), mutation.in_place_twin(op)
+            if parent.storage.outer is given[0] or twin is None or not twin.is_view:
+                raise Unrecordable(f"it changes a tensor's layout with {name}", tape.line())
+            self._view(twin, parent, given, kwargs, given[0])
+        elif op is aten.copy_.default and given[0].device == getattr(given[1], "device", None):
+            tape.write(given[0], args[1])
+        elif twin := mutation.in_place_twin(op):
+            kwargs = {key: arg for key, arg in kwargs.items() if key not in mutation.written_by(op)}
+            tape.write(written[0], tape.emit(twin, args, kwargs, written[0]))
+        else:
+            results = mutation.results_of(op, result)
+            node = tape.emit(mutation.returning_writes(op), args, kwargs, [*results, *written])
+            for index, part in enumerate(results):
+                if not any(part is tensor for tensor in written):
+                    self._take(op, tape.item(node, index), part, given)
+            for index, tensor in enumerate(written, len(results)):
+                tape.write(tensor, tape.item(node, index))
+
+    def see_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        name, tape = function.__name__, self.tape
+        is_accessor = name in ("__get__", "__set__")
+        name = getattr(function.__self__, "__name__", "") if is_accessor else name
+        if name in _OPAQUE and not (name == "__format__" and args[0].dim() == 0):
+            raise Unrecordable(_OPAQUE[name].format(name), tape.line())
+        if function.__name__ == "__set__":
+            self._set(name, *args)
+        elif name == "tolist":
+            self._read(args[0])
+        elif name == "tensor_split" or name in _BUILDERS:
+            given = [*args[name in ("tensor_split", "new_tensor") :], *kwargs.values()]
+            listed = [x for x in given if name == "tensor_split" or not isinstance(x, Tensor)]
+            for tensor in (x for x in tree_leaves(listed) if isinstance(x, Tensor)):
+                self._read(tensor)
+
+    def _read(self, tensor: Tensor) -> None:
+        if tensor.numel() > _MOST_CHECKED or type(tensor) not in PLAIN:
+            raise Unrecordable("it reads all the values of a large tensor", self.tape.line())
+        self.expect(self.tape.emit(tolist, [self.tape.nodes_for(tensor)]), tensor.tolist())
+
+    def _set(self, name: str, tensor: Tensor, new: Any) -> None:
+        if name != "data" or type(tensor) not in PLAIN or type(new) not in PLAIN:
+            raise Unrecordable(f"it sets a tensor's {name}", self.tape.line())
+        if self.tape.value(tensor).storage.outer is tensor:
+            if tensor.requires_grad or self.tape.value(tensor).storage.backup:
+                raise Unrecordable("it replaces a trained tensor's data", self.tape.line(), True)
+            self.rebound.setdefault(id(tensor), (tensor, tensor.data))
+        self.tape.bind(tensor, self.tape.value(new))
+
+
+def _has_data_dependent_shape(op: Any, args: Sequence[Any]) -> bool:
+    if op is aten.index.Tensor:
+        return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+    return torch.Tag.dynamic_output_shape in op.tags or op.namespace not in ("aten", "prims")
+
+
+@contextlib.contextmanager
+def _untraced() -> Iterator[None]:
+    """What runs in here isn't the user's Python, so the state that it reads doesn't matter."""
+    tracer = sys.gettrace()
+    sys.settrace(None)
+    try:
+        with torch._C.DisableTorchFunction():
+            yield
+    finally:
+        sys.settrace(tracer)
+
+
+class _Ops(TorchDispatchMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise the first op would import Dynamo, in order to turn it off."""
+        return False
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if any(kind not in PLAIN for kind in types):
+            # The subclass runs its own code, and the ops in that come here.
+            return NotImplemented
+        if _is_composite(op):
+            with self:
+                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
+        with _untraced():
+            return self.recorder.run(op, args, kwargs or {})
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self, function: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        recorder, kwargs = self.recorder, kwargs or {}
+        for arg in (*args, *kwargs.values()):
+            recorder.touched.update(map(id, arg) if type(arg) in (list, tuple) else [id(arg)])
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")
+        if name in _OPAQUE or name in _BUILDERS or name in ("__set__", "tolist", "tensor_split"):
+            with _untraced(), _disable_current_modes():
+                recorder.guarded(recorder.see_function, function, args, kwargs)
+        return function(*args, **kwargs)

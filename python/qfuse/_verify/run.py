@@ -1,0 +1,90 @@
+"""One eager call, recorded as an ATen graph, which can be made again from the same state."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qfuse._copies import copied
+from qfuse._fused import Values, run_in_pytorch
+from qfuse._jit.limits import Unrecordable
+from qfuse._jit.recorder import Recorder
+from qfuse._jit.split import ancestors
+from qfuse._jit.tape import restore
+from qfuse._measure.compare import parts_of
+from qfuse._nodes import source_line
+from qfuse._program import inline_constants
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def _seeded(fn: Callable[..., Any], call: Call) -> Any:
+    with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
+        torch.manual_seed(0)
+        return fn(*call[0], **call[1])
+
+
+class Run:
+    def __init__(self, fn: Callable[..., Any], call: Call) -> None:
+        self.fn, recorder = fn, Recorder(admit=lambda _tensor: True)
+        self.tape = tape = recorder.tape
+        try:
+            with recorder.recording():
+                result = _seeded(self._naming_logged_lines(fn), call)
+            # The call's own results, then each tensor that it writes to.
+            written = [s.outer for s in tape.inputs if s.backup and s.outer is not None]
+            tensors = [x for x in parts_of([result, written]) if isinstance(x, Tensor)]
+            self.results: list[fx.Node] = [] if recorder.obstacle else tape.nodes_for(tensors)
+        except Unrecordable:
+            self.results = []
+        finally:
+            tape.undo()
+        inline_constants(tape.graph, tape.constants)
+        positions = {id(leaf): n for n, leaf in enumerate(tree_leaves(call))}
+        self.written = [positions.get(id(tensor), tensor) for tensor in written]
+
+    def _naming_logged_lines(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """A graph's own code is generated, but its nodes know where they came from."""
+        if not isinstance(fn, fx.GraphModule):
+            return fn
+        tape = self.tape
+
+        class Interpreter(fx.Interpreter):
+            def run_node(self, node: fx.Node) -> Any:
+                tape.line = lambda: source_line(node)
+                return super().run_node(node)
+
+        interpreter = Interpreter(fn)
+        interpreter.extra_traceback = False
+        return interpreter.run
+
+    def again(self, fn: Callable[..., Any], call: Call) -> Any:
+        """The result of another function on a copy of the arguments, with what it wrote."""
+        call = copied(call)
+        leaves = tree_leaves(call)
+        written = [leaves[at] if isinstance(at, int) else at for at in self.written]
+        before = [tensor.detach().clone() for tensor in written]
+        try:
+            return tree_map_only(Tensor, torch.clone, (parts_of(_seeded(fn, call)), written))
+        finally:
+            for tensor, contents in zip(written, before, strict=True):
+                restore(tensor, contents)
+
+    def values(
+        self, roots: Iterable[fx.Node], run: Callable[[fx.Node, Values], None] = run_in_pytorch
+    ) -> Values:
+        """The value of each node that the roots depend on, in order."""
+        needed = ancestors(roots)
+        values: Values = {s.entry: s.outer for s in self.tape.inputs if s.entry in needed}
+
+        def evaluate() -> None:
+            for node in self.tape.graph.nodes:
+                if node in needed and node.op == "get_attr":
+                    values[node] = self.tape.constants[node.target]
+                elif node in needed and node not in values:
+                    run(node, values)
+
+        _seeded(evaluate, ((), {}))
+        return values
