@@ -280,5 +280,5 @@ def test_long_chains_of_views():
         value, node = op(node.meta["val"], *rest), graph.call_function(op, (node, *rest))
         node.meta["val"] = value
     graph.output((node,))
-    program = _program.Program(torch.fx.GraphModule(torch.nn.Module(), graph), fast=False)
+    program = _program.Program(graph, {}, fast=False)
     assert_identical(call_fused(program, [x]), node.meta["val"])

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import qfuse
 from benchmarks.workloads import WORKLOADS
+from qfuse import _native
 from qfuse._copies import copied
 from qfuse._jit import cache_of
 
@@ -426,3 +427,22 @@ def test_errors_are_eagers():
         jitted(torch.ones(3, dtype=torch.int32), torch.zeros(3, dtype=torch.int32))
     with pytest.raises(RuntimeError, match="must match"):
         jitted(torch.ones(3), torch.ones(4))
+
+
+@pytest.mark.parametrize("name", ["per_token_int8", "group_fp8", "group_int4", "qat_int4"])
+def test_a_new_size_in_a_class_compiles_no_kernel(name, device):
+    jitted, counts = qfuse.jit(WORKLOADS[name].fn), []
+    # On a GPU, these are all below 2^17 elements.
+    for rows in (100, 2, 3, 16, 17, 64, 127):
+        args = WORKLOADS[name].inputs(rows, 768, device)
+        assert_identical(call_fused(jitted, *args), WORKLOADS[name].fn(*args))
+        replayed(jitted, *args)
+        counts.append(_native.cpu_compilations() + _native.cuda_compilations())
+    assert counts == counts[:1] * len(counts)
+
+
+def test_many_sizes_keep_a_bounded_number_of_recordings():
+    jitted = qfuse.jit(lambda x: x * 2)
+    for size in [*range(1, 400)] * 2:
+        assert_identical(jitted(torch.ones(size)), torch.full((size,), 2.0))
+    assert len(cache_of(jitted).traces) <= 256

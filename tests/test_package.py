@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -42,6 +44,8 @@ print(native.kernels_run(), native.__file__)
     assert printed == f"1 {tmp_path}/qfuse/_native.abi3.so\n"
     shipped = {path.name for path in tmp_path.rglob("*")}
     assert {"py.typed", "_native.pyi", "LICENSE"} <= shipped
+    command = [tmp_path / "bin" / "qfuse", "extract", ROOT / "tests/logs/torch-2.16/graph_code.log"]
+    assert "graph 0" in subprocess.check_output(command, env=environment, text=True)
 
 
 def test_the_benchmark(device, tmp_path):
@@ -65,3 +69,13 @@ def test_the_benchmark(device, tmp_path):
         "eager": 0,
         "qfuse": 0,
     }
+
+
+@pytest.mark.parametrize("page", ["README.md", *sorted(p.name for p in ROOT.glob("docs/*.md"))])
+def test_the_manuals_snippets_run(page, tmp_path):
+    text = (ROOT / page if page == "README.md" else ROOT / "docs" / page).read_text()
+    snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert len(snippets) == text.count("```python")
+    for number, snippet in enumerate(snippets):
+        (path := tmp_path / f"snippet{number}.py").write_text(snippet)
+        runpy.run_path(str(path), run_name="__main__")

@@ -19,7 +19,8 @@ def run(seeds, device, **options):
         graph = RandomGraph(seed, device, **options)
         try:
             assert_identical(
-                _program.Program(graph.module, fast=False)(list(graph.inputs)), graph.expected
+                _program.Program(graph.module.graph, {}, fast=False)(list(graph.inputs)),
+                graph.expected,
             )
         except Exception as error:
             operands = [(x.dtype, tuple(x.shape), x.stride()) for x in graph.inputs]

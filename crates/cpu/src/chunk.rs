@@ -118,9 +118,11 @@ impl Chunks {
         (0..self.shape.len()).filter(|&axis| self.shape[axis] < self.extents[axis]).collect()
     }
 
-    /// The axes along which the last chunk is short.
+    /// The axes along which the last chunk is short. The outermost is the one that varies with the
+    /// batch, so it always counts, and its extent is never built into code.
     pub fn ragged(&self) -> AxisSet {
-        self.cut().iter().filter(|&axis| self.extents[axis] % self.shape[axis] != 0).collect()
+        let is_ragged = |&axis: &usize| axis == 0 || self.extents[axis] % self.shape[axis] != 0;
+        (0..self.shape.len()).filter(is_ragged).collect()
     }
 
     fn count_along(&self, axis: usize) -> i64 {

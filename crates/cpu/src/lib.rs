@@ -16,6 +16,7 @@ mod x86;
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use qfuse_plan::{Buffer, Kernel, Limits};
 
@@ -25,6 +26,13 @@ pub use pages::advise_huge_pages;
 /// A tile stays in the second-level cache. Pieces don't depend on the number of threads, so
 /// neither do results.
 pub const LIMITS: Limits = Limits { tile: 1 << 17, line: 64, piece: 1 << 16, piece_line: 1024 };
+
+static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
+
+/// How many pieces of machine code have been generated in this process.
+pub fn compilations() -> usize {
+    COMPILATIONS.load(Ordering::Relaxed)
+}
 
 /// How kernels run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

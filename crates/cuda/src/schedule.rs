@@ -4,7 +4,7 @@
 //! A thread holds every `u` and `v` in registers, and a block covers whole tiles, so a tile is
 //! loaded once, with all of a thread's loads in flight together.
 
-use qfuse_plan::{Axis, AxisSet, Kernel};
+use qfuse_plan::{Axis, AxisSet, Buffer, Kernel};
 
 use crate::LIMITS;
 use crate::streams::{Direction, Stream, WIDEST};
@@ -126,6 +126,10 @@ impl Scheduler<'_> {
                 .min(if axis == inner { 16 } else { 8 });
             vector = vector.min(round_down(64 / self.product(Split::registers)));
             vector = vector.min(round_down(stream.align(vector) / stream.unit()));
+            // There may be any number of partial results, and too few for wide loads to matter.
+            if axis == 0 && tile.has(axis) && matches!(stream.access.buffer, Buffer::Temp(_)) {
+                vector = if kernel.pieces.is_none() { 1 } else { vector };
+            }
             // One thread takes a whole group that is only a sector, so that it alone works out the scale.
             let group = kernel.extents[axis];
             if tile == AxisSet::of(axis) && group * stream.unit() == SECTOR && group == 2 * vector {
@@ -217,16 +221,21 @@ impl Scheduler<'_> {
             } else {
                 i64::MAX
             };
-            self.splits[axis].unroll = self.left(axis).min(most);
+            let wanted = if axis == 0 { round_up(self.left(axis)) } else { self.left(axis) };
+            self.splits[axis].unroll = wanted.min(most);
             self.splits[axis].trips = self.left(axis);
         }
     }
 
     /// The most that an axis can be grown by, up to `most`, without much of the last block idle.
+    /// The outermost axis varies with the batch, so its extent has no say.
     fn growth(&self, axis: Axis, most: i64) -> i64 {
         let left = self.left(axis);
+        if axis == 0 {
+            return round_down(most);
+        }
         let mut factor = round_down(most).min(round_up(left));
-        while axis > 0 && factor > 1 && ceil_div(left, factor) * factor * 8 > left * 9 {
+        while factor > 1 && ceil_div(left, factor) * factor * 8 > left * 9 {
             factor /= 2;
         }
         factor
@@ -261,8 +270,8 @@ impl Scheduler<'_> {
             shift += split.threads.ilog2();
             split.blocks = ceil_div(extent, split.span());
             // The outermost axis is the one that varies with the batch, so its code takes any extent.
-            let open = axis == 0 && (!tile.has(axis) || split.blocks > 1);
-            split.blocked = open || split.blocks > 1;
+            let open = axis == 0;
+            split.blocked = (open && !tile.has(axis)) || split.blocks > 1;
             split.ragged = extent % split.span() != 0 || (open && split.span() > split.vector);
         }
     }

@@ -56,6 +56,12 @@ mod _native {
         qfuse::Isa::ALL.iter().filter(|isa| isa.is_available()).map(ToString::to_string).collect()
     }
 
+    /// How many pieces of machine code have been generated in this process.
+    #[pyfunction]
+    fn cpu_compilations() -> usize {
+        qfuse_cpu::compilations()
+    }
+
     /// How many kernels NVRTC has compiled in this process.
     #[pyfunction]
     fn cuda_compilations() -> usize {

@@ -279,9 +279,10 @@ impl<'a> Planner<'a> {
     fn look_ahead(&self, drafts: &mut [Draft]) {
         let all = self.kernel.axes();
         let mut whole = drafts.iter_mut().filter(|draft| draft.key.2 == all);
-        let (Some(last), Some(first), Some(next)) =
-            (whole.next(), whole.last(), self.chunks.cut().iter().next_back())
-        else {
+        // A batch that fits one chunk has the code of a larger one.
+        let batch = AxisSet::of(0) & (all - self.kernel.tile());
+        let next = (self.chunks.cut() | batch).iter().next_back();
+        let (Some(last), Some(first), Some(next)) = (whole.next(), whole.last(), next) else {
             return;
         };
         for port in first.stage.ports.iter().filter(|port| matches!(port.role, Role::Read)) {

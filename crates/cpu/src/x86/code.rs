@@ -1,5 +1,6 @@
 //! Generated code in executable memory, shared by every kernel that has the same routine.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, IntelFormatter};
@@ -28,6 +29,7 @@ pub fn compile(routine: Routine) -> Result<Arc<Code>, Error> {
     if let Some(code) = compiled().get(&routine) {
         return Ok(code.clone());
     }
+    crate::COMPILATIONS.fetch_add(1, Ordering::Relaxed);
     let assembled = assemble(&routine).expect("every instruction that is selected can be encoded");
     // The memory is writable and then executable, never both.
     let mut memory = MmapMut::map_anon(assembled.bytes.len())?;

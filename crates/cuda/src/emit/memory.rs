@@ -60,7 +60,9 @@ impl Emitter<'_> {
                 inside.extend(self.inside(axis, &self.parts(axis).0));
                 self.position_in_loop(axis)
             };
-            terms.push(times(&position, self.number(format!("{name}_step{axis}"), step)));
+            // A step over the outermost axis holds that axis's extent, which varies with the batch.
+            let varies = axis > 0 && (1..step).contains(&access.at.step(0));
+            terms.push(times(&position, self.step(format!("{name}_step{axis}"), step, varies)));
         }
         let offset = sum(terms.split_off(1));
         Run { loops, address: format!("{} + ({offset})", terms[0]), inside, along, words }

@@ -210,9 +210,9 @@ impl Emitter<'_> {
         name
     }
 
-    /// A count or a step: a literal if it is a small power of two, as those rarely vary, or else a parameter.
-    fn number(&mut self, name: String, value: i64) -> String {
-        if value <= 512 && value.count_ones() == 1 {
+    /// A step: a literal if it is a small power of two, as those rarely vary, or else a parameter.
+    fn step(&mut self, name: String, value: i64, varies: bool) -> String {
+        if value <= 512 && value.count_ones() == 1 && !varies {
             value.to_string()
         } else {
             self.parameter(self.index, name, Parameter::Number(value))
