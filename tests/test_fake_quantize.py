@@ -1,65 +1,98 @@
-"""ATen's and Quark's opaque fake-quantization ops, through their definitions."""
+"""ATen's opaque fake-quantization ops, through their definitions."""
 
+import copy
+import math
 import subprocess
 import sys
 
 import pytest
 import torch
-from conformance import assert_identical, call_fused, check, run_fused
+from conformance import assert_identical, call_fused, run_fused
+from cuda_without_gpu import regions_of
+from routes import DTYPES, FINITE, check_hard, fallbacks_of, operands, routes
+from torch.ao.quantization import get_default_qat_qconfig
 
 import qfuse
-from qfuse import _definitions
+from qfuse._fused import Recording
 from qfuse._verify.hard import KINDS, hardened
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+aten = torch.ops.aten
 
 
-def operands(device, dtype=torch.float32, shape=(67, 131), axis=0):
-    scale = torch.rand(shape[axis], device=device) + 0.05
-    zero = torch.randint(0, 16, (shape[axis],), dtype=torch.int32, device=device)
-    return (torch.randn(shape, device=device) * 4).to(dtype), scale, zero
-
-
-def check_hard(fn, x, *rest):
-    compiled = torch.compile(fn, backend="qfuse")
-    for kind in KINDS:
-        hard = torch.empty_like(x).copy_(hardened(x, kind))
-        assert_identical(call_fused(compiled, hard, *rest), fn(hard, *rest))
-    assert qfuse.explain(fn, x, *rest).fallbacks == []
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("axis", [0, 1])
-def test_aten_per_channel(target, dtype, axis):
+@pytest.mark.parametrize(("dtype", "axis"), [*zip(DTYPES, (0, 1, 0), strict=True)])
+def test_per_channel(target, dtype, axis):
     def fn(x, scale, zero):
-        return torch.ops.aten.fake_quantize_per_channel_affine_cachemask(
-            x.t(), scale, zero - 8, 1 - axis, -8, 7
-        )
+        op = aten.fake_quantize_per_channel_affine_cachemask
+        return op(x.t(), scale, zero - 8, 1 - axis, -8, 7)
 
     check_hard(fn, *operands(target, dtype, axis=axis))
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_aten_per_tensor(target, dtype):
-    check_hard(
-        lambda x: torch.fake_quantize_per_tensor_affine(x, 0.073, -3, -128, 127),
-        operands(target, dtype)[0],
-    )
 
 
 def per_channel(x, scale, zero):
     return torch.fake_quantize_per_channel_affine(x, scale, zero, 0, 0, 15)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_per_channel_with_float_zero_points(device, dtype):
+    def fn(x, scale, zero):
+        op = aten.fake_quantize_per_channel_affine_cachemask
+        return op(x, scale, zero, 0, -8, 7), op(x, scale, zero.round().half(), 0, -128, 127)
+
+    x, scale, zero = operands(device, dtype)
+    check_hard(fn, x, scale, zero * 0.7 - 7)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_per_tensor(target, dtype):
+    def fn(x, scale, zero, enabled):
+        op = aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams
+        return (
+            aten.fake_quantize_per_tensor_affine_cachemask(x, 0.073, -3, -128, 127),
+            torch.fake_quantize_per_tensor_affine(x, scale[0], zero[0], 0, 15),
+            op(x, scale[1:2], zero[1:2], enabled, 0, 255),
+            op(x, scale[1:2], zero[1:2], 1 - enabled, 0, 255),
+        )
+
+    check_hard(fn, *operands(target, dtype), torch.ones(1, dtype=torch.int64, device=target))
+
+
+def test_the_masked_gradient_as_an_op(device):
+    def fn(gradient, mask):
+        return (
+            aten.fake_quantize_per_tensor_affine_cachemask_backward(gradient, mask),
+            aten.fake_quantize_per_channel_affine_cachemask_backward(gradient, ~mask),
+        )
+
+    x = operands(device)[0]
+    check_hard(fn, x, x > 0)
+    with torch.inference_mode():
+        check_hard(fn, x, x > 0, kinds=["nan"])
+
+
+def gradients_by(fn, *args):
+    """The result and the gradients, with the ops that ran in PyTorch."""
+    args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
+    with Recording() as recording, torch.autograd.set_multithreading_enabled(False):
+        y = fn(*args)
+        weights = torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape).to(y.dtype)
+        gradients = torch.autograd.grad(y, [x for x in args if x.requires_grad], weights)
+    return (y, gradients), recording
+
+
+def trained_routes(fn, *args, **options):
+    both = routes(fn, *args, **options)
+    gradients_by(both[1], *args)
+    return both
+
+
 def test_the_gradient_is_masked(device):
-    x, scale, zero = operands(device)
-    x.requires_grad_()
-    gradients = [
-        torch.autograd.grad(y, x, x.detach())
-        for y in (run_fused(per_channel, x, scale, zero), per_channel(x, scale, zero))
-    ]
-    assert_identical(*gradients)
-    assert (gradients[0][0] == 0).any()
+    args = operands(device)
+    expected, _ = gradients_by(lambda x: per_channel(x, *args[1:]), args[0])
+    assert (expected[1][0] == 0).any()
+    for compiled in trained_routes(lambda x: per_channel(x, *args[1:]), args[0]):
+        actual, recording = gradients_by(compiled, args[0])
+        assert_identical(actual, expected)
+        assert (len(recording.kernels) >= 2, recording.fallbacks) == (True, [])
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx2", "portable"], indirect=True)
@@ -85,79 +118,169 @@ torch.cuda.synchronize()
     assert "`zero_point` must be between" in ran.stdout + ran.stderr
 
 
-def test_a_float_zero_point_runs_in_pytorch(device):
-    x, scale, zero = operands(device)
-    check(lambda *args: per_channel(*args) * 2, x, scale, zero.float())
-    (fallback,) = qfuse.explain(per_channel, x, scale, zero.float()).fallbacks
-    assert "no definition that covers" in fallback.reason
+def test_f64_runs_in_pytorch(device):
+    (fallback,) = qfuse.explain(per_channel, *operands(device, torch.float64)).fallbacks
+    assert "doesn't cover these arguments" in fallback.reason
 
 
-class QuarkStandIn:
-    """Registers an op with Quark's schema, and the arithmetic of its release 0.13."""
-
-    def __init__(self):
-        self.rounds = torch.round
-        self.library = torch.library.Library("quark", "FRAGMENT")
-        self.library.define(
-            "scaled_fake_quantize(str quant_dtype, Tensor inputs, Tensor scale, Tensor zero_point,"
-            " SymInt axis, SymInt group_size, float quant_min, float quant_max, SymInt round_mode,"
-            " str qscheme, str mx_element_dtype) -> Tensor"
-        )
-        self.library.impl("scaled_fake_quantize", self.run, "CompositeExplicitAutograd")
-        self.library.impl("scaled_fake_quantize", lambda _, x, *rest: torch.empty_like(x), "Meta")
-
-    def run(self, _dtype, x, scale, zero, axis, group_size, low, high, _mode, scheme, _element):
-        if scheme == "per_group":
-            scale, zero = (
-                t.view(len(x), -1).repeat_interleave(group_size, -1) for t in (scale, zero)
-            )
-        elif axis == 0:
-            scale, zero = scale[:, None], zero[:, None]
-        scale = scale.float().clamp(min=2.0**-126)
-        codes = (self.rounds(x.float() * (1 / scale)) + zero).clamp(int(low), int(high))
-        return ((codes - zero) * scale).to(x.dtype)
+def learnable_per_tensor(x, scale, zero):
+    return torch._fake_quantize_learnable_per_tensor_affine(x, scale, zero, -8, 7, 0.37)
 
 
-@pytest.fixture(scope="module")
-def _registered():
-    return QuarkStandIn()
+def learnable_per_channel(x, scale, zero):
+    return torch._fake_quantize_learnable_per_channel_affine(x, scale, zero, 1, -8, 7, 0.37)
 
 
-@pytest.fixture
-def quark(_registered):
-    _registered.rounds = torch.round
-    _definitions._trusted.cache_clear()
-    return _registered
+def learnable_operands(fn, device, dtype=torch.float32):
+    x, scale, zero = operands(device, dtype, shape=(5, 13, 67), axis=1)
+    count = 1 if fn is learnable_per_tensor else 13
+    return x, scale[1:].repeat(2)[:count].clone(), (zero * 1.3 - 9)[:count].clone()
 
 
-def quark_per_channel(x, scale, zero):
-    return torch.ops.quark.scaled_fake_quantize(
-        "int4", x, scale, zero, 0, 0, 0.0, 15.0, 0, "per_channel", "haha"
-    )
+LEARNABLE = [learnable_per_tensor, learnable_per_channel]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_quark_per_channel(quark, target, dtype):
-    x, scale, zero = operands(target, dtype)
-    scale[:3] = torch.tensor([0.0, 1e-40, -1.0])
-    check_hard(quark_per_channel, x, scale, zero)
-    (kernel,) = qfuse.explain(quark_per_channel, x, scale, zero).kernels
-    assert kernel.ops == ["quark.scaled_fake_quantize"]
+@pytest.mark.parametrize("fn", LEARNABLE)
+def test_learnable(device, fn, dtype):
+    check_hard(fn, *learnable_operands(fn, device, dtype))
 
 
-def test_quark_per_group(quark, target):
-    def fn(x, scale, zero):
-        return torch.ops.quark.scaled_fake_quantize(
-            "uint4", x, scale, zero, -1, 32, 0.0, 15.0, 8, "per_group", "None"
-        )
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize("fn", LEARNABLE)
+def test_only_the_sums_of_a_learnable_gradient_run_in_pytorch(device, fn, dtype):
+    x, *rest = learnable_operands(fn, device, dtype)
+    try:
+        gradients_by(fn, x, *rest)
+    except RuntimeError:
+        pytest.skip(f"this PyTorch has no such gradient in {dtype}")
+    for compiled in trained_routes(fn, x, *rest):
+        for hard in [x, *(hardened(x, kind) for kind in KINDS)]:
+            actual, recording = gradients_by(compiled, hard, *rest)
+            assert_identical(actual, gradients_by(fn, hard, *rest)[0])
+            assert [each.op for each in recording.fallbacks] == ["aten.sum"] * 2
 
-    x, scale, zero = operands(target, torch.bfloat16, shape=(67 * 4, 32))
-    check_hard(fn, x.view(67, 128), scale.view(67, 4), zero.view(67, 4))
+
+@pytest.mark.parametrize("fn", LEARNABLE)
+def test_fast_mode_fuses_a_learnable_gradient_whole(device, fn):
+    args = learnable_operands(fn, device)
+    for compiled in trained_routes(fn, *args, mode="fast"):
+        actual, recording = gradients_by(compiled, *args)
+        torch.testing.assert_close(actual, gradients_by(fn, *args)[0], rtol=1e-4, atol=1e-3)
+        assert (len(recording.kernels) >= 2, recording.fallbacks) == (True, [])
 
 
-def test_a_quark_release_that_rounds_differently_runs_in_pytorch(quark, device):
-    quark.rounds = lambda x: (x + 0.5).floor()
-    args = operands(device)
-    check(lambda *args: quark_per_channel(*args) * 2, *args)
-    (fallback,) = qfuse.explain(quark_per_channel, *args).fallbacks
-    assert fallback.op == "quark.scaled_fake_quantize"
+@pytest.mark.parametrize("fn", LEARNABLE)
+def test_learnable_with_changing_sizes(device, fn):
+    x, *rest = learnable_operands(fn, device)
+    compiled = torch.compile(fn, backend="qfuse", dynamic=True, fullgraph=True)
+    for part in (x, x[:3, :, :40].clone()):
+        actual, recording = gradients_by(compiled, part, *rest)
+        assert_identical(actual, gradients_by(fn, part, *rest)[0])
+        assert [each.op for each in recording.fallbacks] == ["aten.sum"] * 2
+
+
+def observer(per_channel, symmetric):
+    low, high = (-128, 127) if symmetric else (0, 127)
+
+    def fn(x, *state):
+        op = aten._fused_moving_avg_obs_fq_helper
+        return op(x, *state, 0.01, low, high, 0 if per_channel else -1, per_channel, symmetric)
+
+    return fn
+
+
+def observer_state(x, per_channel):
+    """The two flags, the range, the scale and the zero point, before anything is observed."""
+    count = len(x) if per_channel else 1
+    ends = [torch.full([count] * per_channel, end) for end in (math.inf, -math.inf)]
+    # Only the GPU keeps the range in the data's dtype.
+    ends = [end.to(x.dtype) if x.is_cuda else end for end in ends]
+    flags = [torch.ones(1, dtype=torch.int64) for _ in range(2)]
+    state = [*flags, *ends, torch.ones(count), torch.zeros(count, dtype=torch.int32)]
+    return [part.to(x.device) for part in state]
+
+
+@pytest.mark.parametrize(
+    ("per_channel", "symmetric", "dtype"),
+    [
+        (channel, symmetric, torch.float32)
+        for channel in (False, True)
+        for symmetric in (False, True)
+    ]
+    + [(False, False, torch.bfloat16), (True, True, torch.float16)],
+)
+def test_the_observer_step_by_step(device, per_channel, symmetric, dtype):
+    fn, x = observer(per_channel, symmetric), operands(device, dtype, shape=(19, 3, 45))[0]
+    try:
+        fn(x, *observer_state(x, per_channel))
+    except RuntimeError:
+        pytest.skip(f"this PyTorch doesn't observe {dtype} here")
+    steps = [(x, 0, 1), (x * 1e-5, 1, 1), (x + 3, 1, 0), (x * 9, 0, 0), (x.abs(), 1, 1)]
+    # The sign of a zero that is a whole row's extreme isn't steady.
+    steps += [(hardened(x, kind) + 0.0, 1, 1) for kind in FINITE if kind != "extremes"]
+    steps += [] if per_channel else [(hardened(x, kind), 1, 1) for kind in KINDS[-3:]]
+    for compiled in routes(fn, x, *observer_state(x, per_channel)):
+        state = observer_state(x, per_channel)
+        for data, observes, quantizes in steps:
+            state[0].fill_(observes), state[1].fill_(quantizes)
+            assert fallbacks_of(compiled, fn, data, *state) == []
+            fn(data, *state)
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_the_observer_over_every_magnitude(target, symmetric):
+    sizes = torch.logspace(-44, 36, 4001, device=target)[:, None]
+    x = (torch.randn(4001, 5, device=target) + torch.randn_like(sizes)) * sizes + 0.0
+    fn, state = observer(True, symmetric), observer_state(x, True)
+    compiled = torch.compile(fn, backend="qfuse")
+    for data in (x, x.flip(0), -x + 0.0):
+        assert fallbacks_of(compiled, fn, data, *state) == []
+        fn(data, *state)
+
+
+def test_the_observer_sizes_an_empty_range(device):
+    def fn(*args):
+        op = aten._fused_moving_avg_obs_fq_helper_functional
+        return op(*args, 0.01, -128, 127, 0, True, True)
+
+    x = operands(device)[0]
+    observes, quantizes, _, _, scale, zero = observer_state(x, False)
+    check_hard(fn, x, observes, quantizes, x.new_empty(0), x.new_empty(0), scale, zero, kinds=[])
+
+
+@pytest.mark.parametrize("role", ["activation", "weight"])
+def test_the_default_qat_quantizers(device, role):
+    eager = getattr(get_default_qat_qconfig("x86"), role)().to(device)
+    module = copy.deepcopy(eager)
+    recorded = qfuse.jit(module.forward)
+    for step in range(6):
+        x = operands(device)[0] * (step + 1)
+        actual, recording = gradients_by(recorded, x)
+        assert_identical(actual, gradients_by(eager, x)[0])
+        assert_identical(module.state_dict(), eager.state_dict())
+    assert recording.kernels
+    assert {each.op for each in recording.fallbacks} <= {"aten.copy_", "data"}
+
+
+def test_the_observer_with_changing_sizes(device):
+    fn, x = observer(False, False), operands(device)[0]
+    compiled = torch.compile(fn, backend="qfuse", dynamic=True, fullgraph=True)
+    state = observer_state(x, False)
+    for data in (x, x[:9, :50] * 3):
+        assert fallbacks_of(compiled, fn, data, *state) == []
+    assert_identical(call_fused(compiled, x, *state), fn(x, *observer_state(x, False)))
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch ships no NVRTC")
+def test_the_kernels_compile_for_cuda():
+    x, scale, zero = operands("cpu")
+    backward = aten._fake_quantize_learnable_per_channel_affine_backward
+    calls = [
+        (observer(False, False), x, *observer_state(x, False)),
+        (observer(True, True), x, *observer_state(x, True)),
+        (per_channel, x, scale, zero.float()),
+        (lambda *args: backward(*args, 0, 0, 15, 0.5), -x, x, scale, zero.float()),
+    ]
+    for call in calls:
+        assert regions_of(*call).compile_for(90)

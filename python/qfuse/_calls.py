@@ -35,9 +35,9 @@ def _plain(arg: Any, position: Callable[[Node], int]) -> Any:
 
 def describe(node: Node, position: Callable[[Node], int], first: int) -> list[Call]:
     """The calls for a node, numbered from `first`. A value is a tuple that holds its `position`."""
+    if _definitions.is_defined(node.target):
+        return _definitions.expand(node, position, first, describe)
     op, defaults = op_name(node), _defaults(node.target)
-    if _definitions.is_defined(op):
-        return _definitions.expand(node, position, first)
     named = {**defaults, **dict(zip(defaults, node.args, strict=False)), **node.kwargs}
     given = ((key, arg) for key, arg in named.items() if arg is not None and key not in _PLACEMENT)
     return [(op, [(key, _plain(arg, position)) for key, arg in given])]
@@ -46,7 +46,7 @@ def describe(node: Node, position: Callable[[Node], int], first: int) -> list[Ca
 def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect]) -> str | None:
     """Why a call must run in PyTorch, going by what was traced."""
     op = op_name(node)
-    if op not in _SUPPORTED and not _definitions.is_defined(op):
+    if op not in _SUPPORTED and not _definitions.is_defined(node.target):
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             return "it runs in PyTorch with all the ops inside it"
         if op == "aten.copy_":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qfuse._fake_quantize import quark_integer
+from qfuse._definitions import quark
 
 
 class StandIn(NamedTuple):
@@ -17,7 +17,7 @@ class StandIn(NamedTuple):
 
 
 def quark_from_definition(*args: Any) -> Tensor:
-    result = quark_integer(*args)
+    result = quark.scaled_fake_quantize(*args)
     if result is NotImplemented:
         raise ValueError(f"qfuse's definition of Quark's op doesn't cover {args[0]}, {args[9]}")
     return result  # type: ignore[no-any-return]
@@ -25,18 +25,17 @@ def quark_from_definition(*args: Any) -> Tensor:
 
 @functools.cache
 def quark_op() -> Any:
-    """Quark's op, opaque to a back end as the real one is."""
-    if not hasattr(torch.ops.quark, "scaled_fake_quantize"):
-        schema = (
-            "(str quant_dtype, Tensor inputs, Tensor scale, Tensor zero_point, int axis, "
-            "int group_size, float quant_min, float quant_max, int round_mode, str qscheme, "
-            "str mx_element_dtype) -> Tensor"
-        )
-        op = torch.library.custom_op(
-            "quark::scaled_fake_quantize", quark_from_definition, mutates_args=(), schema=schema
-        )
-        op.register_fake(quark_from_definition)
-    return torch.ops.quark.scaled_fake_quantize.default
+    """An op like Quark's, and as opaque to a back end. Quark can still be imported beside it."""
+    schema = (
+        "(str quant_dtype, Tensor inputs, Tensor scale, Tensor zero_point, int axis, "
+        "int group_size, float quant_min, float quant_max, int round_mode, str qscheme, "
+        "str mx_element_dtype) -> Tensor"
+    )
+    op = torch.library.custom_op(
+        quark.STAND_IN, quark_from_definition, mutates_args=(), schema=schema
+    )
+    op.register_fake(quark_from_definition)
+    return op._opoverload
 
 
 def _reinterpret(x: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:

@@ -1,0 +1,14 @@
+"""Definitions: short plain-PyTorch functions that are compiled in place of opaque quantization ops.
+
+A definition takes the op's arguments, and returns `NotImplemented` for those that it doesn't
+cover. Releases and devices differ, most of all on NaN and overflow, so an op may have several.
+The one used is the first that agrees with the installed op on small, hard inputs.
+"""
+
+# Each of these registers a library's ops.
+from qfuse._definitions import aten, decomposed, learnable, observer, quark  # noqa: F401
+from qfuse._definitions.expansion import expand, is_defined
+from qfuse._definitions.registry import define
+from qfuse._definitions.sums import split_sums
+
+__all__ = ["define", "expand", "is_defined", "split_sums"]

@@ -1,0 +1,141 @@
+"""Compares a definition with the installed op, once for each kind of call."""
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qfuse._definitions import derived
+from qfuse._definitions.registry import Definition, Function
+from qfuse._dialect import really_running
+from qfuse._tracer import Symbol
+
+UNCOVERED = "its definition doesn't cover these arguments"
+_KEPT = 1024
+# The candidate that agrees, or the reason why none does.
+_VERDICTS: dict[Hashable, Function | str] = {}
+
+
+@contextlib.contextmanager
+def plainly() -> Iterator[None]:
+    """Runs ops on real tensors, as they run inside an opaque op."""
+    with torch.inference_mode(False), really_running(), torch._C._DisableAutocast():
+        yield
+
+
+def summary(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def trusted(
+    op: Any, definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Function:
+    """The first candidate that agrees with the op on calls like this one, or else a `ValueError`.
+
+    Tensors are symbols for a built-in definition, and `derived.Like` for a user's.
+    """
+    named = zip(op._schema.arguments, args, strict=False)
+    kind = [_kind(arg, parameter.name in definition.varied) for parameter, arg in named]
+    key = op, definition, repr((kind, kwargs))
+    if (verdict := _VERDICTS.get(key)) is None:
+        with plainly(), _keeping_random_state(args):
+            verdict = _judge(op, definition, args, kwargs)
+        if len(_VERDICTS) >= _KEPT:
+            _VERDICTS.clear()
+        _VERDICTS[key] = verdict
+    if isinstance(verdict, str):
+        raise ValueError(verdict)
+    return verdict
+
+
+def _keeping_random_state(args: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """A user's op may round at random."""
+    devices = {x.device for x in tree_leaves(args) if isinstance(x, derived.Like)}
+    return torch.random.fork_rng(
+        [device for device in devices if device.type == "cuda"], enabled=bool(devices)
+    )
+
+
+def _kind(arg: Any, is_varied: bool) -> Any:
+    if isinstance(arg, Symbol):
+        return arg.dtype, arg.device, arg.ndim == 0
+    return None if is_varied else arg
+
+
+def _judge(
+    op: Any, definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Function | str:
+    if definition.samples is None:
+        calls = derived.calls_like(args, kwargs)
+    else:
+        calls = [(sample, kwargs) for sample in definition.samples(*args)]
+    cases, refusals = [], []
+    for call in calls:
+        try:
+            cases.append((call, _run(op, call)))
+        except Exception as error:  # A library may raise anything.
+            refusals.append(summary(error))
+    # A derived call is a guess at what the op takes, so some may be refused.
+    if refusals and (definition.samples is not None or not cases):
+        return f"its definition can't be checked, since the op refuses a sample ({refusals[0]})"
+    reasons = []
+    for candidate in definition.candidates:
+        objections = (_objection(candidate, *case) for case in cases)
+        if (reason := next(filter(None, objections), None)) is None:
+            return candidate
+        reasons.append(reason)
+    return UNCOVERED if UNCOVERED in reasons else reasons[0]
+
+
+def _run(fn: Function, call: tuple[Any, Any]) -> Any:
+    args, kwargs = call
+    return fn(*args, **kwargs)
+
+
+def _objection(candidate: Function, call: tuple[Any, Any], expected: Any) -> str | None:
+    try:
+        actual = _run(candidate, call)
+    except Exception as error:
+        return f"its definition raises {summary(error)}"
+    if actual is NotImplemented:
+        return UNCOVERED
+    difference = _difference(actual, expected)
+    return difference and f"its definition disagrees with the installed op: {difference}"
+
+
+def _difference(actual: Any, expected: Any) -> str | None:
+    ours, theirs = tree_leaves(actual), tree_leaves(expected)
+    if len(ours) != len(theirs) or isinstance(actual, Tensor) != isinstance(expected, Tensor):
+        return f"it gives {_outline(actual)} for {_outline(expected)}"
+    for a, e in zip(ours, theirs, strict=True):
+        if not (isinstance(a, Tensor) and isinstance(e, Tensor)):
+            if type(a) is not type(e) or a != e:
+                return f"it gives {_outline(a)} for {_outline(e)}"
+        elif _type(a) != _type(e):
+            return f"it gives {_outline(a)} for {_outline(e)}"
+        elif (wrong := _differs(a, e)).any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            return f"it gives {a[at].item()!r} for {e[at].item()!r}"
+    return None
+
+
+def _type(x: Tensor) -> tuple[Any, ...]:
+    strides = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1]
+    return x.dtype, x.device, x.shape, strides
+
+
+def _outline(result: Any) -> Any:
+    return tree_map_only(
+        Tensor, lambda x: f"{x.dtype}{[*x.shape]} with strides {[*x.stride()]}", result
+    )
+
+
+def _differs(a: Tensor, e: Tensor) -> Tensor:
+    """One NaN is as good as another."""
+    if not a.is_floating_point():
+        return a != e
+    a, e = a.double(), e.double()
+    return (a.view(torch.int64) != e.view(torch.int64)) & ~(a.isnan() & e.isnan())

@@ -1,0 +1,109 @@
+"""Hard calls of an op that qfuse knows nothing about, derived from the call that was traced.
+
+The largest tensors are taken for data. The others are taken for scales and zero points, and hold
+values that few ops would refuse.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qfuse._nodes import Traced
+
+_ROWS = 128
+# How many values are drawn before they repeat. It is prime, so that rows differ.
+_PERIOD = 4093
+_KINDS = ("ties", "random", "extremes", "nan")
+
+
+@dataclass(frozen=True)
+class Like:
+    """A dense tensor without its elements. `order` lists its dimensions, the outermost first."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+
+    @classmethod
+    def of(cls, traced: Traced) -> "Like":
+        strides = traced.strides or []
+        order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        return cls(traced.dtype, traced.device, tuple(traced.shape), tuple(order))
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def holding(self, values: Tensor) -> Tensor:
+        values = values[: self.numel()].to(self.dtype).to(self.device)
+        flat = values.repeat(-(-self.numel() // max(len(values), 1)))[: self.numel()]
+        nested = flat.view([self.shape[dim] for dim in self.order])
+        return nested.permute([self.order.index(dim) for dim in range(len(self.order))])
+
+
+def cut_down(call: Any) -> Any:
+    """The call with fewer rows, if nothing in it but the first size of each tensor counts them.
+
+    Any bolder cut might make a native op read out of bounds.
+    """
+    leaves = tree_leaves(call)
+    shapes = [x.shape for x in leaves if isinstance(x, Like) and x.numel() != 1]
+    others = [n for shape in shapes for n in shape[1:]] + [n for n in leaves if type(n) is int]
+    if len(firsts := {shape[0] for shape in shapes}) != 1:
+        return call
+    if (rows := firsts.pop()) <= _ROWS or rows in others:
+        return call
+    return tree_map_only(
+        Like, lambda x: x if x.numel() == 1 else replace(x, shape=(_ROWS, *x.shape[1:])), call
+    )
+
+
+def calls_like(args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Like)]
+    largest = max((x.numel() for x in tensors), default=0)
+    # A vector that matches no size of the data may be a table, which the data's bytes index.
+    known = {1, largest, *(n for x in tensors if x.numel() == largest for n in x.shape)}
+    tables = [x.numel() for x in tensors if len(x.shape) == 1 and x.numel() not in known]
+    codes = min([256, *tables])
+    generator = torch.Generator().manual_seed(0)
+
+    def call(kind: str) -> Any:
+        def fill(x: Like) -> Tensor:
+            draws = torch.rand(_PERIOD, generator=generator, dtype=torch.float64, device="cpu")
+            if x.numel() < largest:
+                return x.holding(_parameters(x.dtype, kind, draws))
+            if x.dtype.is_floating_point:
+                return x.holding(_data(x.dtype, kind, draws))
+            # Wide integers may be indices into anything.
+            is_byte = x.dtype in (torch.int8, torch.uint8)
+            return x.holding((draws * (codes if is_byte else 2)).long())
+
+        return tree_map_only(Like, fill, (args, kwargs))
+
+    return [*map(call, _KINDS)]
+
+
+def _parameters(dtype: torch.dtype, kind: str, draws: Tensor) -> Tensor:
+    if not dtype.is_floating_point:
+        return torch.ones_like(draws) if kind == "ties" else draws.round()
+    return torch.full_like(draws, 0.25) if kind == "ties" else draws + 0.05
+
+
+def _data(dtype: torch.dtype, kind: str, draws: Tensor) -> Tensor:
+    if kind == "ties":
+        return (draws * 128 - 64).round() / 8
+    values = (draws * 2 - 1) ** 5 * 300
+    info = torch.finfo(dtype)
+    planted = {
+        "random": [],
+        "extremes": [0.0, -0.0, info.tiny, -info.tiny / 4, 448.0, -464.0, info.max, info.min],
+        "nan": [math.nan, math.inf, -math.inf],
+    }
+    for start, value in enumerate(planted[kind]):
+        values[start::331] = value
+    return values
