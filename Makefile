@@ -3,6 +3,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 export PYO3_PYTHON := $(BIN)/python
+# AMD Quark looks for ninja there.
+export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-gpu lint format bench develop wheel
 

@@ -40,14 +40,14 @@ def test_the_printed_report(monkeypatch):
     assert str(qfuse.explain(normalize, torch.randn(100, 64))) == inspect.cleandoc(f"""
         1 graph, 1 kernel, 1 fallback
 
+        fallback: the bits of a float sum depend on the order of its additions; mode="fast" fuses it
+          aten.mean  test_explain.py:{FIRST_LINE + 1}  centred = x - x.mean(-1, keepdim=True)
+
         kernel 1: portable, reads 26.0 kB, writes 6.4 kB
           ops: sub, mul, round, _to_copy
           test_explain.py:{FIRST_LINE + 1}  centred = x - x.mean(-1, keepdim=True)
           test_explain.py:{FIRST_LINE + 2}  return (centred * 16).round().to(torch.int8)
-
-        fallback: aten.mean: the bits of a float sum depend on the order of its additions; mode="fast" fuses it
-          test_explain.py:{FIRST_LINE + 1}  centred = x - x.mean(-1, keepdim=True)
-        """)  # noqa: E501
+        """)
 
 
 class Normalize(torch.nn.Module):
@@ -84,7 +84,10 @@ def test_graph_breaks_are_counted():
 
     report = qfuse.explain(fn, torch.ones(4))
     assert (report.graphs, len(report.kernels)) == (2, 2)
-    assert "ran eagerly" in str(report)
+    assert [each.source_line.text for each in report.graph_breaks] == [
+        "torch._dynamo.graph_break()"
+    ]
+    assert str(report).startswith("2 graphs, 1 graph break, 2 kernels")
 
 
 def test_an_unknown_dtype_is_a_reason():

@@ -1,10 +1,13 @@
 """`qfuse.jit`: what it replays, what it notices, and what it leaves to eager."""
 
+import argparse
 import collections
+import contextvars
 import copy
 import dataclasses
 import functools
 import gc
+import pickle
 import random
 import subprocess
 import sys
@@ -213,11 +216,14 @@ def by_chance(x):
 
 
 def with_a_hidden_tensor(x):
-    return x * HIDDEN[0]()
+    return x * HIDDEN.get()
 
 
-KEPT = torch.ones(4)
-HIDDEN = [weakref.ref(KEPT)]
+HIDDEN = contextvars.ContextVar("hidden", default=torch.ones(4))  # noqa: B039
+
+
+def seeded(x):
+    return x + torch.rand(4, generator=torch.Generator().manual_seed(3))
 
 
 @pytest.mark.parametrize(
@@ -226,6 +232,7 @@ HIDDEN = [weakref.ref(KEPT)]
         (through_numpy, r"numpy .*test_jit.py, line \d+: return x \* float"),
         (by_its_peak, r"keeps changing .*line \d+: return x / x.max\(\).item\(\)"),
         (by_chance, "random module"),
+        (seeded, "seeds a random generator"),
         (with_a_hidden_tensor, "comes from no argument"),
     ],
 )
@@ -297,7 +304,7 @@ def test_a_write_to_overlapping_inputs_is_eagers():
 
 def test_random_numbers_are_eagers(device):
     def fn(x):
-        return (x + torch.rand_like(x)).floor()
+        return torch.nn.functional.dropout((x + torch.rand_like(x)).floor())
 
     x, results = torch.randn(99, device=device), []
     for each in (qfuse.jit(fn), fn):
@@ -407,9 +414,9 @@ def test_a_method_keeps_each_instance_apart():
 def test_nothing_is_kept_alive():
     module, x = Quantizer(), torch.randn(9)
     jitted = qfuse.jit(module)
+    gc.collect()
     references = [weakref.ref(item) for item in (x, jitted(x), jitted(x))]
     del x
-    gc.collect()
     assert [reference() for reference in references] == [None] * 3
     module.forward, reference = qfuse.jit(module.forward), weakref.ref(module)
     module(torch.randn(9))
@@ -446,3 +453,99 @@ def test_many_sizes_keep_a_bounded_number_of_recordings():
     for size in [*range(1, 400)] * 2:
         assert_identical(jitted(torch.ones(size)), torch.full((size,), 2.0))
     assert len(cache_of(jitted).traces) <= 256
+
+
+class Table(dict):
+    pass
+
+
+def stale_cases():
+    """Each is a function, its argument, and a change that a replay must notice."""
+    options, entries, ordered = (
+        argparse.Namespace(bits=2),
+        collections.UserDict(bits=2),
+        {"a": 2, "b": 3},
+    )
+    holder, table, x = type("Holder", (), {}), Table(), torch.ones(3)
+    table.bits = x.bits = 2
+    yield lambda x: x * options.bits, x, lambda: setattr(options, "bits", 3)
+    yield lambda x: x * entries["bits"], x, lambda: entries.update(bits=3)
+    yield lambda x: x * x.bits, x, lambda: setattr(x, "bits", 3)
+    yield lambda table: x * table.bits, table, lambda: setattr(table, "bits", 3)
+    yield lambda x: x * getattr(holder, "bits", 2), x, lambda: setattr(holder, "bits", 3)
+    yield lambda x: x * next(iter(ordered.values())), x, lambda: ordered.update(a=ordered.pop("a"))
+
+
+@pytest.mark.parametrize("case", range(6))
+def test_other_kinds_of_state_are_noticed(case):
+    fn, argument, change = [*stale_cases()][case]
+    jitted = qfuse.jit(fn)
+    jitted(argument)
+    assert replayed(jitted, argument).tolist() == [2] * 3
+    change()
+    assert jitted(argument).tolist() == [3] * 3
+
+
+def test_a_write_of_what_was_there_already_is_made_again():
+    tensor = torch.ones(1)
+    state = types.SimpleNamespace(held=tensor)
+    jitted = qfuse.jit(lambda x: setattr(state, "held", tensor) or x + 1)
+    jitted(torch.ones(1))
+    state.held = torch.zeros(1)
+    jitted(torch.ones(1))
+    assert state.held is tensor
+
+
+def test_a_tensor_without_memory_reaches_no_kernel():
+    jitted = qfuse.jit(lambda x: x * 2)
+    jitted(torch.ones(4))
+    with pytest.warns(UserWarning, match="strided memory"):
+        assert jitted(torch.empty(8, device="meta")[4:]).is_meta
+
+
+def test_a_methods_recordings_go_with_its_module():
+    class Scaler(torch.nn.Module):
+        @qfuse.jit
+        def forward(self, x):
+            return x * 2
+
+    modules = [Scaler() for _ in range(300)]
+    for module in modules:
+        call_fused(module, torch.ones(1))
+    reference = weakref.ref(module)
+    del modules, module
+    gc.collect()
+    assert reference() is None
+
+
+def test_an_unused_result_adds_nothing_to_a_gradient():
+    def fn(x):
+        return x * 3, (x - x.round().detach()).square().mean().sqrt()
+
+    jitted, x = qfuse.jit(fn), torch.ones(4, requires_grad=True)
+    assert torch.autograd.grad(jitted(x)[0].sum(), x)[0].tolist() == [3] * 4
+    y = torch.rand(4, requires_grad=True)
+    for used in (slice(1, 2), slice(0, 2)):
+        assert_identical(
+            *(torch.autograd.grad(sum(map(torch.sum, f(y)[used])), y) for f in (jitted, fn))
+        )
+
+
+def test_gradients_from_inside_and_outside_add_up_in_eagers_order():
+    def fn(x):
+        return x * 1.1 + x.sin()
+
+    x = torch.randn(999, requires_grad=True)
+    assert_identical(*(torch.autograd.grad((f(x) * x).sum(), x) for f in (qfuse.jit(fn), fn)))
+
+
+def test_a_jitted_module_and_a_jitted_forward_are_copied_whole():
+    model, other, x = torch.nn.Sequential(qfuse.jit(Quantizer())), Quantizer(), torch.rand(9)
+    other.forward = qfuse.jit(other.forward)
+    assert [*model.eval().state_dict()] == ["0.module.scale"]
+    for original in (model[0], other):
+        before = original(x)
+        for twin in (copy.deepcopy(original), pickle.loads(pickle.dumps(original))):
+            twin.scale = torch.tensor(0.01)
+            assert not torch.equal(call_fused(twin, x), before)
+        assert_identical(original(x), before)

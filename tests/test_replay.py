@@ -150,6 +150,7 @@ def test_a_cuda_graph_says_where_it_runs():
         ("x.to(torch.hub)", "torch.hub"),
         ("'a' * 100000000000", "mul is refused"),
         ("[0] * 100000000000", "mul is refused"),
+        ("[0] * torch.tensor(100000000000)", "mul is refused"),
         ("9 ** 99999999999", "pow is refused"),
         ("torch.zeros(1000000, 1000000)", "GB of memory"),
         ("x.expand(1000000, 1000000, 4, 8).contiguous()", "GB of memory"),

@@ -132,3 +132,25 @@ def test_the_command_verifies_a_log():
     (graph,) = qfuse_json("verify", LOGS / "post_grad_graphs.log", "--backend", "qfuse")["graphs"]
     assert (graph["identical"], graph["divergence"]) == (True, None)
     assert graph["comparisons"][-1]["inputs"] == "nan"
+
+
+def test_state_that_is_rebound_is_put_back():
+    class Observer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("peak", torch.ones(()))
+
+        def forward(self, x):
+            self.peak = 0.9 * self.peak + 0.1 * x.abs().max()
+            return x / self.peak
+
+    observer = Observer()
+    assert qfuse.verify(observer, torch.randn(8), backend="qfuse").identical
+    assert observer.peak == 1
+
+
+def test_a_back_end_that_never_ran_is_not_identical():
+    report = qfuse.verify(
+        torch.compiler.disable(torch.nn.ReLU().forward).__call__, torch.ones(3), backend="qfuse"
+    )
+    assert "nothing to compile" in str(report)

@@ -6,10 +6,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qfuse._report import Fallback, Kernel, Report, SourceLine
+from qfuse._report import Fallback, GraphBreak, Kernel, Report, SourceLine
 from qfuse._verification import Comparison, Divergence, Verification
 
 if TYPE_CHECKING:
+    from qfuse._accelerate import accelerate
+    from qfuse._definitions import define
     from qfuse._explain import explain
     from qfuse._jit import jit
     from qfuse._measure.models import bench_all, benchmark_compile
@@ -21,12 +23,15 @@ __all__ = [
     "Comparison",
     "Divergence",
     "Fallback",
+    "GraphBreak",
     "Kernel",
     "Report",
     "SourceLine",
     "Verification",
+    "accelerate",
     "bench_all",
     "benchmark_compile",
+    "define",
     "explain",
     "jit",
     "verify",
@@ -34,8 +39,10 @@ __all__ = [
 
 # Importing torch takes seconds, so each of these waits until it is asked for.
 _HOMES = {
+    "accelerate": "_accelerate",
     "bench_all": "_measure.models",
     "benchmark_compile": "_measure.models",
+    "define": "_definitions",
     "explain": "_explain",
     "jit": "_jit",
     "verify": "_verify",

@@ -5,9 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule
 
-from qfuse import _capture, _program
+from qfuse import _capture, _cuda_graphs, _program
+from qfuse._report import GraphBreak, SourceLine
+
+MODES = (*_program.MODES, "reduce-overhead")
 
 
 def compile_graph(
@@ -19,17 +23,37 @@ def compile_graph(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles a graph that Dynamo captured. Its regions are planned when they first run."""
-    _program.check_mode(mode)
+    _program.check_mode(mode, MODES)
     if options:
         raise ValueError(f"qfuse takes no options, but was given {', '.join(options)}")
+    breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
 
     def build(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
         attributes = graph.graph.find_nodes(op="get_attr", sort=False)
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
-        return _program.Program(graph.graph, constants, fast=mode == "fast")
+        program = _program.Program(graph.graph, constants, fast=mode == "fast")
+        program.graph_breaks = breaks
+        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(graph.graph):
+            return _cuda_graphs.Graphed(program, graph.graph)
+        return program
 
     # There is no table of decompositions, since PyTorch's change bits.
-    trace = aot_autograd(fw_compiler=build, keep_inference_input_mutations=True)
+    trace = aot_autograd(
+        fw_compiler=build,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
     _capture.retrace_if_rewritten(module)
     with _capture.faithful_tracing():
         return trace(module, example_inputs)
+
+
+def graph_breaks(reasons: Sequence[Any]) -> list[GraphBreak]:
+    """Those of Dynamo's reasons for ending a graph that are breaks."""
+    found = []
+    for each in (each for each in reasons if each is not None and each.graph_break):
+        frames = (frame for frame in reversed(each.user_stack) if frame.lineno is not None)
+        lines = (SourceLine(file=f.filename, line=f.lineno, text=f.line or "") for f in frames)
+        reason = each.reason.strip().partition("\n")[0]
+        found.append(GraphBreak(source_line=next(lines, None), reason=reason))
+    return found

@@ -1,11 +1,11 @@
 """`explain`: runs a function once, and reports what qfuse made of it."""
 
-import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from qfuse._accelerate import is_accelerated
 from qfuse._copies import copied
 from qfuse._fused import Recording
 from qfuse._jit import cache_of, jit
@@ -35,21 +35,31 @@ def record(
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module first, not {type(fn).__name__}")
     args, kwargs = copied((args, kwargs))
-    if cache := cache_of(fn):
-        if mode not in (None, "fast" if cache.fast else "default"):
-            args = (fn.__self__, *args) if isinstance(fn, types.MethodType) else args
-            fn = jit(cache.fn, mode=mode or "default")
+    cache = cache_of(fn)
+    if cache and mode not in (None, "fast" if cache.fast else "default"):
+        fn = jit(uncompiled(fn), mode=mode or "default")
+    if cache or (is_accelerated(fn) and not hasattr(fn, "_orig_mod") and mode is None):
         with recording:
             fn(*args, **kwargs)
-        return recording.report()
-    from qfuse._backend import compile_graph  # It imports Dynamo.
+    else:
+        _through_dynamo(recording, fn, args, kwargs, mode)
+    return recording.report()
+
+
+def _through_dynamo(
+    recording: Recording, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str | None
+) -> None:
+    from qfuse._backend import MODES, compile_graph, graph_breaks  # It imports Dynamo.
 
     mode = mode or _mode_of(fn, compile_graph)
-    check_mode(mode)
+    check_mode(mode, MODES)
     compiled = torch.compile(uncompiled(fn), backend=compile_graph, mode=mode, dynamic=False)
+    reasons = torch._dynamo.utils.graph_break_reasons
+    known = len(reasons)
     with recording, unlimited():
         compiled(*args, **kwargs)
-    return recording.report()
+    # A break with no op before it ends no graph.
+    recording.graph_breaks += graph_breaks(reasons[known:])
 
 
 def _mode_of(fn: Any, compile_graph: Any) -> str:

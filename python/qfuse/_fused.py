@@ -15,10 +15,13 @@ from qfuse._calls import describe
 from qfuse._dialect import target_of
 from qfuse._nodes import is_op, op_name, source_line, viewed
 from qfuse._partition import Region
-from qfuse._report import Fallback, Kernel, Report
+from qfuse._report import Fallback, GraphBreak, Kernel, Report
 from qfuse._tracer import Call
 
 Values = dict[Node, Any]
+
+# `jit` records these calls, which run no kernel.
+_METADATA = ("data", "shape", "storage_offset")
 
 
 def is_strict() -> bool:
@@ -51,7 +54,12 @@ class FusedRegion:
         operands = [values[node] for node in self.operands]
         if (recording := RECORDING.get()) is not None:
             recording.note(self, operands)
-        results = self.native.run(operands)
+        try:
+            results = self.native.run(operands)
+        except RuntimeError:
+            # If a check has failed, such as on an index, eager has its own error for that.
+            self._run_unfused(operands)
+            raise
         if results is None:
             results = self._run_unfused(operands)
         values.update(zip(self.results, results, strict=False))
@@ -81,6 +89,7 @@ class Recording:
     kernels: list[Kernel] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
     graphs: int = 0
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     def __enter__(self) -> Self:
         self._token = RECORDING.set(self)
@@ -92,10 +101,15 @@ class Recording:
         RECORDING.reset(self._token)
 
     def report(self) -> Report:
-        return Report(kernels=self.kernels, fallbacks=self.fallbacks, graphs=self.graphs)
+        return Report(
+            kernels=self.kernels,
+            fallbacks=self.fallbacks,
+            graphs=self.graphs,
+            graph_breaks=[*dict.fromkeys(self.graph_breaks)],
+        )
 
     def note_fallback(self, node: Node, reason: str) -> None:
-        if is_op(node) and viewed(node) is None:
+        if is_op(node) and viewed(node) is None and op_name(node) not in _METADATA:
             self.fallbacks.append(
                 Fallback(op=op_name(node), source_line=source_line(node), reason=reason)
             )

@@ -4,36 +4,26 @@ import functools
 import operator
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from qfuse._calls import why_unfused
-from qfuse._dialect import dialect_of, really_running
+from qfuse._definitions import split_sums
+from qfuse._dialect import dialect_of
 from qfuse._fused import RECORDING, FusedRegion, Values, run_in_pytorch
 from qfuse._nodes import op_name
 from qfuse._partition import Region, partition
+from qfuse._report import GraphBreak
+from qfuse._rewrites import rewrite
 
 MODES = ("default", "fast")
 
 
-def check_mode(mode: str) -> None:
-    if mode not in MODES:
-        raise ValueError(f"qfuse has no mode {mode!r}: choose one of {', '.join(map(repr, MODES))}")
-
-
-def inline_constants(graph: Graph, constants: Mapping[Any, Any]) -> None:
-    """Spells `torch.tensor(3)` as a number, so that its value can simplify the kernel."""
-    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
-        source = node.all_input_nodes[0]
-        constant = constants[source.target] if source.op == "get_attr" else None
-        if type(constant) is torch.Tensor and constant.numel() == 1 and not constant.is_complex():
-            with really_running():
-                node.args = (list(constant.shape), constant.item())
-            node.target = torch.ops.aten.full.default
-            node.kwargs = {"dtype": constant.dtype, "device": constant.device}
+def check_mode(mode: str, modes: Sequence[str] = MODES) -> None:
+    if mode not in modes:
+        raise ValueError(f"qfuse has no mode {mode!r}: choose one of {', '.join(map(repr, modes))}")
 
 
 def survey(graph: Graph, fast: bool) -> dict[Node, str]:
@@ -56,7 +46,12 @@ class Program:
     def __init__(self, graph: Graph, constants: Mapping[Any, Any], fast: bool) -> None:
         # This has AOTAutograd pass the inputs as one list. Its wrappers copy only instance fields.
         self._boxed_call = True
-        inline_constants(graph, constants)
+        constants = dict(constants)
+        dialect_on = functools.cache(lambda device: dialect_of(device, fast))
+        if not fast:
+            split_sums(graph)
+        rewrite(graph, constants, lambda node: why_unfused(node, dialect_on) is None)
+        self.graph_breaks: list[GraphBreak] = []
         self.unfused = survey(graph, fast)
         calls = {node for node in graph.nodes if node.op == "call_function"}
         self.inputs: list[Node] = graph.find_nodes(op="placeholder")
@@ -65,7 +60,7 @@ class Program:
         output = graph.output_node()
         self.results: Any = output.args[0]
         steps = [
-            FusedRegion(step, dialect_of(step.device, fast)) if isinstance(step, Region) else step
+            FusedRegion(step, dialect_on(step.device)) if isinstance(step, Region) else step
             for step in partition(graph, calls - self.unfused.keys())
             if isinstance(step, Region) or step.op == "call_function"
         ]
@@ -94,6 +89,7 @@ class Program:
     def __call__(self, inputs: list[Any]) -> Any:
         if (recording := RECORDING.get()) is not None:
             recording.graphs += 1
+            recording.graph_breaks += self.graph_breaks
             for node, reason in self.unfused.items():
                 recording.note_fallback(node, reason)
         values = dict(zip(self.inputs, inputs, strict=True))

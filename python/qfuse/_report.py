@@ -57,6 +57,14 @@ class Fallback:
         return f"{self.op}: {self.reason}{where}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class GraphBreak:
+    """A place where Dynamo stopped tracing, and ran Python eagerly."""
+
+    source_line: SourceLine | None
+    reason: str
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
     """What one call ran: the kernels and the fallbacks, each in order."""
@@ -64,24 +72,41 @@ class Report:
     kernels: list[Kernel]
     fallbacks: list[Fallback]
     graphs: int
-    """The graphs that Dynamo captured. Code between them runs eagerly and isn't listed."""
+    """The graphs that Dynamo captured or `jit` replayed. Code between them isn't listed."""
+    graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     def __str__(self) -> str:
-        counts = {"graph": self.graphs, "kernel": len(self.kernels)}
-        counts["fallback"] = len(self.fallbacks)
+        counts = {"graph": self.graphs}
+        counts |= {"graph break": len(self.graph_breaks)} if self.graph_breaks else {}
+        counts |= {"kernel": len(self.kernels), "fallback": len(self.fallbacks)}
         parts = [", ".join(f"{n} {noun}{'' if n == 1 else 's'}" for noun, n in counts.items())]
-        if self.graphs == 0:
+        if self.graphs == 0 and not self.fallbacks and not self.graph_breaks:
             parts.append(
-                "Dynamo captured nothing, so the call ran eagerly. TORCH_LOGS=dynamo says why."
+                "Nothing was captured, so the call ran eagerly. TORCH_LOGS=dynamo says why."
             )
-        elif self.graphs > 1:
-            parts.append("Code between graphs ran eagerly. TORCH_LOGS=graph_breaks says why.")
-        parts += [f"kernel {n}: {kernel}" for n, kernel in enumerate(self.kernels, 1)]
-        alike = Counter(self.fallbacks).items()
-        parts += [f"fallback{'' if n == 1 else f' x{n}'}: {fallback}" for fallback, n in alike]
+        for each in self.graph_breaks:
+            parts.append(
+                f"graph break: {each.reason}" + f"\n  {each.source_line}" * bool(each.source_line)
+            )
+        by_reason: dict[str, list[Fallback]] = {}
+        for fallback in self.fallbacks:
+            by_reason.setdefault(fallback.reason, []).append(fallback)
+        parts += [_group(reason, group) for reason, group in by_reason.items()]
+        alike = Counter(map(str, self.kernels)).items()
+        parts += [f"kernel {n}{_times(count)}: {text}" for n, (text, count) in enumerate(alike, 1)]
         return "\n\n".join(parts)
 
     __repr__ = __str__
+
+
+def _times(count: int) -> str:
+    return "" if count == 1 else f" x{count}"
+
+
+def _group(reason: str, fallbacks: list[Fallback]) -> str:
+    alike = Counter((each.op, each.source_line) for each in fallbacks).most_common()
+    lines = [f"  {op}{_times(count)}  {line or ''}".rstrip() for (op, line), count in alike]
+    return "\n".join([f"fallback{_times(len(fallbacks))}: {reason}", *lines])
 
 
 def _size(count: int) -> str:

@@ -26,6 +26,7 @@ from qfuse._replay.inputs import TensorSpec, make_inputs, row_major
 from qfuse._replay.logged import Graph
 from qfuse._replay.overrides import Overrides
 from qfuse._replay.prepare import prepare
+from qfuse._replay.rehearsal import check_memory, memory_limit
 from qfuse._replay.roles import usual_bounds
 
 __all__ = [
@@ -61,6 +62,7 @@ def make_tensor_from_type(inp_type: torch._C.TensorType) -> torch.Tensor:
         raise ValueError(f"the type {inp_type} lacks its sizes or its dtype")
     strides = inp_type.strides() or row_major(shape)
     spec = TensorSpec("", shape, strides, dtype, str(inp_type.device() or "cpu"))
+    check_memory(spec.span() * dtype.itemsize, memory_limit(torch.device(spec.device)))
     spec.bounds = usual_bounds(spec)
     return make_inputs([spec])[0]  # type: ignore[no-any-return]
 

@@ -130,7 +130,7 @@ impl Interpreter {
         let (value, shape) = (&self.kernel[id], &chunk.shape);
         let mut out = vec![0; value.axes.volume(shape) as usize];
         match &value.expr {
-            Expr::Load(_) => {}
+            Expr::Load(_) | Expr::Lookup(..) => {}
             Expr::Const(bits) => out.fill(*bits),
             Expr::Index(at) => {
                 out.clear();
@@ -225,6 +225,14 @@ impl Engine for Interpreter {
                     };
                     array.extend((0..length as i64).map(element));
                 });
+            }
+            if let Expr::Lookup(table, position) = &value.expr {
+                let base = addresses(table.buffer) as i64 + table.offset;
+                for (element, &position) in array.iter_mut().zip(&arrays[position.index()]) {
+                    let offset = position.min(table.length as u64 - 1) as i64 * value.dtype.size();
+                    // SAFETY: the position is inside the table, which the buffer covers.
+                    *element = unsafe { read((base + offset) as *const u8, value.dtype) };
+                }
             }
             arrays.push(array);
             for operand in value

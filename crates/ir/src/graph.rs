@@ -48,6 +48,8 @@ pub enum Kind {
     Slice { source: NodeId, dim: usize, start: i64, step: i64 },
     /// The operands one after another along this dimension.
     Concat(Vec<NodeId>, usize),
+    /// The elements of a vector at `I32` positions. One that is outside it gives the last.
+    Take([NodeId; 2]),
 }
 
 impl Kind {
@@ -56,6 +58,7 @@ impl Kind {
         match self {
             Kind::Input(_) | Kind::Const(_) | Kind::Iota => &[],
             Kind::Apply(_, operands) | Kind::Concat(operands, _) => operands,
+            Kind::Take(operands) => operands,
             Kind::Reduce(_, source)
             | Kind::Reshape(source)
             | Kind::Permute(source, _)
@@ -327,6 +330,12 @@ fn rule(
             let fits = |d, from, to| if d == dim { inside(from, to) } else { from == to };
             let forwards = dim < shape.len() && start >= 0 && step > 0;
             ("slice", "it steps forwards inside one dimension", forwards && dims(from, &fits))
+        }
+        Kind::Take(_) => {
+            let addressable = matches!(from, [size] if (1..=i32::MAX as i64).contains(size));
+            let positions = operands[1].dtype == DType::I32 && operands[1].shape == shape;
+            let holds = addressable && positions && operands[0].dtype == dtype;
+            ("take", "it reads a vector of 1 to 2^31 - 1 elements at i32 positions", holds)
         }
         &Kind::Concat(_, dim) => {
             let aligned = operands

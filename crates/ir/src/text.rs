@@ -53,6 +53,7 @@ impl fmt::Display for Graph {
                     writeln!(f, "slice{names} dim={dim} start={start} step={step}")
                 }
                 Kind::Concat(_, dim) => writeln!(f, "concat{names} dim={dim}"),
+                Kind::Take(_) => writeln!(f, "take{names}"),
             }?;
         }
         for check in self.checks() {
@@ -201,6 +202,7 @@ impl<'a> Parser<'a> {
                 step: words.number("step=", Some(1))?,
             },
             "concat" => Kind::Concat(self.operands(words)?, words.number("dim=", None)?),
+            "take" => Kind::Take([self.operand(words)?, self.operand(words)?]),
             name => Kind::Apply(op(name)?, self.operands(words)?),
         };
         Ok(self.graph.add(kind, dtype, shape)?)

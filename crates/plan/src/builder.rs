@@ -7,7 +7,8 @@ use qfuse_ir::{DType, Op, scalar};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Access, Affine, Axis, AxisSet, Effect, Expr, Facts, Kernel, Sink, Value, ValueId, rewrite,
+    Access, Affine, Axis, AxisSet, Effect, Expr, Facts, Kernel, Sink, Table, Value, ValueId,
+    rewrite,
 };
 
 /// A kernel under construction.
@@ -89,6 +90,21 @@ impl Builder {
         self.intern(Expr::Load(access), dtype, |_| Facts::of(dtype))
     }
 
+    /// The element of a table at a position, or its last if that is outside it.
+    pub fn lookup(&mut self, table: Table, position: ValueId, dtype: DType) -> ValueId {
+        let facts = self[position].facts;
+        let position = if facts.lo >= 0.0 && facts.hi < table.length as f64 {
+            position
+        } else {
+            self.with_bits(Op::MinU, position, table.length as u64 - 1)
+        };
+        if let Some(known) = self.as_bits(position) {
+            let at = Affine::constant(table.offset + known as i64 * dtype.size());
+            return self.load(Access { buffer: table.buffer, at }, dtype);
+        }
+        self.intern(Expr::Lookup(table, position), dtype, |_| Facts::of(dtype))
+    }
+
     /// An elementwise op, or something simpler with the same bits.
     pub fn apply(&mut self, op: Op, operands: &[ValueId]) -> ValueId {
         let dtypes: Vec<DType> = operands.iter().map(|&id| self[id].dtype).collect();
@@ -157,6 +173,9 @@ impl Builder {
             Expr::Const(bits) => self.bits(value.dtype, *bits),
             Expr::Index(at) => self.index(at.clone()),
             Expr::Load(access) => self.load(access.clone(), value.dtype),
+            Expr::Lookup(table, position) => {
+                self.lookup(*table, images[position.index()], value.dtype)
+            }
             Expr::Apply(op, operands) => {
                 let operands: Vec<ValueId> = operands.iter().map(|id| images[id.index()]).collect();
                 self.apply(*op, &operands)
@@ -192,7 +211,9 @@ impl Builder {
                 Expr::Apply(_, operands) => {
                     operands.iter_mut().for_each(|id| *id = images[id.index()])
                 }
-                Expr::Reduce(_, operand, _) => *operand = images[operand.index()],
+                Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) => {
+                    *operand = images[operand.index()]
+                }
                 _ => {}
             }
             kernel.values.push(value);

@@ -244,6 +244,7 @@ fn integer(op: Op, dtype: DType, a: &Facts, b: &Facts) -> Facts {
             (0.0, ((a.hi.max(b.hi) as u64 + 1).next_power_of_two() - 1) as f64)
         }
         Op::MinU if natural => corners(a, b, f64::min),
+        Op::MinU if b.lo >= 0.0 => (0.0, b.hi),
         Op::MaxU if natural => corners(a, b, f64::max),
         Op::Shl if counts => corners(a, b, |x, y| x * y.exp2()),
         Op::Shr if counts => corners(a, b, |x, y| (x / y.exp2()).floor()),

@@ -43,6 +43,16 @@ pub struct Access {
     pub at: Affine,
 }
 
+/// A vector in memory that is read at positions which are data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Table {
+    pub buffer: Buffer,
+    /// The offset of the first element, in bytes. The others follow it without gaps.
+    pub offset: i64,
+    pub length: i64,
+}
+
 /// How a value is computed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Expr {
@@ -52,6 +62,8 @@ pub enum Expr {
     Index(Affine),
     /// An element of memory that this kernel doesn't write.
     Load(Access),
+    /// The element of a table at an `I32` position, which is inside it.
+    Lookup(Table, ValueId),
     /// An elementwise op.
     Apply(Op, Vec<ValueId>),
     /// Combines a value along some of the axes that it depends on.
@@ -63,7 +75,7 @@ impl Expr {
     pub fn operands(&self) -> &[ValueId] {
         match self {
             Expr::Apply(_, operands) => operands,
-            Expr::Reduce(_, operand, _) => std::slice::from_ref(operand),
+            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) => std::slice::from_ref(operand),
             _ => &[],
         }
     }
@@ -173,6 +185,20 @@ impl Kernel {
         })
     }
 
+    /// Each lookup.
+    pub fn lookups(&self) -> impl Iterator<Item = (ValueId, &Table)> {
+        self.iter().filter_map(|(id, value)| match &value.expr {
+            Expr::Lookup(table, _) => Some((id, table)),
+            _ => None,
+        })
+    }
+
+    /// The buffer of each load and lookup.
+    pub fn sources(&self) -> impl Iterator<Item = Buffer> {
+        let loaded = self.loads().map(|(_, access)| access.buffer);
+        loaded.chain(self.lookups().map(|(_, table)| table.buffer))
+    }
+
     /// Each write, with the value that it writes.
     pub fn stores(&self) -> impl Iterator<Item = (ValueId, &Access)> {
         self.effects.iter().filter_map(|effect| Some((effect.value, effect.access()?)))
@@ -188,9 +214,10 @@ impl Kernel {
 
     /// The bytes that the kernel reads.
     pub fn bytes_read(&self) -> i64 {
-        self.loads()
-            .map(|(id, access)| access.at.axes().volume(&self.extents) * self[id].dtype.size())
-            .sum()
+        let elements = |id: ValueId| self[id].axes.volume(&self.extents);
+        let loaded = self.loads().map(|(id, _)| (id, elements(id)));
+        let found = self.lookups().map(|(id, table)| (id, elements(id).min(table.length)));
+        loaded.chain(found).map(|(id, count)| count * self[id].dtype.size()).sum()
     }
 
     /// The bytes that the kernel writes.
@@ -245,6 +272,9 @@ impl fmt::Display for Kernel {
                 Expr::Const(bits) => writeln!(f, "{}", scalar::show(value.dtype, *bits)),
                 Expr::Index(at) => writeln!(f, "index {at}"),
                 Expr::Load(access) => writeln!(f, "{access}"),
+                Expr::Lookup(Table { buffer, offset, length }, position) => {
+                    writeln!(f, "element {position} of {length} at {buffer}[{offset}]")
+                }
                 Expr::Apply(op, operands) => {
                     writeln!(
                         f,

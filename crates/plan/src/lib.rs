@@ -16,4 +16,4 @@ pub use affine::{Affine, Axis, AxisSet};
 pub use builder::Builder;
 pub use facts::Facts;
 pub use fuse::{Limits, Plan, fuse};
-pub use kernel::{Access, Buffer, Effect, Expr, Kernel, Sink, Value, ValueId};
+pub use kernel::{Access, Buffer, Effect, Expr, Kernel, Sink, Table, Value, ValueId};

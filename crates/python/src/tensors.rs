@@ -126,19 +126,27 @@ impl<'py> Metadata<'py> {
             for extent in shape.iter_borrowed().chain(strides.iter_borrowed()) {
                 extents.push(extent.extract()?);
             }
-            let metadata = Metadata {
-                dtype: tensor.getattr(intern!(py, "dtype"))?,
-                ordinal: tensor.call_method0(intern!(py, "get_device"))?.extract()?,
-                address: address(tensor)?,
-                extents,
+            let is = |name| tensor.getattr(name)?.is_truthy();
+            let ordinal = match is(intern!(py, "is_cpu"))? {
+                true => -1,
+                false if is(intern!(py, "is_cuda"))? => {
+                    tensor.call_method0(intern!(py, "get_device"))?.extract()?
+                }
+                false => return Ok(None),
             };
-            let is_rare = Torch::get(py)?.dtype(&metadata.dtype).is_none();
+            let dtype = tensor.getattr(intern!(py, "dtype"))?;
+            let metadata = Metadata { dtype, ordinal, address: address(tensor)?, extents };
+            let known = Torch::get(py)?.dtype(&metadata.dtype);
             let is_lazy = tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
-                || (is_rare && tensor.call_method0("is_conj")?.is_truthy()?);
-            let is_placed =
-                metadata.ordinal < 0 || tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()?;
-            let has_memory = metadata.address != 0 || metadata.shape().contains(&0);
-            Ok::<_, PyErr>((is_placed && has_memory && !is_lazy).then_some(metadata))
+                || (known.is_none() && tensor.call_method0("is_conj")?.is_truthy()?);
+            // A storage that has been freed, as FSDP does, starts at null.
+            let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
+            let size = match known {
+                Some(dtype) => dtype.size() as usize,
+                None => tensor.getattr("itemsize")?.extract()?,
+            };
+            let has_memory = metadata.address > offset * size || metadata.shape().contains(&0);
+            Ok::<_, PyErr>((has_memory && !is_lazy).then_some(metadata))
         };
         read().ok().flatten().ok_or("a tensor's values aren't in strided memory on a CPU or a GPU")
     }

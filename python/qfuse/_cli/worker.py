@@ -9,12 +9,15 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
 from qfuse._errors import BadInput, CantRun, describe
+from qfuse._measure.outcome import Outcome
 
 
 def _serve(connection: Connection) -> None:
     # Ctrl-C is the parent's to handle, and standard output is for the command's results alone.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)
+    # The driver reads this once, and would otherwise keep kernels from one first call to the next.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
     from qfuse._cli import jobs
 
     with contextlib.suppress(EOFError, BrokenPipeError):
@@ -27,6 +30,15 @@ def _serve(connection: Connection) -> None:
             except (Exception, SystemExit) as error:
                 reply = CantRun(str(error) if isinstance(error, CantRun) else describe(error))
             connection.send(reply)
+
+
+def _errors_in(reply: Any) -> list[str]:
+    if not isinstance(reply, Outcome):
+        return [str(reply)] if isinstance(reply, CantRun) else []
+    parts = [*reply.results, *(reply.verification.comparisons if reply.verification else [])]
+    return [
+        str(getattr(part, field, "")) for part in (reply, *parts) for field in ("error", "skipped")
+    ]
 
 
 class Worker:
@@ -54,7 +66,7 @@ class Worker:
             status = self._stop(patience=5)
             how = signal.strsignal(-status) if status < 0 else f"status {status}"
             raise CantRun(f"the process that ran it died ({how})") from None
-        if isinstance(reply, CantRun) and "CUDA" in str(reply):
+        if any("CUDA" in error for error in _errors_in(reply)):
             # After a device-side assertion, every later use of the GPU in that process fails.
             self._stop(patience=5)
         if isinstance(reply, Exception):

@@ -25,10 +25,11 @@ def edge_of(tensor: Tensor) -> _Edge:
 
 
 def propagate(
-    outputs: Sequence[Tensor], tangents: Sequence[Tensor], first_sequence_number: int
-) -> dict[_Edge, Tensor]:
-    """The gradient at each edge that leaves the nodes which were made from this number on."""
+    outputs: Sequence[Tensor], tangents: Sequence[Tensor], first_sequence_number: int, add_up: bool
+) -> list[tuple[_Edge, Tensor]]:
+    """The gradients that leave the nodes made from this number on, in order, or each edge's sum."""
     grads: dict[_Edge, Tensor] = {}
+    leaving: list[tuple[_Edge, Tensor]] = []
     # The engine takes the latest node first, and that order decides how sums are rounded.
     ready: list[tuple[int, Any]] = []
     queued = set()
@@ -36,9 +37,15 @@ def propagate(
     def send(edge: _Edge, grad: Tensor) -> None:
         node, number = edge[0], edge[0]._sequence_nr()
         wanted = node._input_metadata[edge[1]]
-        grad = grad.sum_to_size(wanted.shape).to(wanted.dtype)
-        grads[edge] = grads[edge] + grad if edge in grads else grad
-        if node not in queued and number >= first_sequence_number and not hasattr(node, "variable"):
+        # A sum of one element would turn -0 into 0.
+        grad = grad if [*grad.shape] == [*wanted.shape] else grad.sum_to_size(wanted.shape)
+        grad = grad.to(wanted.dtype)
+        is_inside = number >= first_sequence_number and not hasattr(node, "variable")
+        if is_inside or add_up:
+            grads[edge] = grads[edge] + grad if edge in grads else grad
+        else:
+            leaving.append((edge, grad))
+        if is_inside and node not in queued:
             queued.add(node)
             heapq.heappush(ready, (-number, node))
 
@@ -50,7 +57,7 @@ def propagate(
         for edge, grad in _apply(node, given):
             if edge[0] is not None and grad is not None:
                 send(edge, grad)
-    return grads
+    return [*leaving, *grads.items()]
 
 
 def _apply(node: Any, given: list[Tensor | None]) -> list[tuple[_Edge, Tensor | None]]:

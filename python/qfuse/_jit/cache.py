@@ -1,6 +1,9 @@
 """Decides what to do with a call that no trace serves: record it, or just run it."""
 
+import argparse
 import dataclasses
+import threading
+import time
 import types
 import warnings
 from collections.abc import Callable
@@ -25,7 +28,7 @@ _ATTEMPTS = 4
 _UNUSED_RECORDINGS = 8
 _REMEMBERED_KEYS = 4096
 
-_SETTINGS = (torch.is_grad_enabled, torch.get_default_dtype)
+_SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)
 _TRANSFORMS = (
     torch._C._len_torch_dispatch_stack,
     torch._C._are_functorch_transforms_active,
@@ -61,7 +64,9 @@ def _parts_of(value: Any) -> Any:
         return [value.item()] if is_number else "it is given a NumPy array"
     if isinstance(value, torch.Tensor) and not hasattr(kind, "__tensor_flatten__"):
         return f"it is given a {kind.__name__}"
-    if kind is types.SimpleNamespace or (dataclasses.is_dataclass(kind) and not callable(value)):
+    if kind in (types.SimpleNamespace, argparse.Namespace) or (
+        dataclasses.is_dataclass(kind) and not callable(value)
+    ):
         has_slots = not hasattr(value, "__dict__")
         return (
             [getattr(value, f.name) for f in dataclasses.fields(value)]
@@ -81,9 +86,32 @@ class _History:
     latest: Replay | None = None
 
 
+class Allowance:
+    """The time that a model's quantizers may spend on recording in one call of the model.
+
+    The rest run eagerly and are recorded in later calls, so that no single call waits long.
+    """
+
+    SECONDS = 0.6
+
+    def __init__(self) -> None:
+        self.left = self.SECONDS
+        self.callers: set[int] = set()
+
+    def admits(self, caller: int) -> bool:
+        # The model has been called again when one of its quantizers has, with the same key.
+        if caller in self.callers:
+            self.left, self.callers = self.SECONDS, set()
+        self.callers.add(caller)
+        return self.left > 0
+
+
 class Cache:
-    def __init__(self, fn: Callable[..., Any], fast: bool) -> None:
-        self.fn, self.fast = fn, fast
+    def __init__(self, fn: Callable[..., Any], fast: bool, parent: "Cache | None" = None) -> None:
+        """A method has a cache for each instance, whose `parent` gives the one warning."""
+        self.fn, self.fast, self._parent = fn, fast, parent
+        self._recording = threading.Lock()
+        self.allowance: Allowance | None = None
         self.traces = _native.Traces(self._miss, _parts_of, _SETTINGS, _ALARMS, _ambience)
         self._histories: dict[int, _History] = {}
         self._hits, self._unused, self._warned = 0, 0, False
@@ -98,14 +126,22 @@ class Cache:
             return self.fn(*args, **kwargs)
         if any(isinstance(value, torch.fx.Proxy) for value in key.objects):
             return self.fn(*args, **kwargs)
+        if self.allowance and not _must_record() and not self.allowance.admits(hash((self, key))):
+            return self.fn(*args, **kwargs)
+        # While one thread records, the others run eagerly.
+        if self._recording.locked():
+            return self.fn(*args, **kwargs)
         history = self._history_of(key)
-        if self._should_record(key, history):
+        if self._should_record(key, history) and self._recording.acquire(blocking=False):
             # Around a graph break, Dynamo would go on to compile this code.
-            callback = set_eval_frame(None)
+            callback, start = set_eval_frame(None), time.perf_counter()
             try:
                 return self._record(key, history, args, kwargs)
             finally:
                 set_eval_frame(callback)
+                self._recording.release()
+                if self.allowance:
+                    self.allowance.left -= time.perf_counter() - start
         if history.misses > _ATTEMPTS:
             self._give_up(key, history)
         with saving_privately():
@@ -127,8 +163,7 @@ class Cache:
         if any(x.is_cuda for x in key.tensors) and torch.cuda.is_current_stream_capturing():
             return False
         is_hopeless = history.obstacle is not None and not history.obstacle.passing
-        # Activation checkpointing repeats a call, and needs both to take the same way.
-        if RECORDING.get() is not None or (has_saving_hooks() and not is_hopeless):
+        if _must_record() and (RECORDING.get() is not None or not is_hopeless):
             return True
         if history.misses == 1:
             return self._unused < _UNUSED_RECORDINGS
@@ -161,6 +196,9 @@ class Cache:
         self._report(history.obstacle)
 
     def _report(self, obstacle: Obstacle, warn: bool = True) -> None:
+        if self._parent:
+            self._parent._report(obstacle, warn)
+            return
         name = getattr(self.fn, "__qualname__", type(self.fn).__name__)
         line = obstacle.line or _first_line(self.fn)
         if (recording := RECORDING.get()) is not None:
@@ -173,6 +211,11 @@ class Cache:
             warnings.warn_explicit(
                 message, UserWarning, *((line.file, line.line) if line else (name, 0))
             )
+
+
+def _must_record() -> bool:
+    """Activation checkpointing repeats a call, and needs both to take the same way."""
+    return RECORDING.get() is not None or has_saving_hooks()
 
 
 def _first_line(fn: Any) -> SourceLine | None:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from qfuse._definitions import is_defined
 from qfuse._jit import mutation
 from qfuse._jit.limits import Obstacle, Unrecordable
 from qfuse._jit.tape import Tape, Value
@@ -36,6 +37,7 @@ _OPAQUE = {
 _BUILDERS = frozenset("tensor as_tensor asarray new_tensor".split())
 # These say nothing that a tensor's type and layout don't.
 _INERT = frozenset(["_has_compatible_shallow_copy_type", "is_same_size", "is_pinned"])
+_WATCHED = frozenset([*_OPAQUE, *_BUILDERS, "tolist", "tensor_split", "storage_offset"])
 _MOST_CHECKED = 4096
 
 
@@ -63,6 +65,10 @@ def tolist(tensor: Tensor) -> Any:
     return tensor.tolist()
 
 
+def storage_offset(tensor: Tensor) -> Any:
+    return tensor.storage_offset()
+
+
 def shape(tensor: Tensor) -> Any:
     return tensor.shape
 
@@ -78,13 +84,13 @@ def _is_composite(op: Any) -> bool:
 class Recorder:
     def __init__(self, admit: Callable[[Tensor], bool]) -> None:
         self.tape = Tape(admit)
-        # Once there is one, the call runs on unrecorded.
+        # Once there is one, the tape is good only for undoing the call's writes.
         self.obstacle: Obstacle | None = None
         # The tensors that Python handed to PyTorch, and the inputs whose `.data` it set.
         self.touched: set[int] = set()
         self.rebound: dict[int, tuple[Tensor, Tensor]] = {}
-        # What puts each random generator back as it was.
-        self.rewinds: dict[Any, Callable[[], Any]] = {}
+        # Each random generator that may have been drawn from, with its state before that.
+        self.rewinds: dict[int, tuple[Any, Tensor]] = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -99,9 +105,9 @@ class Recorder:
 
     def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
-            return None if self.obstacle else work(*args)
+            return work(*args)
         except Unrecordable as error:
-            self.obstacle = error.obstacle
+            self.obstacle = self.obstacle or error.obstacle
             return None
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -112,7 +118,8 @@ class Recorder:
             return op(*args, **kwargs)
         before = self.guarded(self._before, op, args, kwargs)
         result = op(*args, **kwargs)
-        self.guarded(self._after, op, args, before, result)
+        if before is not None:
+            self.guarded(self._after, op, args, before, result)
         return result
 
     def _before(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -135,8 +142,7 @@ class Recorder:
         ]
         generators += torch.cuda.default_generators
         for generator in generators:
-            rewind = functools.partial(generator.set_state, generator.get_state())
-            self.rewinds.setdefault(generator._cdata, rewind)
+            self.rewinds.setdefault(generator._cdata, (generator, generator.get_state()))
 
     def _after(self, op: Any, given: Sequence[Any], before: Any, result: Any) -> None:
         (args, kwargs, written), tape = before, self.tape
@@ -202,6 +208,9 @@ class Recorder:
             tape.write(given[0], args[1])
         elif twin := mutation.in_place_twin(op):
             kwargs = {key: arg for key, arg in kwargs.items() if key not in mutation.written_by(op)}
+            # The twin may lack a default that the op has.
+            rest = op._schema.arguments[len(args) :]
+            args = (*args, *(p.default_value for p in rest if not p.kwarg_only and not p.is_out))
             tape.write(written[0], tape.emit(twin, args, kwargs, written[0]))
         else:
             results = mutation.results_of(op, result)
@@ -213,13 +222,16 @@ class Recorder:
                 tape.write(tensor, tape.item(node, index))
 
     def see_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        name, tape = function.__name__, self.tape
-        is_accessor = name in ("__get__", "__set__")
-        name = getattr(function.__self__, "__name__", "") if is_accessor else name
+        name, tape = _name_of(function), self.tape
         if name in _OPAQUE and not (name == "__format__" and args[0].dim() == 0):
             raise Unrecordable(_OPAQUE[name].format(name), tape.line())
         if function.__name__ == "__set__":
             self._set(name, *args)
+        elif name == "storage_offset":
+            # It is no part of an input's key, and is always the same for other tensors.
+            if type(args[0]) in PLAIN and tape.value(args[0]).storage.outer is not None:
+                node = tape.emit(storage_offset, [tape.nodes_for(args[0])])
+                self.expect(node, args[0].storage_offset())
         elif name == "tolist":
             self._read(args[0])
         elif name == "tensor_split" or name in _BUILDERS:
@@ -243,10 +255,17 @@ class Recorder:
         self.tape.bind(tensor, self.tape.value(new))
 
 
+def _name_of(function: Any) -> str:
+    """A function's name, or that of the attribute that it gets or sets."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
+
+
 def _has_data_dependent_shape(op: Any, args: Sequence[Any]) -> bool:
     if op is aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    return torch.Tag.dynamic_output_shape in op.tags or op.namespace not in ("aten", "prims")
+    is_unknown = op.namespace not in ("aten", "prims") and not is_defined(op)
+    return is_unknown or torch.Tag.dynamic_output_shape in op.tags
 
 
 @contextlib.contextmanager
@@ -295,10 +314,7 @@ class _Functions(TorchFunctionMode):
         recorder, kwargs = self.recorder, kwargs or {}
         for arg in (*args, *kwargs.values()):
             recorder.touched.update(map(id, arg) if type(arg) in (list, tuple) else [id(arg)])
-        name = getattr(function, "__name__", "")
-        if name == "__get__":
-            name = getattr(function.__self__, "__name__", "")
-        if name in _OPAQUE or name in _BUILDERS or name in ("__set__", "tolist", "tensor_split"):
+        if _name_of(function) in _WATCHED or getattr(function, "__name__", "") == "__set__":
             with _untraced(), _disable_current_modes():
                 recorder.guarded(recorder.see_function, function, args, kwargs)
         return function(*args, **kwargs)

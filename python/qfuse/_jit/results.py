@@ -1,6 +1,7 @@
 """Rebuilds a nested result around new tensors."""
 
 import enum
+import functools
 import operator
 import types
 from collections.abc import Callable, Sequence
@@ -34,33 +35,27 @@ _IMMUTABLE = (
 
 
 def template(
-    value: Any, position: Callable[[Tensor], int], is_outer: Callable[[Any], bool]
+    value: Any, position: Callable[[Tensor], int], is_outer: Callable[[Any], bool], depth: int = 0
 ) -> Template:
     """A function from a list of tensors to a value like this one.
 
     `position` places each tensor in that list. An object that was there before the call is kept.
     """
-
-    def of(part: Any, depth: int) -> Template:
-        kind = type(part)
-        if kind in PLAIN:
-            return operator.itemgetter(position(part))
-        if isinstance(part, _IMMUTABLE) or (is_outer(part) and not isinstance(part, tuple)):
-            return lambda _tensors: part
-        if depth > 32:
-            raise Unrecordable("its result is nested too deeply")
-        if isinstance(part, tuple | list):
-            items = [of(item, depth + 1) for item in part]
-            make = _sequence_maker(kind)
-            return lambda tensors: make([item(tensors) for item in items])
-        if isinstance(part, Tensor):
-            return _subclass(part, lambda inner: of(inner, depth + 1))
-        if kind is dict:
-            entries = {key: of(item, depth + 1) for key, item in part.items()}
-            return lambda tensors: {key: item(tensors) for key, item in entries.items()}
-        return _object(part, lambda inner: of(inner, depth + 1))
-
-    return of(value, 0)
+    kind = type(value)
+    of = functools.partial(template, position=position, is_outer=is_outer, depth=depth + 1)
+    if kind in PLAIN:
+        return operator.itemgetter(position(value))
+    if isinstance(value, _IMMUTABLE) or (is_outer(value) and not isinstance(value, tuple)):
+        return lambda _tensors: value
+    if depth > 32:
+        raise Unrecordable("its result is nested too deeply")
+    if isinstance(value, tuple | list):
+        items, make = [*map(of, value)], _sequence_maker(kind)
+        return lambda tensors: make([item(tensors) for item in items])
+    if kind is dict:
+        entries = dict(zip(value, map(of, value.values()), strict=True))
+        return lambda tensors: {key: item(tensors) for key, item in entries.items()}
+    return _subclass(value, of) if isinstance(value, Tensor) else _object(value, of)
 
 
 def _sequence_maker(kind: type) -> Callable[[list[Any]], Any]:

@@ -15,6 +15,7 @@ import random
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -29,7 +30,10 @@ from qfuse._nodes import PLAIN
 ABSENT = NotImplemented
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
 _MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_REFLECTION = frozenset(["getattr", "vars", "__dict__", "attrgetter"])
+_REFLECTION = frozenset(["getattr", "hasattr", "vars", "__dict__", "attrgetter"])
+_SEEDING = frozenset("manual_seed manual_seed_all set_state set_rng_state".split())
+# Objects of these modules change as they are used, and don't steer what a function computes.
+_BYSTANDERS = frozenset("logging warnings typing re os io _io abc inspect".split())
 _LARGEST_CONTAINER = 4096
 _LRU_CACHE = type(functools.cache(len))
 
@@ -70,6 +74,8 @@ class _Namespace:
     holder: Any
     waiting: dict[str, Any]
     is_instance: bool = False
+    # Of a class or a module, until it is guarded: a name that `getattr` misses may be added.
+    size: int | None = None
 
 
 @dataclass
@@ -100,13 +106,25 @@ def _is_users(module_name: str | None) -> bool:
     return not is_infrastructure(getattr(module, "__file__", None) or "<frozen>")
 
 
+def _has_state(value: Any) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    if package in sys.stdlib_module_names and package != "builtins":
+        return package not in _BYSTANDERS
+    if type(value).__module__.startswith(("torch.optim", "torch.distributions", "torch.amp")):
+        return True
+    return isinstance(value, torch.nn.Module) or _is_users(type(value).__module__)
+
+
 class State:
     def __init__(self, roots: list[Any]) -> None:
         # What each place held before the call. Those in `guarded` may have steered it.
         self.before: dict[tuple[int, Any], tuple[Place, Any]] = {}
         self.guarded: set[tuple[int, Any]] = set()
         self.lengths: list[tuple[Any, int]] = []
+        # Guards on what is absent, and on the order of keys.
+        self.shapes: list[tuple[Place, Any]] = []
         self.tensors: dict[int, Tensor] = {}
+        self.generators: set[int] = set()
         self.obstacle: Obstacle | None = None
         self._names: set[str] = set()
         self._reflects = False
@@ -142,6 +160,9 @@ class State:
         reflects = not _REFLECTION.isdisjoint(code.co_names) and not is_infrastructure(
             code.co_filename
         )
+        reflects |= frame.f_globals.get("__name__") in ("dataclasses", "copy")
+        if not _SEEDING.isdisjoint(code.co_names):
+            self.obstacle = Obstacle("it seeds a random generator")
         if not mentions.names <= self._names or reflects > self._reflects:
             self._names |= mentions.names
             self._reflects |= reflects
@@ -164,6 +185,12 @@ class State:
         for name in self._names & namespace.waiting.keys():
             del namespace.waiting[name]
             self._follow(Place(namespace.kind, namespace.holder, name))
+        if self._reflects and not namespace.is_instance and namespace.size is not None:
+            entries = (
+                vars(namespace.holder) if isinstance(namespace.holder, type) else namespace.holder
+            )
+            self.shapes.append((Place("length", entries), namespace.size))
+            namespace.size = None
         if self._reflects and namespace.is_instance:
             # A name that is worked out at run time could be any.
             self.guarded.update((id(namespace.holder), name) for name in namespace.waiting)
@@ -171,7 +198,9 @@ class State:
     def _add_namespace(
         self, kind: str, holder: Any, entries: Any, is_instance: bool = False
     ) -> None:
-        self._namespaces.append(_Namespace(kind, holder, dict(entries), is_instance))
+        table = vars(holder) if isinstance(holder, type) else holder if kind == "item" else None
+        size = None if table is None else len(table)
+        self._namespaces.append(_Namespace(kind, holder, dict(entries), is_instance, size))
         self._look_up(self._namespaces[-1])
 
     def _drain(self) -> None:
@@ -187,11 +216,14 @@ class State:
             if id(value) not in self.tensors:
                 self._note(Place("itself", value), value)
             self._visit_attributes(value)
+        elif kind.__module__.startswith("qfuse.") and not isinstance(value, torch.nn.Module):
+            self._queue += [getattr(value, name, None) for name in ("__wrapped__", "call")]
         elif kind is types.FunctionType:
             self._visit_function(value)
         elif issubclass(kind, dict | list | collections.deque):
             self._visit_container(value)
-            self._visit_object(value)
+            if _is_users(kind.__module__):
+                self._visit_object(value)
         elif issubclass(kind, tuple | frozenset):
             self._queue += value
         elif issubclass(kind, set):
@@ -202,7 +234,11 @@ class State:
                 self._add_namespace("item", vars(value), vars(value))
         elif issubclass(kind, type):
             self._visit_class(value)
-        elif parts := _parts_of(value):
+        elif kind is torch.Generator:
+            self.generators.add(value._cdata)
+        elif _is_random(value):
+            self.obstacle = Obstacle("it draws from Python's or NumPy's random module")
+        elif parts := _held_by(value):
             self._queue += parts
         elif hasattr(kind, "__next__") or (kind.__name__ == "ndarray" and value.flags.writeable):
             self.obstacle = Obstacle(f"it uses a {kind.__name__}, whose changes can't be seen")
@@ -235,6 +271,8 @@ class State:
             )
             return
         self.lengths.append((container, len(container)))
+        if isinstance(container, dict) and len(container) > 1:
+            self.shapes.append((Place("keys", container), tuple(container)))
         for key in [*container] if isinstance(container, dict) else range(len(container)):
             self._follow(Place("item", container, key))
 
@@ -256,9 +294,7 @@ class State:
         kind = type(value)
         if isinstance(value, threading.local):
             self._add_namespace("attribute", value, vars(value))
-        elif _is_users(kind.__module__) or isinstance(
-            value, torch.nn.Module | types.SimpleNamespace
-        ):
+        elif _has_state(value):
             self._queue.append(kind)
             slots = (
                 name
@@ -315,20 +351,27 @@ _PARTS: dict[type, Callable[[Any], list[Any]]] = {
     functools.partial: lambda call: [call.func, call.args, call.keywords],
     functools.cached_property: lambda getter: [getter.func],
     property: lambda accessors: [accessors.fget, accessors.fset],
+    types.MappingProxyType: gc.get_referents,
+    weakref.ref: lambda reference: [reference()],
     staticmethod: lambda method: [method.__func__],
     classmethod: lambda method: [method.__func__],
     # A table that a cached function has made is found as it is, since it is never replaced.
-    _LRU_CACHE: lambda cache: [
-        x for x in _cached_by(cache) if isinstance(x, Tensor | tuple | types.FunctionType)
-    ],
+    _LRU_CACHE: lambda cache: _cached_by(cache),
 }
 
 
 def _cached_by(cache: Any) -> list[Any]:
     held = gc.get_referents(cache)
-    return [*held, *(x for table in held if type(table) is dict for x in table.values())]
+    entries = [x for table in held if type(table) is dict for x in table.values()]
+    return [x for x in (*held, *entries) if not isinstance(x, dict | type)]
 
 
-def _parts_of(value: Any) -> list[Any]:
+def _is_random(value: Any) -> bool:
+    is_method = callable(value) and "method" in type(value).__name__
+    owner = getattr(value, "__self__", value) if is_method else value
+    return isinstance(owner, random.Random) or type(owner).__module__.startswith("numpy.random")
+
+
+def _held_by(value: Any) -> list[Any]:
     """What a kind of callable holds."""
     return next((parts(value) for kind, parts in _PARTS.items() if isinstance(value, kind)), [])

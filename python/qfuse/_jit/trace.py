@@ -1,26 +1,26 @@
 """Records one call, and turns the recording into guards and a replay."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from qfuse import _native
 from qfuse._fused import FusedRegion, is_strict
-from qfuse._jit import backward, split
 from qfuse._jit.limits import Obstacle, Unrecordable
-from qfuse._jit.recorder import Expectation, Mismatch, Recorder
-from qfuse._jit.replay import Gradient, Replay
+from qfuse._jit.passes import compile_passes
+from qfuse._jit.recorder import Mismatch, Recorder
+from qfuse._jit.replay import Replay
 from qfuse._jit.results import Template, template
 from qfuse._jit.state import Place, State
 from qfuse._jit.tape import restore
 from qfuse._measure.compare import is_identical
 from qfuse._nodes import PLAIN
-from qfuse._program import Program, survey
 
 _Guard = tuple[str, Any, Any, Any]
 
@@ -76,6 +76,15 @@ class Session:
     def record(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_unchanged: Callable[[], bool]
     ) -> Recorded:
+        try:
+            return self._record(args, kwargs, is_unchanged)
+        finally:
+            # They refer back to this, and the cycle would keep the call's tensors alive.
+            del self.recorder, self.tape
+
+    def _record(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_unchanged: Callable[[], bool]
+    ) -> Recorded:
         first_node = torch._C._autograd._get_sequence_nr()
         with saving_privately(), self.recorder.recording(), self.state.watching():
             result = self.fn(*args, **kwargs)
@@ -97,19 +106,26 @@ class Session:
         )
         self.recorder.touched.update(found)
         outputs = [tensor for tensor in found.values() if not self._is_outer(tensor)]
+        if any(vars(tensor) or type(tensor) is not Tensor for tensor in outputs):
+            raise Unrecordable("it gives a new tensor an attribute or a class", passing=True)
+        generators = (generator for generator, _ in self.recorder.rewinds.values())
+        usual: Any = (torch.default_generator, *torch.cuda.default_generators)
+        if {g._cdata for g in generators} - {g._cdata for g in usual} - self.state.generators:
+            raise Unrecordable("it makes a random generator of its own")
         rebound = [tensor for tensor, _ in self.recorder.rebound.values()]
-        forward, gradient = self._programs(outputs + rebound, first_node)
+        passes = compile_passes(
+            self.recorder, outputs + rebound, first_node, self.fast, self.state.watching()
+        )
 
         guards, slots = self._guards()
         position = {id(tensor): n for n, tensor in enumerate(self.tensors + outputs)}
         inputs = [(position[id(storage.outer)], storage) for storage in self.tape.inputs]
         replay = Replay(
-            forward,
+            passes,
             [at for at, _ in inputs],
             [at for at, storage in inputs if storage.backup],
             *self._templates(result, changes, lambda tensor: position[id(tensor)]),
             [(position[id(x)], n) for n, x in enumerate(rebound, len(position))],
-            gradient,
             torch._C._is_any_autocast_enabled() or any(x.requires_grad for x in self.tensors),
         )
         direct = _direct(replay, None if changes or rebound else _positions(result, position))
@@ -132,88 +148,14 @@ class Session:
 
         return of(result), [(place, of(new)) for place, new in changes]
 
-    def _programs(self, outputs: list[Tensor], first_node: int) -> tuple[Program, Gradient | None]:
-        tape, graph = self.tape, self.tape.graph
-        tape.nodes_for(outputs)
-        if any(x.requires_grad and x.is_leaf and not x._is_view() for x in outputs):
-            raise Unrecordable("it makes a new tensor that needs a gradient", passing=True)
-        forward = set(graph.nodes)
-        differentiable = {n: x for n, x in enumerate(outputs) if x.grad_fn is not None}
-        tangents, grads = self._record_backward([*differentiable.values()], first_node)
-        later = [node for node in graph.nodes if node not in forward and split.has_effect(node)]
-        tape.write_back()
-        results, gradient = tape.nodes_for(outputs), None
-        kept: list[fx.Node] = []
-        if differentiable:
-            saved, kept = self._saving(forward).choose(graph, [*grads, *later])
-            second = split.extract(graph, saved + tangents, grads, later)
-            layouts = dict(
-                zip(differentiable, (node.meta["val"] for node in tangents), strict=True)
-            )
-            gradient = Gradient(Program(second, tape.constants, self.fast), len(results), layouts)
-        effects = [node for node in graph.nodes if split.has_effect(node) and node not in later]
-        first = split.extract(graph, self._entries(), results + kept, effects)
-        return Program(first, tape.constants, self.fast), gradient
-
-    def _saving(self, forward: set[fx.Node]) -> split.Saving:
-        inputs = dict(zip(self._entries(), self.tape.inputs, strict=True))
-        return split.Saving(
-            forward | {*inputs},
-            survey(self.tape.graph, self.fast),
-            {node for node, s in inputs.items() if isinstance(s.outer, torch.nn.Parameter)},
-            {node for node, s in inputs.items() if s.backup},
-        )
-
-    def _entries(self) -> list[fx.Node]:
-        return [storage.entry for storage in self.tape.inputs if storage.entry]
-
-    def _record_backward(
-        self, outputs: list[Tensor], first_node: int
-    ) -> tuple[list[fx.Node], list[fx.Node | None]]:
-        """The nodes of the tangents, and of each input's gradient."""
-        if not outputs:
-            return [], []
-        tape, recorder = self.tape, self.recorder
-        tangents = [torch.zeros_like(output) for output in outputs]
-        entries = [tape.own(x, tape.graph.placeholder("tangent")).storage.node for x in tangents]
-        last, writes = len(tape.graph.nodes), [storage.writes for storage in tape.inputs]
-        rewinds, recorder.rewinds = recorder.rewinds, {}
-        try:
-            with (
-                torch.no_grad(),
-                torch._C._DisableAutocast(),
-                recorder.recording(),
-                self.state.watching(),
-            ):
-                found = backward.propagate(outputs, tangents, first_node)
-        except Exception as error:  # The caller may never ask for this backward pass.
-            raise Unrecordable(f"its backward pass can't be recorded ({error})") from None
-        finally:
-            for rewind in recorder.rewinds.values():
-                rewind()
-            recorder.rewinds = rewinds
-        if obstacle := recorder.obstacle:
-            raise Unrecordable(f"in its backward pass {obstacle.reason}", obstacle.line)
-        if any(
-            s.writes != before
-            for s, before in zip(tape.inputs, writes + [0] * len(tape.inputs), strict=False)
-        ):
-            raise Unrecordable("its backward pass writes to an input")
-        for node in [*tape.graph.nodes][last:]:
-            if isinstance(node.target, Expectation):
-                raise Unrecordable("its backward pass reads a tensor's value", node.target.line)
-        outers = (storage.outer for storage in tape.inputs)
-        grads = [
-            found.pop(backward.edge_of(x), None) if x is not None and x.requires_grad else None
-            for x in outers
-        ]
-        if found:
-            raise Unrecordable("a gradient goes to a tensor that none of its ops reads")
-        return entries, tape.nodes_for(grads)
-
     def _guards(self) -> tuple[list[_Guard], list[_Guard]]:
         """The places whose values must be as they were, and those that hold tensors to read."""
         used = self.recorder.touched | {id(storage.outer) for storage in self.tape.inputs}
+        # A tensor that is in two places may have been put in one of them by the call.
+        places = Counter(
+            id(value) for _, value in self.state.before.values() if type(value) in PLAIN
+        )
+        used |= self.arguments | {identity for identity, count in places.items() if count > 1}
         before, known = self.state.before, set(self.arguments)
         # Forward-mode differentiation changes what every op does.
         guards: list[_Guard] = [("item", vars(forward_ad), "_current_level", -1)]
@@ -227,6 +169,7 @@ class Session:
                 known.add(id(value))
             elif key in self.state.guarded:
                 guards.append((*place, Tensor))
+        guards += [(*place, value) for place, value in self.state.shapes]
         return guards + [("length", holder, None, n) for holder, n in self.state.lengths], slots
 
     @contextlib.contextmanager
@@ -236,11 +179,16 @@ class Session:
         for tensor, _, old in rebound:
             tensor.data = old
         held = self.tape.undo()
-        for rewind in self.recorder.rewinds.values():
-            rewind()
+        drawn = [
+            (generator, generator.get_state()) for generator, _ in self.recorder.rewinds.values()
+        ]
+        for generator, state in self.recorder.rewinds.values():
+            generator.set_state(state)
         try:
             yield held
         except Exception as error:
+            for generator, state in drawn:
+                generator.set_state(state)
             for tensor, contents in held:
                 restore(tensor, contents)
             for tensor, new, _ in rebound:
@@ -271,9 +219,9 @@ def _positions(result: Any, position: dict[int, int]) -> int | list[int] | None:
 
 def _direct(replay: Replay, result: int | list[int] | None) -> Any:
     """What Rust needs to run a replay by itself, if it is one region and nothing else."""
-    program = replay.forward
+    program = replay.passes.forward
     region = program.steps[0][0] if len(program.steps) == 1 else None
-    if replay.gradient or not isinstance(region, FusedRegion):
+    if replay.passes.gradient or not isinstance(region, FusedRegion):
         return None
     inputs = dict(zip(program.inputs, replay.operands, strict=True))
     if not ({*region.operands} <= inputs.keys() and {*program.results} <= {*region.results}):

@@ -53,7 +53,11 @@ def warm_up(backend: str, device: torch.device) -> None:
 def uncompiled(fn: Any) -> Any:
     """The plain function with its own code, so that compiling it uses up no recompilation."""
     if cache := cache_of(fn):
-        return types.MethodType(cache.fn, fn.__self__) if hasattr(fn, "__self__") else cache.fn
+        return (
+            types.MethodType(cache.fn, fn.__self__)
+            if isinstance(fn, types.MethodType)
+            else cache.fn
+        )
     fn = torch._dynamo.eval_frame.innermost_fn(getattr(fn, "_orig_mod", fn))
     if not isinstance(fn, types.FunctionType):
         return fn

@@ -18,6 +18,7 @@ from qfuse._measure.caches import empty_caches
 from qfuse._measure.compare import count_bytes, count_differing, count_elements
 from qfuse._measure.outcome import Outcome, Result
 from qfuse._measure.timing import Arguments
+from qfuse._verify.run import Run
 
 _copy_rate = functools.cache(timing.copy_rate)
 
@@ -33,6 +34,8 @@ class Contest:
         self.fn, self.args, self.device = fn, args, device
         self.outcome = Outcome(machine=machine_of(device))
         self.written: list[int] = []
+        # For a function that keeps state: a way to make each call from the same one.
+        self.stateful: Run | None = None
         self.contenders: dict[str, Callable[..., Any]] = {}
 
     def run(self, backends: Sequence[str], progress: Callable[[str], None]) -> Outcome:
@@ -43,6 +46,9 @@ class Contest:
         with torch.no_grad(), empty_caches(), unlimited():
             progress("running eagerly")
             expected = self._reference()
+            if count_differing(self._call(self.fn, self._fresh_args())[1], expected):
+                self.stateful = Run(self.fn, (copied(self.args), {}))
+                expected = self._call(self.fn, self.args)[1]
             for backend in backends:
                 progress(f"first call with {backend}")
                 self.outcome.results.append(self._enter(backend, expected))
@@ -52,6 +58,9 @@ class Contest:
         return self.outcome
 
     def _call(self, fn: Callable[..., Any], args: Arguments) -> tuple[float, Any]:
+        if self.stateful:
+            run = self.stateful
+            return timing.wall_seconds(lambda: run.again(fn, (args, {})), self.device)
         torch.manual_seed(0)
         seconds, result = timing.wall_seconds(lambda: fn(*args), self.device)
         return seconds, (result, [args[position] for position in self.written])
@@ -82,10 +91,11 @@ class Contest:
             seconds, actual = self._call(fn, self._fresh_args())
             differing = count_differing(actual, expected)
             del actual
+            again = functools.partial(self._call, fn)
             # Some back ends finish their work on the second call, and a CUDA graph on the third.
-            fn(*self._fresh_args())
+            again(self._fresh_args())
             with Recording() as recording:
-                fn(*self._fresh_args())
+                again(self._fresh_args())
         except Exception as error:
             return Result(backend, error=describe(error))
         if backend.startswith("qfuse") and (backend == "qfuse" or not self.outcome.report):

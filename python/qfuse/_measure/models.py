@@ -67,6 +67,8 @@ class _Subject:
     @contextlib.contextmanager
     def _borrowed(self) -> Iterator[None]:
         saved = [(tensor, tensor.detach().clone(), tensor.grad) for tensor in self.state]
+        modules = self.model.modules() if isinstance(self.model, torch.nn.Module) else ()
+        tables = [(table, dict(table)) for m in modules for table in (m._buffers, vars(m))]
         optimizer_state = copy.deepcopy(self.optimizer.state_dict()) if self.optimizer else {}
         try:
             for tensor in self.state:
@@ -77,6 +79,8 @@ class _Subject:
         finally:
             for tensor, value, grad in saved:
                 tensor.data, tensor.grad = _restored(tensor.data, value), grad
+            for table, entries in tables:
+                table.update(entries)
             if self.optimizer:
                 self.optimizer.load_state_dict(optimizer_state)
 
@@ -188,28 +192,37 @@ def _group_error(pairs: list[tuple[Any, Any]]) -> float:
 
 
 def _uses_tf32() -> bool:
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+    backends: Any = torch.backends
+    return "tf32" in (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
 
 
 @contextlib.contextmanager
 def _tf32(enabled: bool | None) -> Iterator[None]:
-    """For CUDA's matrix products. `None` leaves it as it is."""
+    """For CUDA's matrix products and convolutions. `None` leaves it as it is."""
     if enabled is None:
         yield
         return
-    # PyTorch raises if its two settings disagree, so both are set and both are restored.
-    matmul = torch.backends.cuda.matmul
-    precision, mkldnn = matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    try:
-        legacy = torch.get_float32_matmul_precision()
-    except RuntimeError:
-        legacy = "highest"
+    # PyTorch raises if its old and new settings disagree, so both are set and both are restored.
+    backends: Any = torch.backends
+    switches = [
+        backends.cuda.matmul,
+        backends.mkldnn.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+    ]
+    precisions = [switch.fp32_precision for switch in switches]
+    matmul, cudnn = "highest", True
+    with contextlib.suppress(RuntimeError):
+        matmul, cudnn = torch.get_float32_matmul_precision(), backends.cudnn.allow_tf32
     try:
         torch.set_float32_matmul_precision("high" if enabled else "highest")
+        backends.cudnn.allow_tf32 = enabled
         yield
     finally:
-        torch.set_float32_matmul_precision(legacy)
-        matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision = precision, mkldnn  # type: ignore[attr-defined]
+        torch.set_float32_matmul_precision(matmul)
+        backends.cudnn.allow_tf32 = cudnn
+        for switch, precision in zip(switches, precisions, strict=True):
+            switch.fp32_precision = precision
 
 
 def _settings(backend: Any, mode: str | None) -> dict[str, Any]:

@@ -135,9 +135,12 @@ def _is_arithmetic(target: Any) -> bool:
 
 def _check_operands(target: Any, values: Sequence[Any]) -> None:
     """Python's operators also repeat lists, format strings and grow integers without bound."""
-    if not _is_arithmetic(target) or any(isinstance(value, Tensor) for value in values):
+    if not _is_arithmetic(target):
         return
-    lists = [value for value in values if isinstance(value, list | tuple)]
+    lists = [value for value in values if isinstance(value, list | tuple | str)]
+    indexes = target in (operator.getitem, operator.setitem) and isinstance(values[0], Tensor)
+    if indexes or (not lists and any(isinstance(value, Tensor) for value in values)):
+        return
     if target is operator.getitem or (target is operator.add and len(lists) == 2):
         fine = sum(map(len, lists)) <= _LONGEST_LIST and bool(lists)
     else:

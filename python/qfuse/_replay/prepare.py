@@ -18,12 +18,12 @@ from qfuse._replay.overrides import Overrides
 from qfuse._replay.search import Choice, Guess, Search, Unknown, usual_shape
 
 _USUAL_NUMBER = {"int": 1, "float": 0.5, "bool": True}
-# Symbols without hints are as large as keeps each input within this many elements.
+# Symbols without hints are as large as keeps each tensor within this many elements.
 _USUAL_ELEMENTS = 2**22
 
 
 @dataclass
-class Replay:
+class Rebuilt:
     module: fx.GraphModule
     inputs: list[TensorSpec]
     device: torch.device
@@ -32,7 +32,7 @@ class Replay:
     advice: str
 
 
-def prepare(graph: Graph, overrides: Overrides) -> Replay:
+def prepare(graph: Graph, overrides: Overrides) -> Rebuilt:
     """Raises `CantRun` with the reason, if the graph can't be rebuilt."""
     if graph["problem"]:
         raise CantRun(graph["problem"])
@@ -52,7 +52,7 @@ class _Preparation:
         operands = [*map(operands_of, graph["calls"])]
         self.used = dict.fromkeys(symbols_in([*self.types.values(), operands]))
 
-    def run(self) -> Replay:
+    def run(self) -> Rebuilt:
         search, first = Search(self.graph, self._rehearse), self._first_guess()
         try:
             guess, (graph, inputs, notes) = search.solve(first)
@@ -60,7 +60,7 @@ class _Preparation:
             raise CantRun(str(stuck) + _advice(first) * stuck.is_about_types) from None
         assumed = [*self.graph["notes"], *self.place.notes, *self._choices(search, guess), *notes]
         specs = [spec for spec in inputs.values() if isinstance(spec, TensorSpec)]
-        return Replay(fx.GraphModule({}, graph), specs, self.place.device, assumed, _advice(first))
+        return Rebuilt(fx.GraphModule({}, graph), specs, self.place.device, assumed, _advice(first))
 
     def _first_guess(self) -> Guess:
         guess: dict[Unknown, Choice] = {}
@@ -82,7 +82,12 @@ class _Preparation:
 
     def _largest(self, free: dict[str, int]) -> int:
         symbols = self.symbols | free
-        shapes = (t["shape"] for t in self.types.values() if {*symbols_in(t["shape"])} & {*free})
+        types = [
+            *self.types.values(),
+            *filter(None, (call["type"] for call in self.graph["calls"])),
+        ]
+        named = ((t["shape"], {*symbols_in(t["shape"])}) for t in types)
+        shapes = (shape for shape, names in named if names & {*free} and names <= {*symbols})
         try:
             counts = [math.prod(evaluate(n, symbols) or 1 for n in s or ()) for s in shapes]
         except CantRun:
@@ -136,7 +141,9 @@ class _Preparation:
         if hinted := [f"{name}={self.hints[name]}" for name in self.used if name in self.hints]:
             notes.append(f"symbolic sizes take their hints: {', '.join(hinted)}")
         if free := [f"{key.name}={size}" for key, size in guess.items() if key.field == "symbol"]:
-            notes.append(f"the log has no hints for symbolic sizes: chose {', '.join(free)}")
+            notes.append(
+                f"the log has no hints for sizes: chose {', '.join(free)} (--shape sets them)"
+            )
         given = "with the other choices, " * (sum(key.field == "shape" for key in guess) > 1)
         for name, type_ in self.types.items():
             shape, dtype, value = (guess.get(Unknown(f, name)) for f in ("shape", "dtype", "value"))

@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from qfuse._errors import printable
 from qfuse._replay.inputs import make_tensor
-from qfuse._replay.prepare import Replay
+from qfuse._replay.prepare import Rebuilt
 from qfuse._replay.rehearsal import Rehearsal
 from qfuse._replay.standins import quark_from_definition
 
@@ -50,7 +50,7 @@ def function_source(graph: fx.Graph) -> tuple[list[str], str]:
     return imports, source.rstrip() + "\n"
 
 
-def script(replay: Replay, title: str) -> str:
+def script(replay: Rebuilt, title: str) -> str:
     imports, source = function_source(_without_quark(replay))
     rows = "".join(
         f"        make_tensor({', '.join(map(repr, spec.recipe()))}, seed={seed}),\n"
@@ -66,7 +66,7 @@ def script(replay: Replay, title: str) -> str:
     return "\n\n".join(parts) + "\n" + _MAIN
 
 
-def _without_quark(replay: Replay) -> fx.Graph:
+def _without_quark(replay: Rebuilt) -> fx.Graph:
     """The graph with the definition of Quark's op written out in its place."""
 
     class Expander(fx.Interpreter):

@@ -53,6 +53,8 @@ def verify(
                 comparisons.append(Comparison(inputs=kind, skipped=describe(error)))
                 continue
             comparison, wrong = _compare(run, compiled, call, kind)
+            if kind == "given" and not comparison.error and not _has_graph(run, fn, call):
+                comparison = Comparison(inputs=kind, error="Dynamo gave it nothing to compile")
             comparisons.append(comparison)
             if comparison.differing and not located:
                 divergence, located = locate(run, wrong, backend, kind), True
@@ -62,6 +64,18 @@ def verify(
         Path(repro).write_text(divergence.script, encoding="utf-8")
     name = backend if isinstance(backend, str) else getattr(backend, "__name__", "the back end")
     return Verification(backend=name, comparisons=comparisons, divergence=divergence)
+
+
+def _has_graph(run: Run, fn: Callable[..., Any], call: Call) -> bool:
+    """Whether Dynamo captures anything. It skips some of PyTorch's own modules altogether."""
+    graphs = []
+
+    def count(graph: Any, _inputs: Any) -> Any:
+        graphs.append(graph)
+        return graph
+
+    run.again(compiled_with(uncompiled(fn), count), call)
+    return bool(graphs)
 
 
 def _compare(

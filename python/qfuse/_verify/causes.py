@@ -159,13 +159,13 @@ def _by_symptom(cut: Cut, actual: Tensor, mask: Tensor) -> str | None:
     ):
         source, limits = (
             cut.values()[cut.calls[-1].all_input_nodes[0]],
-            torch.ilimits(expected.dtype),
+            torch.iinfo(expected.dtype),
         )
         if (
             source.shape == mask.shape
             and ((source.double() < limits.min) | (source.double() > limits.max))[mask].all()
         ):
-            return "a cast that overflows: eager wraps a value outside the dtype, and the back end doesn't"
+            return "a cast that overflows: eager wraps the value, and the back end doesn't"
     if not expected.is_floating_point() or expected.dtype == torch.float4_e2m1fn_x2:
         return None
     a, e, info = actual.double()[mask], expected.double()[mask], torch.finfo(expected.dtype)

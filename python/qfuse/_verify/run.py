@@ -12,10 +12,11 @@ from qfuse._fused import Values, run_in_pytorch
 from qfuse._jit.limits import Unrecordable
 from qfuse._jit.recorder import Recorder
 from qfuse._jit.split import ancestors
+from qfuse._jit.state import ABSENT, Place, State
 from qfuse._jit.tape import restore
 from qfuse._measure.compare import parts_of
 from qfuse._nodes import source_line
-from qfuse._program import inline_constants
+from qfuse._rewrites import inline_constants
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -26,20 +27,37 @@ def _seeded(fn: Callable[..., Any], call: Call) -> Any:
         return fn(*call[0], **call[1])
 
 
+def _places_set(state: State) -> list[tuple[Place, Any]]:
+    """The attributes and entries that a call set, each with what it held before."""
+    try:
+        changes = state.changes()
+    except Unrecordable:
+        return []
+    held = (
+        state.before.get((id(place.holder), place.key), (place, ABSENT)) for place, _ in changes
+    )
+    return [*held]
+
+
 class Run:
     def __init__(self, fn: Callable[..., Any], call: Call) -> None:
         self.fn, recorder = fn, Recorder(admit=lambda _tensor: True)
         self.tape = tape = recorder.tape
+        state = State([fn, *tree_leaves(call)])
         try:
-            with recorder.recording():
+            with recorder.recording(), state.watching():
                 result = _seeded(self._naming_logged_lines(fn), call)
             # The call's own results, then each tensor that it writes to.
             written = [s.outer for s in tape.inputs if s.backup and s.outer is not None]
-            tensors = [x for x in parts_of([result, written]) if isinstance(x, Tensor)]
+            held = [place.read() for place, _ in _places_set(state)]
+            tensors = [x for x in parts_of([result, written, held]) if isinstance(x, Tensor)]
             self.results: list[fx.Node] = [] if recorder.obstacle else tape.nodes_for(tensors)
         except Unrecordable:
             self.results = []
         finally:
+            self.rebound = [*recorder.rebound.values()]
+            self.set = _places_set(state)
+            self._unbind()
             tape.undo()
         inline_constants(tape.graph, tape.constants)
         positions = {id(leaf): n for n, leaf in enumerate(tree_leaves(call))}
@@ -60,6 +78,12 @@ class Run:
         interpreter.extra_traceback = False
         return interpreter.run
 
+    def _unbind(self) -> None:
+        for tensor, old in self.rebound:
+            tensor.data = old
+        for place, old in self.set:
+            place.write(old)
+
     def again(self, fn: Callable[..., Any], call: Call) -> Any:
         """The result of another function on a copy of the arguments, with what it wrote."""
         call = copied(call)
@@ -67,8 +91,11 @@ class Run:
         written = [leaves[at] if isinstance(at, int) else at for at in self.written]
         before = [tensor.detach().clone() for tensor in written]
         try:
-            return tree_map_only(Tensor, torch.clone, (parts_of(_seeded(fn, call)), written))
+            result = parts_of(_seeded(fn, call))
+            held = parts_of([place.read() for place, _ in self.set])
+            return tree_map_only(Tensor, torch.clone, (result, written, held))
         finally:
+            self._unbind()
             for tensor, contents in zip(written, before, strict=True):
                 restore(tensor, contents)
 

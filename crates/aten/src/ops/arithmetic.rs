@@ -20,6 +20,7 @@ pub const OPS: &[Entry] = &[
     ("aten.floor_divide", |cx, args| divide_integers(cx, args, Op::Div, true)),
     ("aten.remainder", |cx, args| divide_integers(cx, args, Op::Rem, true)),
     ("aten.fmod", |cx, args| divide_integers(cx, args, Op::Rem, false)),
+    ("aten.lerp", lerp),
     ("aten.copysign", copysign),
     ("aten.bitwise_and", |cx, args| on_bits(cx, args, Op::And)),
     ("aten.bitwise_or", |cx, args| on_bits(cx, args, Op::Or)),
@@ -131,6 +132,29 @@ fn divide_integers(cx: &mut Lowering, args: &Args, op: Op, floors: bool) -> Resu
             cx.apply(Op::Select, &[differs, floored, truncated])?
         }
     };
+    e.finish(cx, result)
+}
+
+/// One FMA from the nearer end.
+fn lerp(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let operands = [&args["self"], &args["end"], &args["weight"]];
+    let e = Elementwise::new(cx, &operands)?;
+    let alike =
+        operands.iter().all(|x| x.tensor().ok().is_none_or(|t| t.dtype == e.common && !t.on_host));
+    if !alike || !matches!(e.common, DType::F32 | DType::F64) {
+        return decline("only f32 and f64 tensors of one dtype have a fused lerp");
+    }
+    let [start, end, weight] = operands.map(|operand| e.operand(cx, operand));
+    let (start, end, weight) = (start?, end?, weight?);
+    let size = cx.apply(Op::Abs, &[weight])?;
+    let near_start = cx.with(Op::Lt, size, 0.5)?;
+    let factors = [near_start, weight, cx.with(Op::Sub, weight, 1.0)?];
+    let terms = [
+        cx.apply(Op::Select, &factors)?,
+        cx.apply(Op::Sub, &[end, start])?,
+        cx.apply(Op::Select, &[near_start, start, end])?,
+    ];
+    let result = cx.apply(Op::Fma, &terms)?;
     e.finish(cx, result)
 }
 

@@ -17,12 +17,15 @@ pub const OPS: &[Entry] = &[
     ("aten.ge", |cx, args| compare(cx, args, Op::Le, true)),
     ("aten.isnan", |cx, args| test(cx, args, |cx, x| cx.apply(Op::Ne, &[x, x]))),
     ("aten.isinf", is_infinite),
+    ("aten.isposinf", |cx, args| is_number(cx, args, f64::INFINITY)),
+    ("aten.isneginf", |cx, args| is_number(cx, args, f64::NEG_INFINITY)),
     ("aten.logical_not", |cx, args| test(cx, args, |cx, x| cx.with(Op::Eq, x, 0.0))),
     ("aten.logical_and", |cx, args| logical(cx, args, Op::And)),
     ("aten.logical_or", |cx, args| logical(cx, args, Op::Or)),
     ("aten.logical_xor", |cx, args| logical(cx, args, Op::Xor)),
     ("aten.where", choose),
     ("aten.masked_fill", masked_fill),
+    ("aten.index_put", masked_assignment),
     ("aten.nan_to_num", nan_to_num),
     ("aten.minimum", |cx, args| extreme_of_two(cx, args, Op::Min)),
     ("aten.maximum", |cx, args| extreme_of_two(cx, args, Op::Max)),
@@ -54,6 +57,14 @@ fn test(
     Ok(cx.fresh(result, e.layout))
 }
 
+fn is_number(cx: &mut Lowering, args: &Args, number: f64) -> Result<Value> {
+    if !args.this()?.dtype.is_float() {
+        return decline("the op is fused only for floats");
+    }
+    let number = Value::Number(Number::Float(number));
+    compare(cx, &Args(vec![("self", args["self"].clone()), ("other", number)]), Op::Eq, false)
+}
+
 /// Eager compares the absolute value with a number, and gives zeros for integers.
 fn is_infinite(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let this = args.this()?;
@@ -80,7 +91,7 @@ fn logical(cx: &mut Lowering, args: &Args, op: Op) -> Result<Value> {
 }
 
 /// `yes` where the mask holds and `no` elsewhere, as a new tensor.
-fn select(
+pub fn select(
     cx: &mut Lowering,
     mask: &Value,
     yes: &Value,
@@ -126,6 +137,22 @@ fn masked_fill(cx: &mut Lowering, args: &Args) -> Result<Value> {
         this.dtype,
         Layout::contiguous(&broadcast_shape(&[&args["self"], mask])?),
     )
+}
+
+/// `x[mask] = value`, for a single value.
+fn masked_assignment(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, value) = (args.this()?, &args["values"]);
+    let is_single = value.tensor()?.rank() == 0 && value.tensor()?.dtype == this.dtype;
+    match args["indices"].list() {
+        [mask]
+            if is_single
+                && !args["accumulate"].is_true()
+                && mask.tensor()?.shape() == this.shape() =>
+        {
+            select(cx, mask, value, &args["self"], this.dtype, strides::preserved(&this.layout))
+        }
+        _ => decline("only one value under a whole mask is fused"),
+    }
 }
 
 fn nan_to_num(cx: &mut Lowering, args: &Args) -> Result<Value> {

@@ -16,6 +16,7 @@ pub const OPS: &[Entry] = &[
     ("aten.lift_fresh_copy", |cx, args| Ok(cx.fresh_contiguous(args.this()?.node))),
     ("aten.copy", |cx, args| like(cx, args, &args["src"])),
     ("aten.fill", |cx, args| like(cx, args, &args["value"])),
+    ("aten.zero", |cx, args| like(cx, args, &ZERO)),
     ("aten.zeros_like", |cx, args| like(cx, args, &ZERO)),
     ("aten.ones_like", |cx, args| like(cx, args, &ONE)),
     ("aten.full_like", |cx, args| like(cx, args, &args["fill_value"])),
@@ -34,6 +35,7 @@ pub const OPS: &[Entry] = &[
         )
     }),
     ("aten.arange", arange),
+    ("aten.repeat", repeat),
 ];
 
 fn filled(cx: &mut Lowering, value: &Value, dtype: DType, layout: Layout) -> Result<Value> {
@@ -57,6 +59,22 @@ fn full(cx: &mut Lowering, args: &Args, value: &Value) -> Result<Value> {
         args["dtype"].dtype().unwrap_or(inferred),
         Layout::contiguous(&args["size"].ints()?),
     )
+}
+
+fn repeat(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, counts) = (args.this()?, args["repeats"].ints()?);
+    let Some(added) = counts.len().checked_sub(this.rank()) else {
+        return decline("there are fewer counts than dimensions");
+    };
+    let sizes = [&vec![1; added], this.shape()].concat();
+    let paired = |outer: &dyn Fn(usize) -> i64| -> Vec<i64> {
+        (0..sizes.len()).flat_map(|dim| [outer(dim), sizes[dim]]).collect()
+    };
+    let node = cx.reshape(this.node, &paired(&|_| 1))?;
+    let node = cx.broadcast(node, &paired(&|dim| counts[dim]))?;
+    let shape: Vec<i64> = counts.iter().zip(&sizes).map(|(count, size)| count * size).collect();
+    let node = cx.reshape(node, &shape)?;
+    Ok(cx.fresh_contiguous(node))
 }
 
 fn arange(cx: &mut Lowering, args: &Args) -> Result<Value> {

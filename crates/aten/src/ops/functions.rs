@@ -111,7 +111,7 @@ fn reciprocal_root(cx: &mut Lowering, args: &Args) -> Result<Value> {
 
 fn power(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (Ok(this), Ok(exponent)) = (args.this(), args["exponent"].float()) else {
-        return decline("only a tensor to a constant power is fused");
+        return decline("only constant powers, and whole powers of 2, are fused");
     };
     let common = result_type(cx, &[&args["self"], &args["exponent"]])?;
     if common != this.dtype {
@@ -123,10 +123,20 @@ fn power(cx: &mut Lowering, args: &Args) -> Result<Value> {
     match exponent {
         2.0 => same_type(cx, args, |cx, x| cx.apply(Op::Mul, &[x, x])),
         _ if !common.is_float() => decline("an integer power other than the square"),
+        1.0 => super::lower(cx, "aten.clone", args),
+        // Eager multiplies these out, and on a CPU rounds a 16-bit product each time.
+        3.0 | -2.0 if !common.is_narrow_float() => same_type(cx, args, |cx, x| {
+            let square = cx.apply(Op::Mul, &[x, x])?;
+            if exponent < 0.0 {
+                cx.onto(Op::Div, 1.0, square)
+            } else {
+                cx.apply(Op::Mul, &[square, x])
+            }
+        }),
         0.5 => square_root(cx, args),
         -0.5 => reciprocal_root(cx, args),
         -1.0 => to_float(cx, args, |cx, x| cx.onto(Op::Div, 1.0, x)),
-        _ => decline("only the powers 2, 1/2, -1/2 and -1 are fused"),
+        _ => decline("only the powers 1/2, 1, 2, 3, -1/2, -1 and -2 are fused"),
     }
 }
 

@@ -8,6 +8,8 @@ use crate::convert::{must_fit, result_type};
 use crate::lowering::{Args, Lowering, Tensor, Value, wrap_dim};
 use crate::{Result, decline, strides};
 
+const MOST_INTERLEAVED: i64 = 16;
+
 pub const OPS: &[Entry] = &[
     ("aten.cat", |cx, args| cat(cx, args["tensors"].list(), args["dim"].int()?)),
     ("aten.stack", stack),
@@ -95,16 +97,37 @@ fn same_strides(this: &Tensor) -> Result<Layout> {
     }
 }
 
-fn slice_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
+pub fn slice_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let ((dim, start, end), this, part) =
         (slice_bounds(args)?, args.this()?, args["src"].tensor()?);
-    if args["step"].int()? != 1 || part.shape().get(dim) != Some(&(end - start)) {
-        return decline("a write with a step");
+    let (step, size) = (args["step"].int()?, this.shape()[dim]);
+    if step == 1 && part.shape().get(dim) == Some(&(end - start)) {
+        return overwrite(cx, this, dim, start, part.node);
     }
-    overwrite(cx, this, dim, start, part.node)
+    if !(2..=MOST_INTERLEAVED).contains(&step)
+        || start >= step
+        || size % step != 0
+        || end <= size - step + start
+    {
+        return decline("a write with a step that doesn't run through the whole dimension");
+    }
+    // Every `step`th position is one of `step` interleaved parts.
+    let mut shape = this.shape().to_vec();
+    shape.splice(dim..=dim, [size / step, 1]);
+    let phase = |n| {
+        let node = match n == start {
+            true => cx.convert(part.node, this.dtype)?,
+            false => cx.slice(this.node, dim, n, size / step, step)?,
+        };
+        cx.reshape(node, &shape)
+    };
+    let parts = (0..step).map(phase).collect::<Result<_>>()?;
+    let stacked = cx.concat(parts, dim + 1)?;
+    let node = cx.reshape(stacked, this.shape())?;
+    Ok(cx.fresh(node, same_strides(this)?))
 }
 
-fn select_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
+pub fn select_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (this, index) = (args.this()?, args["index"].int()?);
     let dim = wrap_dim(args["dim"].int()?, this.rank())?;
     let part = unsqueeze(cx, args["src"].tensor()?, dim as i64)?;

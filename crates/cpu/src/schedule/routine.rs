@@ -23,6 +23,8 @@ pub enum Pattern {
     Lanes,
     /// This many bytes for each column, which the next chunk will read. They are only prefetched.
     Ahead(i64),
+    /// This many elements, which are read at positions that are data.
+    Table(i64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -37,7 +39,7 @@ impl Operand {
     /// The bytes that `cols` columns step over.
     pub fn advance(&self, cols: i64) -> i64 {
         match self.pattern {
-            Pattern::Uniform | Pattern::Lanes => 0,
+            Pattern::Uniform | Pattern::Lanes | Pattern::Table(_) => 0,
             Pattern::Contiguous => cols * self.dtype.size(),
             Pattern::Interleaved(count) | Pattern::Folded(count, _) => {
                 cols * count * self.dtype.size()
@@ -53,6 +55,7 @@ impl Operand {
 pub enum Node {
     Const(DType, u64),
     Read { operand: usize, phase: usize },
+    Lookup { operand: usize, position: usize },
     Apply(Op, Vec<usize>),
 }
 
@@ -76,6 +79,10 @@ pub struct Routine {
     pub nodes: Vec<Node>,
     pub writes: Vec<Write>,
 }
+
+/// The longest table that is held in registers. It is first copied to scratch memory, whose
+/// padding lets whole vectors be read.
+pub const SHORT_TABLE: i64 = 32;
 
 /// The 32-bit lanes in a vector. A 64-bit value takes two registers.
 pub fn lanes(isa: Isa) -> i64 {

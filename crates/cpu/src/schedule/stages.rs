@@ -6,13 +6,13 @@
 use std::collections::BTreeMap;
 
 use qfuse_ir::{DType, Op};
-use qfuse_plan::{Affine, AxisSet, Effect, Expr, Kernel, Sink, ValueId};
+use qfuse_plan::{Access, Affine, AxisSet, Effect, Expr, Kernel, Sink, Table, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::Schedule;
 use super::loops::Memory;
 use super::prepare::interleaving;
-use super::routine::Node;
+use super::routine::{Node, SHORT_TABLE};
 use super::step::{Action, Step};
 use super::vectorize::{Port, Role, Scratch, Stage, Totals};
 use crate::chunk::{Chunks, Destination};
@@ -52,6 +52,7 @@ struct Draft {
     key: Key,
     stage: Stage,
     nodes: FxHashMap<ValueId, usize>,
+    tables: FxHashMap<(Table, DType), usize>,
     before: Vec<Step>,
     after: Vec<Step>,
 }
@@ -80,6 +81,7 @@ pub fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Schedule, 
             key,
             stage,
             nodes: FxHashMap::default(),
+            tables: FxHashMap::default(),
             before: Vec::new(),
             after: Vec::new(),
         };
@@ -104,9 +106,9 @@ fn costs(kernel: &Kernel) -> Vec<u32> {
         costs.push(match value.expr {
             Expr::Const(_) | Expr::Load(_) | Expr::Index(_) => 0,
             Expr::Apply(Op::Bitcast(_), _) => inherited,
-            Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _) | Expr::Reduce(..) => {
-                u32::MAX
-            }
+            Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _)
+            | Expr::Reduce(..)
+            | Expr::Lookup(..) => u32::MAX,
             Expr::Apply(..) => inherited.saturating_add(1),
         });
     }
@@ -249,6 +251,10 @@ impl<'a> Planner<'a> {
                 *op,
                 operands.iter().map(|&operand| self.node(draft, operand)).collect(),
             ),
+            Expr::Lookup(table, position) if here => Node::Lookup {
+                position: self.node(draft, *position),
+                operand: self.table(draft, table, value.dtype),
+            },
             Expr::Reduce(_, operand, _) if here => {
                 self.ask(key(kernel[*operand].phase, kernel[*operand].axes), Task::Accumulate(id));
                 let memory = Memory::Scratch(Affine::default());
@@ -272,6 +278,29 @@ impl<'a> Planner<'a> {
         draft.stage.nodes.push(node);
         draft.nodes.insert(id, draft.stage.nodes.len() - 1);
         draft.stage.nodes.len() - 1
+    }
+
+    /// The port for a table.
+    fn table(&mut self, draft: &mut Draft, table: &Table, dtype: DType) -> usize {
+        if let Some(&port) = draft.tables.get(&(*table, dtype)) {
+            return port;
+        }
+        let mut memory =
+            Memory::of(&Access { buffer: table.buffer, at: Affine::constant(table.offset) });
+        if table.length <= SHORT_TABLE {
+            let bytes = table.length * dtype.size();
+            let copy = Memory::Scratch(self.scratch.array(AxisSet::EMPTY, bytes));
+            let ends = vec![copy.clone(), std::mem::replace(&mut memory, copy)];
+            draft.before.push(Step::over(
+                self.chunks,
+                AxisSet::EMPTY,
+                Action::Fetch(bytes as usize),
+                ends,
+            ));
+        }
+        draft.stage.ports.push(Port { memory, dtype, phases: 1, role: Role::Table(table.length) });
+        draft.tables.insert((*table, dtype), draft.stage.ports.len() - 1);
+        draft.stage.ports.len() - 1
     }
 
     /// Has the last stage over the whole chunk prefetch what an earlier one will load from the next

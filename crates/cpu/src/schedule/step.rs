@@ -17,6 +17,8 @@ pub enum Action {
     Run(Arc<Code>),
     /// Copies elements of this size from the second operand to the first.
     Copy(usize),
+    /// Copies this many adjacent bytes from the second operand to the first.
+    Fetch(usize),
     /// Fills this many 64-bit words of scratch memory with these bits.
     Fill(usize, u64),
     /// Writes the first operand with the `I32` that the second one's offsets count.
@@ -193,6 +195,7 @@ impl Step {
                     code.call(frame.arguments.as_mut_ptr(), frame.spills.as_mut_ptr().cast());
                 }
                 Action::Copy(size) => copy(*size, grid(0), grid(1), rows as usize, cols as usize),
+                Action::Fetch(bytes) => grid(0).address.copy_from(grid(1).address, *bytes),
                 Action::Fill(words, bits) => {
                     std::slice::from_raw_parts_mut(grid(0).address.cast(), *words).fill(*bits)
                 }
@@ -228,6 +231,7 @@ impl fmt::Display for Step {
             Action::Fill(words, bits) => {
                 writeln!(f, "; fill {words} words with {bits:#x}: {operands}")
             }
+            Action::Fetch(bytes) => writeln!(f, "; fetch {bytes} bytes: {operands}"),
             Action::Index => writeln!(f, "; count {counts:?}: {operands}"),
             Action::Check(_) => writeln!(f, "; check {counts:?}: {operands}"),
         }

@@ -59,6 +59,8 @@ pub enum Role {
     Totals(ValueId),
     /// Prefetches.
     Ahead,
+    /// Looks values up in this many elements.
+    Table(i64),
 }
 
 /// Memory that a stage reads or writes.
@@ -155,6 +157,7 @@ impl Stage {
         for (operand, port) in self.ports.iter_mut().enumerate() {
             let pattern = match &port.role {
                 Role::Totals(reduction) => totals[reduction].1,
+                Role::Table(length) => Pattern::Table(*length),
                 Role::Ahead => Pattern::Ahead(port.dtype.size() * port.phases),
                 Role::Accumulate { .. } => accumulate(
                     port,

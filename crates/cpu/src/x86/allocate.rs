@@ -229,6 +229,9 @@ impl<'a> Allocator<'a> {
                 Inst::CopyTail { to, from, size, count } => {
                     self.out.push(Inst::CopyTail { to, from, size, count })
                 }
+                Inst::Gather { table, size, work } => {
+                    self.out.push(Inst::Gather { table, size, work })
+                }
                 Inst::Call { op, dtype, work } => {
                     (0..2).for_each(|bank| {
                         (0..self.held[bank].len()).for_each(|real| self.evict(bank, real))

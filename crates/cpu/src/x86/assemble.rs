@@ -97,6 +97,16 @@ fn argument(position: usize) -> MemoryOperand {
     at(ARGUMENTS, 8 * position as i64)
 }
 
+/// The instructions that load an element of this size into `r11` and store it, and that part of `r11`.
+fn element_moves(size: i64) -> (Code, Code, Register) {
+    match size {
+        1 => (Code::Movzx_r64_rm8, Code::Mov_rm8_r8, Register::R11L),
+        2 => (Code::Movzx_r64_rm16, Code::Mov_rm16_r16, Register::R11W),
+        4 => (Code::Movsxd_r64_rm32, Code::Mov_rm32_r32, Register::R11D),
+        _ => (Code::Mov_r64_rm64, Code::Mov_rm64_r64, Register::R11),
+    }
+}
+
 /// The ops that generated code may ask [`apply_lanes`] for.
 fn callable() -> impl Iterator<Item = Op> {
     Op::all().map(|entry| entry.0).chain(DType::all().map(Op::Cast))
@@ -242,6 +252,7 @@ impl Assembler<'_> {
         insts.iter().try_for_each(|inst| match *inst {
             Inst::Machine { code, ref args, mask, .. } => self.machine(code, args, mask),
             Inst::CopyTail { to, from, size, count } => self.copy_tail(to, from, size, count),
+            Inst::Gather { table, size, work } => self.gather(table, size, work),
             Inst::Call { op, dtype, work } => self.call(op, dtype, work),
         })
     }
@@ -277,12 +288,7 @@ impl Assembler<'_> {
     }
 
     fn copy_tail(&mut self, to: Address, from: Address, size: i64, count: i64) -> Encoded {
-        let (load, store, part) = match size {
-            1 => (Code::Movzx_r64_rm8, Code::Mov_rm8_r8, Register::R11L),
-            2 => (Code::Movzx_r64_rm16, Code::Mov_rm16_r16, Register::R11W),
-            4 => (Code::Movsxd_r64_rm32, Code::Mov_rm32_r32, Register::R11D),
-            _ => (Code::Mov_r64_rm64, Code::Mov_rm64_r64, Register::R11),
-        };
+        let (load, store, part) = element_moves(size);
         let last = |memory: MemoryOperand| {
             MemoryOperand::with_base_index_scale_displ_size(
                 memory.base,
@@ -304,6 +310,21 @@ impl Assembler<'_> {
         self.put(Instruction::with2(store, to, part)?)?;
         self.put(Instruction::with1(Code::Dec_rm64, Register::RCX)?)?;
         self.put(Instruction::with_branch(Code::Jg_rel32_64, top)?)
+    }
+
+    /// Single loads are as quick as the gather instruction, and never read past a narrow element.
+    fn gather(&mut self, table: Address, size: i64, work: i64) -> Encoded {
+        let (load, store, part) = element_moves(size);
+        let (table, lanes) = (self.address(table)?, lanes(self.routine.isa));
+        let element = MemoryOperand::with_base_index_scale(table.base, Register::RCX, size as u32);
+        for lane in 0..lanes {
+            let (position, result) =
+                (at(WORK, work + 4 * lane), at(WORK, work + 4 * lanes + size * lane));
+            self.put(Instruction::with2(Code::Mov_r32_rm32, Register::ECX, position)?)?;
+            self.put(Instruction::with2(load, Register::R11, element)?)?;
+            self.put(Instruction::with2(store, result, part)?)?;
+        }
+        Ok(())
     }
 
     fn call(&mut self, op: Op, dtype: DType, work: i64) -> Encoded {

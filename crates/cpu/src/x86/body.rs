@@ -60,6 +60,7 @@ impl Body<'_> {
                     self.routine.operands[*operand].dtype,
                     self.read(*operand, col)[*phase].clone(),
                 ),
+                &Node::Lookup { operand, position } => self.lookup(operand, values[position].1[0]),
                 Node::Apply(op, operands) => {
                     let (last, args) =
                         (operands[operands.len() - 1], operands.iter().map(|&node| &values[node]));
@@ -89,6 +90,13 @@ impl Body<'_> {
                 );
             }
         }
+    }
+
+    fn lookup(&mut self, operand: usize, position: Virtual) -> (DType, Registers) {
+        let Operand { dtype, pattern, .. } = self.routine.operands[operand];
+        let length = if let Pattern::Table(length) = pattern { length } else { 1 };
+        let found = self.emitter.lookup(dtype, Address::Operand(operand, 0), length, position);
+        (dtype, if dtype == DType::Bool { vec![self.emitter.nonzero(found[0])] } else { found })
     }
 
     fn copy_tail(&mut self, operand: &Operand, to: Address, from: Address) {

@@ -78,6 +78,12 @@ pub enum Inst<R> {
         size: i64,
         count: i64,
     },
+    /// For each lane's position at `work`, copies that element of a table to `work` plus a vector.
+    Gather {
+        table: Address,
+        size: i64,
+        work: i64,
+    },
     /// Applies an op lane by lane to the two values at this offset in working memory, in Rust.
     /// The result replaces the first. No vector register survives it.
     Call {

@@ -7,9 +7,10 @@
 use iced_x86::Code;
 use qfuse_ir::{DType, Op};
 
-use super::inst::{Address, Arg, Emitter, Form, Virtual};
+use super::inst::{Address, Arg, Emitter, Form, Inst, Virtual};
 use super::opcodes::*;
 use super::ops::Registers;
+use crate::schedule::routine::SHORT_TABLE;
 
 impl Emitter {
     fn load_register(&mut self, dtype: DType, address: Address) -> Virtual {
@@ -51,6 +52,34 @@ impl Emitter {
             self.on(PERMD, &[picks, source])
         };
         (0..words).map(spread).collect()
+    }
+
+    /// The elements of a table at each lane's position. A `Bool` is left a number.
+    pub fn lookup(
+        &mut self,
+        dtype: DType,
+        table: Address,
+        length: i64,
+        position: Virtual,
+    ) -> Registers {
+        if length > SHORT_TABLE || dtype.size() == 8 {
+            // The lanes past the last column hold anything.
+            let last = self.splat(DType::I32, length as u64 - 1);
+            let (inside, work) = (self.on(PMINUD, &[position, last]), self.reserve(3 * self.width));
+            self.effect(STORE.on(self.isa), &[Arg::Memory(Address::Work(work)), self.arg(inside)]);
+            self.insts.push(Inst::Gather { table, size: dtype.size(), work });
+            return self.load(dtype, Address::Work(work + self.width), 1);
+        }
+        let lanes = self.width / 4;
+        let parts = self.load(dtype, table, (length - 1) / lanes + 1);
+        let mut found = vec![self.on(PERMD, &[position, parts[0]])];
+        for (n, &part) in (1..).zip(&parts[1..]) {
+            let before = self.splat(DType::I32, (n * lanes - 1) as u64);
+            let here = self.compare(Op::Lt, DType::I32, before, position);
+            let picked = vec![self.on(PERMD, &[position, part])];
+            found = self.select(DType::I32, here, &picked, &found);
+        }
+        found
     }
 
     /// The low `size` bytes of each lane, side by side.

@@ -3,9 +3,9 @@
 use qfuse_ir::{DType, Op};
 use qfuse_plan::{AxisSet, Expr, ValueId};
 
-use super::Emitter;
-use super::ops::{c_type, expression, literal};
+use super::ops::{c_type, expression, literal, memory_type};
 use super::text::{sum, times};
+use super::{Emitter, Parameter};
 use crate::division::{self, BOUND, Guards, Large};
 
 /// A reciprocal pays for itself once a thread has this many dividends for it.
@@ -18,7 +18,8 @@ impl Emitter<'_> {
     pub(super) fn compute(&mut self, phase: u32) {
         let kernel = self.kernel;
         let computed = kernel.iter().filter(|(_, value)| {
-            value.phase == phase && matches!(value.expr, Expr::Apply(..) | Expr::Index(_))
+            value.phase == phase
+                && matches!(value.expr, Expr::Apply(..) | Expr::Index(_) | Expr::Lookup(..))
         });
         let mut order: Vec<(ValueId, Option<Guards>)> =
             computed.map(|(id, _)| (id, self.by_reciprocal(id))).collect();
@@ -84,6 +85,16 @@ impl Emitter<'_> {
                         .map(|&(axis, step)| times(&self.position_in_loop(axis), step))
                         .collect();
                     sum(terms.into_iter().chain([at.offset.to_string()]))
+                }
+                Expr::Lookup(table, position) => {
+                    let pointer = format!("const {}* __restrict__", memory_type(kernel[id].dtype));
+                    let name = format!("table_{id}");
+                    let name = self.parameter(
+                        &pointer,
+                        name,
+                        Parameter::Address(table.buffer, table.offset),
+                    );
+                    format!("{name}[{}]", self.value(*position))
                 }
                 Expr::Apply(op, operands) => match (op, self.beneath(operands[0])) {
                     (Op::Cast(DType::F32), Some((Op::Cast(DType::BF16), x))) => {

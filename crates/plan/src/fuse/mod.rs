@@ -84,11 +84,9 @@ fn trace_all(storage: &mut Storage, limits: &Limits) -> Vec<Kernel> {
     while let Some((_, roots)) = waiting.pop_last() {
         for root in roots.iter().flat_map(|root| storage.parts(root)).rev().collect::<Vec<_>>() {
             let kernel = trace_fitting(storage, &root, limits);
-            for (_, access) in kernel.loads() {
-                if let Some(root) =
-                    storage.producer(access.buffer).filter(|_| !wanted.contains(&access.buffer))
-                {
-                    wanted.push(access.buffer);
+            for buffer in kernel.sources() {
+                if let Some(root) = storage.producer(buffer).filter(|_| !wanted.contains(&buffer)) {
+                    wanted.push(buffer);
                     waiting.entry(root.node).or_default().push(root);
                 }
             }
@@ -118,7 +116,7 @@ fn merge_all(kernels: Vec<Kernel>, limits: &Limits) -> Vec<Kernel> {
     let mut ready_at: FxHashMap<Buffer, usize> = FxHashMap::default();
     let mut levels: Vec<Vec<Kernel>> = Vec::new();
     for kernel in kernels {
-        let needs = kernel.loads().filter_map(|(_, access)| ready_at.get(&access.buffer));
+        let needs = kernel.sources().filter_map(|buffer| ready_at.get(&buffer));
         let level = needs.copied().max().unwrap_or(0);
         for (_, access) in kernel.stores() {
             let ready = ready_at.entry(access.buffer).or_default();

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::axes;
 use super::storage::{Goal, Place, Root, Storage, stacked};
-use crate::{Access, Affine, Axis, AxisSet, Builder, Kernel, Sink, ValueId};
+use crate::{Access, Affine, Axis, AxisSet, Builder, Kernel, Sink, Table, ValueId};
 
 /// Past this many visits or this depth, further nodes are cut. That bounds a kernel and the stack.
 const MAX_VISITS: usize = 2048;
@@ -201,7 +201,20 @@ impl Tracer<'_, '_> {
                 self.visit(source, inner, larger)
             }
             Kind::Concat(parts, dim) => self.concat(id, parts, *dim, inner, larger),
+            &Kind::Take([source, positions]) => {
+                let table = self.table(source)?;
+                let position = self.visit(positions, inner, larger)?;
+                Ok(self.builder.lookup(table, position, node.dtype))
+            }
         }
+    }
+
+    /// A vector as memory without gaps.
+    fn table(&mut self, id: NodeId) -> Result<Table, Restart> {
+        let place = self.storage.place(id, true).or_else(|| self.view_of_memory(id, true));
+        let place = place.filter(|place| place.layout.is_contiguous()).ok_or(Restart::Cut(id))?;
+        let offset = place.offset * self.graph[id].dtype.size();
+        Ok(Table { buffer: place.buffer, offset, length: self.graph[id].numel() })
     }
 
     /// The place of a reshape of memory, which needs no splitting if strides can describe it.

@@ -20,6 +20,7 @@ enum Tag {
     Int,
     Float,
     Text,
+    Attributes,
     Object,
 }
 
@@ -83,11 +84,27 @@ impl<'a, 'py> Description<'a, 'py> {
     }
 
     pub fn add(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> Result<(), Undescribed> {
-        if self.torch.is_plain_tensor(value) {
-            return self.add_tensor(value);
-        }
         if depth > DEEPEST {
             return Err(Undescribed::Because("its arguments are nested too deeply".into()));
+        }
+        if self.torch.is_plain_tensor(value) {
+            let known = self.tensors.len();
+            self.add_tensor(value)?;
+            return if self.tensors.len() > known {
+                self.add_attributes(value, depth)
+            } else {
+                Ok(())
+            };
+        }
+        let is_builtin = value.is_exact_instance_of::<PyTuple>()
+            || value.is_exact_instance_of::<PyDict>()
+            || value.is_exact_instance_of::<PyList>();
+        let is_container = value.is_instance_of::<PyTuple>()
+            || value.is_instance_of::<PyDict>()
+            || value.is_instance_of::<PyList>();
+        if is_container && !is_builtin {
+            self.objects.push(value.get_type().into_any());
+            self.add_attributes(value, depth)?;
         }
         let kind = value.get_type_ptr() as u64;
         if let Ok(items) = value.cast::<PyTuple>() {
@@ -114,6 +131,20 @@ impl<'a, 'py> Description<'a, 'py> {
             self.add(&parts, depth + 1)?;
         }
         Ok(())
+    }
+
+    fn add_attributes(
+        &mut self,
+        value: &Bound<'py, PyAny>,
+        depth: usize,
+    ) -> Result<(), Undescribed> {
+        match value.getattr_opt(pyo3::intern!(value.py(), "__dict__"))? {
+            Some(attributes) if attributes.is_truthy()? => {
+                self.words.push(Tag::Attributes as u64);
+                self.add(&attributes, depth + 1)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn add_atom(&mut self, value: &Bound<'py, PyAny>) -> bool {
@@ -148,6 +179,7 @@ impl<'a, 'py> Description<'a, 'py> {
         let align = if metadata.ordinal < 0 { 0 } else { metadata.align() as u64 };
         self.words.extend([
             Tag::Tensor as u64,
+            tensor.get_type_ptr() as u64,
             metadata.dtype.as_ptr() as u64,
             (metadata.ordinal as u64) << 8 | align << 1 | needs_grad as u64,
             metadata.extents.len() as u64,

@@ -15,6 +15,7 @@ enum Access {
     Attribute,
     Length,
     Members,
+    Keys,
     Itself,
 }
 
@@ -35,6 +36,7 @@ impl Place {
             "attribute" => Access::Attribute,
             "length" => Access::Length,
             "members" => Access::Members,
+            "keys" => Access::Keys,
             "itself" => Access::Itself,
             _ => return Err(PyValueError::new_err(format!("unknown access `{access}`"))),
         };
@@ -57,6 +59,13 @@ impl Place {
     /// The class of tensors is expected where any tensor will do.
     fn holds(&self, torch: &Torch, expected: &Bound<PyAny>) -> bool {
         let found = self.read(expected.py());
+        if let (Access::Keys, Ok(keys)) = (self.access, expected.cast::<PyTuple>()) {
+            let alike = |(a, b): (PyResult<Bound<PyAny>>, Bound<PyAny>)| {
+                a.is_ok_and(|a| a.is(&b) || a.eq(&b).unwrap_or(false))
+            };
+            return found.len().is_ok_and(|length| length == keys.len())
+                && found.try_iter().is_ok_and(|now| now.zip(keys).all(alike));
+        }
         if found.is(expected) {
             return true;
         }
@@ -185,7 +194,15 @@ impl Trace {
         if call.words != self.words {
             return Ok(Served::Not(None));
         }
-        let Some(direct) = self.direct.as_ref().filter(|_| directly) else {
+        let made = self.direct.as_ref().filter(|_| directly).and_then(|direct| {
+            let addresses: Vec<usize> =
+                direct.operands.iter().map(|&n| call.addresses[n]).collect();
+            // SAFETY: the words are those of the tensors that the region was bound to, and they
+            // hold all that a region's signature does. `call` keeps the tensors alive.
+            Some((direct, unsafe { direct.region.run(py, &addresses) }.ok()?))
+        });
+        // A run that fails has changed nothing. The replay fails again, with eager's own error.
+        let Some((direct, made)) = made else {
             let result = self.replay.bind(py).call1((PyList::new(py, &call.tensors)?,))?;
             return Ok(if result.is(py.NotImplemented()) {
                 Served::Not(None)
@@ -193,10 +210,6 @@ impl Trace {
                 Served::With(result)
             });
         };
-        let addresses: Vec<usize> = direct.operands.iter().map(|&n| call.addresses[n]).collect();
-        // SAFETY: the words are those of the tensors that the region was bound to, and they hold
-        // all that a region's signature does. `call` keeps the tensors alive.
-        let made = unsafe { direct.region.run(py, &addresses) }?;
         let value = |n: usize| match n.checked_sub(call.tensors.len()) {
             None => &call.tensors[n],
             Some(result) => &made[direct.results[result]],

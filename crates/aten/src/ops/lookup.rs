@@ -1,0 +1,222 @@
+//! Ops whose indices are data: gathers, table lookups, searches and small scatters.
+
+use qfuse_ir::{DType, Kind, Layout, NodeId, Op};
+
+use super::Entry;
+use super::elementwise::broadcast_shape;
+use crate::convert::{arithmetic, compute_type, must_fit, result_type};
+use crate::lowering::{Args, Lowering, Tensor, Value, wrap_dim};
+use crate::{Result, decline, strides};
+
+/// PyTorch copies long rows out of a large table faster than they can be looked up one by one.
+const SMALL_TABLE: i64 = 4096;
+const SHORT_ROW: i64 = 8;
+/// The most positions along its dimension that a scatter may write.
+const MOST_SCATTERED: i64 = 16;
+
+pub const OPS: &[Entry] = &[
+    ("aten.gather", gather),
+    ("aten.index", index),
+    ("aten.index_select", |cx, args| {
+        let this = args.this()?;
+        if args["index"].tensor()?.rank() != 1 {
+            return decline("only a vector of indices is fused");
+        }
+        rows(cx, this, wrap_dim(args["dim"].int()?, this.rank())?, &[&args["index"]], false)
+    }),
+    ("aten.embedding", |cx, args| match args["weight"].tensor()? {
+        weight if weight.rank() == 2 => rows(cx, weight, 0, &[&args["indices"]], false),
+        _ => decline("an embedding is a matrix"),
+    }),
+    ("aten.bucketize", |cx, args| search(cx, args, &args["boundaries"], args["right"].is_true())),
+    ("aten.searchsorted", |cx, args| {
+        let right = args["right"].is_true() || args["side"].text() == Some("right");
+        search(cx, args, &args["sorted_sequence"], right)
+    }),
+    ("aten.scatter", scatter),
+];
+
+/// The elements of `table`, in row-major order, at the `I32` positions.
+pub fn take(cx: &mut Lowering, table: NodeId, positions: NodeId) -> Result<NodeId> {
+    let (dtype, shape) = (cx.graph[table].dtype, cx.graph[positions].shape.clone());
+    let flat = cx.reshape(table, &[cx.graph[table].numel()])?;
+    Ok(cx.graph.add(Kind::Take([flat, positions]), dtype, shape)?)
+}
+
+/// The position along one dimension of `shape`, for each element.
+pub fn coordinate(cx: &mut Lowering, shape: &[i64], dim: usize) -> Result<NodeId> {
+    let mut along = vec![1; shape.len()];
+    along[dim] = shape[dim];
+    let counts = cx.graph.add(Kind::Iota, DType::I32, vec![shape[dim]])?;
+    let counts = cx.reshape(counts, &along)?;
+    cx.broadcast(counts, shape)
+}
+
+/// Indices as `I32`, checked to be below `size`. If it `wraps`, negative ones count from the end.
+fn checked(cx: &mut Lowering, indices: &Value, size: i64, wraps: bool) -> Result<NodeId> {
+    let indices = indices.tensor()?;
+    if !matches!(indices.dtype, DType::I32 | DType::I64) || indices.on_host {
+        return decline("the indices aren't integers on the same device");
+    }
+    let least = if wraps { -size } else { 0 };
+    let tests =
+        [cx.onto(Op::Le, least as f64, indices.node)?, cx.with(Op::Lt, indices.node, size as f64)?];
+    let inside = cx.apply(Op::And, &tests)?;
+    cx.graph.check(inside, "index out of range")?;
+    let narrow = cx.convert(indices.node, DType::I32)?;
+    if !wraps {
+        return Ok(narrow);
+    }
+    let arms = [cx.with(Op::Lt, narrow, 0.0)?, cx.with(Op::Add, narrow, size as f64)?, narrow];
+    cx.apply(Op::Select, &arms)
+}
+
+/// The element of `this` at one `I32` coordinate for each of its dimensions.
+fn element(cx: &mut Lowering, this: &Tensor, coordinates: &[NodeId]) -> Result<NodeId> {
+    let (mut position, steps) = (None, Layout::contiguous(this.shape()).strides);
+    for (&along, step) in coordinates.iter().zip(steps) {
+        let term = cx.with(Op::Mul, along, step as f64)?;
+        position = Some(position.map_or(Ok(term), |sum| cx.apply(Op::Add, &[sum, term]))?);
+    }
+    match position {
+        Some(position) if !this.on_host => take(cx, this.node, position),
+        _ => decline("a 0-d tensor has nothing to index"),
+    }
+}
+
+fn gather(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, shape) = (args.this()?, args["index"].tensor()?.shape());
+    let dim = wrap_dim(args["dim"].int()?, this.rank())?;
+    let fits = |d: usize| d == dim || shape[d] <= this.shape()[d];
+    if shape.len() != this.rank() || !(0..this.rank()).all(fits) {
+        return decline("the indices don't fit the tensor");
+    }
+    let along = |d| match d == dim {
+        true => checked(cx, &args["index"], this.shape()[d], false),
+        false => coordinate(cx, shape, d),
+    };
+    let coordinates = (0..this.rank()).map(along).collect::<Result<Vec<_>>>()?;
+    let picked = element(cx, this, &coordinates)?;
+    Ok(cx.fresh_contiguous(picked))
+}
+
+/// Indexes the dimensions from `first` on, and keeps those around them whole.
+fn rows(
+    cx: &mut Lowering,
+    this: &Tensor,
+    first: usize,
+    indices: &[&Value],
+    wraps: bool,
+) -> Result<Value> {
+    let Some(after) = this.shape().get(first + indices.len()..) else {
+        return decline("there are more indices than dimensions");
+    };
+    if this.layout.numel() > SMALL_TABLE && after.iter().product::<i64>() > SHORT_ROW {
+        return decline("PyTorch copies whole rows of a large table faster");
+    }
+    let middle = broadcast_shape(indices)?;
+    let shape = [&this.shape()[..first], &middle, after].concat();
+    let mut coordinates =
+        (0..first).map(|d| coordinate(cx, &shape, d)).collect::<Result<Vec<_>>>()?;
+    for (&index, &size) in indices.iter().zip(&this.shape()[first..]) {
+        let along = checked(cx, index, size, wraps)?;
+        let along =
+            cx.reshape(along, &[index.tensor()?.shape(), &vec![1; after.len()]].concat())?;
+        coordinates.push(cx.broadcast(along, &shape)?);
+    }
+    for dim in first + middle.len()..shape.len() {
+        coordinates.push(coordinate(cx, &shape, dim)?);
+    }
+    let picked = element(cx, this, &coordinates)?;
+    Ok(cx.fresh_contiguous(picked))
+}
+
+fn index(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, given) = (args.this()?, args["indices"].list());
+    let first = given.iter().take_while(|index| index.given().is_none()).count();
+    let indices: Vec<&Value> = given[first..].iter().map_while(Value::given).collect();
+    if indices.is_empty() || given[first + indices.len()..].iter().any(|i| i.given().is_some()) {
+        return decline("the indexed dimensions aren't neighbours");
+    }
+    let tensors = indices.iter().map(|index| index.tensor()).collect::<Result<Vec<_>>>()?;
+    // A lookup in a vector is laid out like an elementwise op on the indices.
+    if let ([only], 1) = (&tensors[..], this.rank()) {
+        let layout = strides::elementwise(only.shape(), &[Layout::default(), only.layout.clone()]);
+        let picked = rows(cx, this, first, &indices, true)?.tensor()?.node;
+        return Ok(cx.fresh(picked, layout));
+    }
+    if !tensors.into_iter().chain([this]).all(|tensor| tensor.layout.is_contiguous()) {
+        return decline("eager's strides vary for operands that aren't contiguous");
+    }
+    rows(cx, this, first, &indices, true)
+}
+
+/// Eager's binary search, step by step, so that NaN and unsorted boundaries give the same.
+fn search(cx: &mut Lowering, args: &Args, boundaries: &Value, right: bool) -> Result<Value> {
+    let (this, table) = (args.this()?, boundaries.tensor()?);
+    let (&[count], None) = (table.shape(), args["sorter"].given()) else {
+        return decline("only a search in one sorted vector is fused");
+    };
+    let common = arithmetic(result_type(cx, &[&args["self"], boundaries])?)?;
+    if common == DType::Bool || this.on_host || (this.rank() == 0 && this.dtype != table.dtype) {
+        return decline("eager refuses these operands, or converts them its own way");
+    }
+    let [x, table] = [this, table].map(|t| cx.convert(t.node, common).and_then(|n| cx.widen(n)));
+    let (x, table) = (x?, table?);
+    let mut start = cx.graph.constant(DType::I32, 0.0, this.shape())?;
+    let mut end = cx.like(start, count as f64)?;
+    for _ in 0..(count as u64).checked_ilog2().map_or(0, |bits| bits + 1) {
+        let sum = cx.apply(Op::Add, &[start, end])?;
+        let middle = cx.with(Op::Shr, sum, 1.0)?;
+        let boundary = take(cx, table, middle)?;
+        let tests = [
+            cx.apply(if right { Op::Lt } else { Op::Le }, &[x, boundary])?,
+            cx.apply(Op::Eq, &[start, end])?,
+        ];
+        let (goes_left, next) = (cx.apply(Op::Or, &tests)?, cx.with(Op::Add, middle, 1.0)?);
+        start = cx.apply(Op::Select, &[goes_left, start, next])?;
+        end = cx.apply(Op::Select, &[goes_left, middle, end])?;
+    }
+    let found =
+        cx.convert(start, if args["out_int32"].is_true() { DType::I32 } else { DType::I64 })?;
+    Ok(cx.fresh_contiguous(found))
+}
+
+/// Each element asks, of a few writes in turn, whether it is the one written.
+fn scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, shape) = (args.this()?, args["index"].tensor()?.shape());
+    let dim = wrap_dim(args["dim"].int()?, this.rank())?;
+    let source = args["src"].given().unwrap_or(&args["value"]);
+    let covers = shape.len() == this.rank()
+        && (0..this.rank()).all(|d| d == dim || shape[d] == this.shape()[d])
+        && source.tensor().ok().is_none_or(|src| (src.shape(), src.dtype) == (shape, this.dtype));
+    if !covers || shape[dim] > MOST_SCATTERED || args["reduce"].given().is_some() {
+        return decline("only a plain scatter of a few values into every row is fused");
+    }
+    must_fit(source, arithmetic(this.dtype)?)?;
+    let indices = checked(cx, &args["index"], this.shape()[dim], false)?;
+    let values = cx.converted(source, this.dtype, shape)?;
+    let (values, own) = (cx.widen(values)?, coordinate(cx, this.shape(), dim)?);
+    let mut result = cx.convert(this.node, compute_type(this.dtype))?;
+    for write in 0..shape[dim] {
+        let [index, value] = [indices, values].map(|node| {
+            cx.slice(node, dim, write, 1, 1).and_then(|one| cx.broadcast(one, this.shape()))
+        });
+        let here = cx.apply(Op::Eq, &[index?, own])?;
+        result = cx.apply(Op::Select, &[here, value?, result])?;
+    }
+    let result = cx.convert(result, this.dtype)?;
+    Ok(cx.fresh_contiguous(result))
+}
+
+/// A function of a 16-bit float, from a table of what eager gives for each of them.
+pub fn tabulated(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let this = args.this()?;
+    if args["dense_only"].is_true() && !this.layout.is_dense() {
+        return decline("eager rounds it differently where the inner stride isn't 1");
+    }
+    let code = cx.apply(Op::Bitcast(DType::U16), &[this.node])?;
+    let code = cx.widen(code)?;
+    let result = take(cx, args["table"].tensor()?.node, code)?;
+    Ok(cx.fresh(result, strides::elementwise(this.shape(), std::slice::from_ref(&this.layout))))
+}
