@@ -55,9 +55,14 @@ def _measure(name: str, ways: list[str], base: nn.Module, tokens: Tensor) -> Non
             step()
         if way in ("qfuse", "accelerate") and _native.kernels_run() == before:
             raise SystemExit(f"{name}: with {way}, no qfuse kernel ran")
-    rounds = [{w: timing.wall_seconds(s, tokens.device)[0] for w, s in steps.items()} for _ in range(_ROUNDS)]
+    rounds = [
+        {w: timing.wall_seconds(s, tokens.device)[0] for w, s in steps.items()}
+        for _ in range(_ROUNDS)
+    ]
     times = {way: statistics.median(each[way] for each in rounds) for way in ways}
-    print(f"{name}: quantization is {max(0, 1 - times['float'] / times['eager']):.0%} of eager's step")
+    print(
+        f"{name}: quantization is {max(0, 1 - times['float'] / times['eager']):.0%} of eager's step"
+    )
     for way in ways[1:]:
         differing = count_differing(answers[way], answers["eager"]) / answers["eager"].numel()
         print(
@@ -76,7 +81,10 @@ def main() -> None:
     parser.add_argument("--against", default="aot_eager,inductor", help="back ends beside eager")
     parser.add_argument("--random", action="store_true", help="the model's shape, with no download")
     options = parser.parse_args()
-    device, backends = torch.device(options.device), [*filter(None, options.against.split(",")), "qfuse"]
+    device, backends = (
+        torch.device(options.device),
+        [*filter(None, options.against.split(",")), "qfuse"],
+    )
     if unknown := [name for name in options.recipes if name not in RECIPES]:
         parser.error(f"there is no recipe {unknown[0]!r}")
     base = quantized.llama(options.layers, pretrained=not options.random).to(device)

@@ -36,7 +36,9 @@ def llama(layers: int, pretrained: bool = True) -> nn.Module:
     else:
         widths = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": VOCABULARY}
         heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-        model = AutoModel.from_config(LlamaConfig(num_hidden_layers=layers, **widths, **heads)).eval()
+        model = AutoModel.from_config(
+            LlamaConfig(num_hidden_layers=layers, **widths, **heads)
+        ).eval()
     return Decoder(model)
 
 

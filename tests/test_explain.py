@@ -118,3 +118,12 @@ def test_the_log_shows_each_stage(setting, stages, monkeypatch, capfd):
 def test_importing_qfuse_leaves_torch_alone():
     script = "import sys, qfuse; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_a_lone_copy_between_pytorchs_ops_is_left_alone():
+    def fn(x):
+        return torch.cat([x @ x, x]) @ x * 2
+
+    report = qfuse.explain(fn, torch.ones(4, 4))
+    assert [kernel.ops for kernel in report.kernels] == [["aten.mul"]]
+    assert "save no pass" in {each.op: each.reason for each in report.fallbacks}["aten.cat"]

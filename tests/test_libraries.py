@@ -112,13 +112,17 @@ def test_twenty_accelerated_qat_steps_are_eagers_under_autocast_and_checkpointin
 def switch_torch_ao(model, step):
     from torch.ao import quantization as ao
 
-    model.apply([ao.disable_observer, ao.disable_fake_quant, ao.enable_observer, ao.enable_fake_quant][step])
+    model.apply(
+        [ao.disable_observer, ao.disable_fake_quant, ao.enable_observer, ao.enable_fake_quant][step]
+    )
 
 
 def switch_by(name):
     def switch(model, step):
         for module in model.modules():
-            if hasattr(module, name) or (name == "quantization_enabled" and hasattr(module, "weight_scale")):
+            if hasattr(module, name) or (
+                name == "quantization_enabled" and hasattr(module, "weight_scale")
+            ):
                 setattr(module, name, (step % 2 == 1) != (name == "disable_quant"))
 
     return switch
@@ -164,7 +168,10 @@ def test_switches_and_copies(name, switch):
 def test_the_libraries_convert_an_accelerated_model():
     from torch.ao import quantization
 
-    pairs = [[qfuse.accelerate(prepared(name)), prepared(name)] for name in ("torch_ao_qat", "torchao_qat")]
+    pairs = [
+        [qfuse.accelerate(prepared(name)), prepared(name)]
+        for name in ("torch_ao_qat", "torchao_qat")
+    ]
     from torchao.quantization import qat, quantize_
 
     for model in (*pairs[0], *pairs[1]):
@@ -175,7 +182,9 @@ def test_the_libraries_convert_an_accelerated_model():
     assert_identical(call_fused(loaded, x), pairs[1][1].model.layers[0].mlp(x))
 
     layers = [quantization.convert(model.eval()).model.layers[0].mlp.up_proj for model in pairs[0]]
-    assert_identical(*((layer.weight().int_repr(), layer.scale, layer.zero_point) for layer in layers))
+    assert_identical(
+        *((layer.weight().int_repr(), layer.scale, layer.zero_point) for layer in layers)
+    )
     for model in pairs[1]:
         quantize_(model, qat.QATConfig(step="convert"))
     assert_identical(*(model(tokens(2)) for model in pairs[1]))
@@ -202,7 +211,9 @@ def torchao_casts():
         "mxfp8 rceil": lambda x: MXTensor.to_mx(x, fp8, 32, ScaleCalculationMode.RCEIL),
         "mxfp4": lambda x: MXTensor.to_mx(x, fp4, 32),
         "nvfp4": lambda x: NVFP4Tensor.to_nvfp4(x),
-        "nvfp4 swizzled": lambda x: NVFP4Tensor.to_nvfp4(x, per_tensor_scale=x.abs().amax().float() / 2688, is_swizzled_scales=True),
+        "nvfp4 swizzled": lambda x: NVFP4Tensor.to_nvfp4(
+            x, per_tensor_scale=x.abs().amax().float() / 2688, is_swizzled_scales=True
+        ),
         "fp8 rows": lambda x: Float8Tensor.from_hp(x, granularity=PerRow()),
         "int8 rows": lambda x: Int8Tensor.from_hp(x, PerRow()),
     }

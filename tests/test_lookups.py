@@ -7,6 +7,7 @@ from conformance import assert_identical, call_fused
 from test_functions import every_value
 
 import qfuse
+from qfuse._measure.compare import is_identical
 from qfuse._verify.hard import special_values
 
 pytestmark = pytest.mark.filterwarnings("error:qfuse")
@@ -150,7 +151,10 @@ def test_rounded_logarithms(rounding, target):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_library_functions_of_every_16_bit_value(dtype, target):
     functions = [torch.exp, torch.exp2, torch.log2, torch.rsqrt, torch.sin, F.silu, lambda x: 2**x]
-    check(lambda x: [function(x) for function in functions], every_value(dtype, target)[1:])
+    x = every_value(dtype, target)[1:]
+    # In some releases, the tail of a row is rounded differently from the rest.
+    varies = not is_identical(torch.cat([part.rsqrt() for part in x.split(15)]), x.rsqrt())
+    check(lambda x: [function(x) for function in functions], x, left=["aten.rsqrt"] * varies)
 
 
 def test_a_strided_16_bit_rsqrt_is_eagers():

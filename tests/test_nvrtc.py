@@ -10,7 +10,9 @@ import torch
 from cuda_without_gpu import Regions, regions_of
 from edge_cases import CASES
 from random_graphs import RandomGraph
+from test_lookups import INDEXING
 
+import qfuse
 from benchmarks.workloads import WORKLOADS, per_token_fp8
 from qfuse import _native, _program
 from qfuse._fused import RECORDING
@@ -93,3 +95,9 @@ print(_native.cuda_compilations())
     damaged = next((tmp_path / "qfuse").iterdir())
     damaged.write_bytes(damaged.read_bytes()[:-100])
     assert compilations() == 1
+
+
+@pytest.mark.parametrize("name", INDEXING)
+def test_lookups(name):
+    args = torch.randn(21, 67).bfloat16(), torch.randint(67, (21, 67))
+    assert regions_of(qfuse.jit(INDEXING[name]), *args).compile_for(90)

@@ -53,7 +53,9 @@ def test_compiled_training_is_aot_eagers_with_both_passes_fused(how, device):
 @pytest.mark.parametrize("how", [plain, autocast, checkpointed])
 def test_accelerated_training_is_eagers(how, device):
     models = [qfuse.accelerate(qat_model(device=device)), qat_model(device=device)]
-    assert_identical(*([train(m, how(m, device), 20, device), dict(m.state_dict())] for m in models))
+    assert_identical(
+        *([train(m, how(m, device), 20, device), dict(m.state_dict())] for m in models)
+    )
     call_fused(models[0](torch.randn(8, 64, device=device)).sum().backward)
 
 
@@ -89,7 +91,9 @@ def test_a_thousand_lengths_compile_nothing_and_leave_memory_flat(route):
         if length in (302, 1301):
             gc.collect()
             marks.append((tracemalloc.get_traced_memory()[0], _native.cpu_compilations()))
-        call_fused(compiled, x[:, :length].contiguous().view(-1, 256)) if route is not qfuse.jit else compiled(x[0, :length])
+        call_fused(
+            compiled, x[:, :length].contiguous().view(-1, 256)
+        ) if route is not qfuse.jit else compiled(x[0, :length])
     tracemalloc.stop()
     assert marks[1][0] < marks[0][0] + 500_000
     assert marks[1][1] == marks[0][1]
@@ -154,5 +158,13 @@ def test_reduce_overhead(device):
     assert_identical(results, [*map(per_token_int8, inputs)])
 
     models = qat_model(device=device), qat_model(device=device)
-    calls = compile_(models[0], mode="reduce-overhead"), torch.compile(models[1], backend="aot_eager")
-    assert_identical(*([train(m, c, 6, device), dict(m.state_dict())] for m, c in zip(models, calls, strict=True)))
+    calls = (
+        compile_(models[0], mode="reduce-overhead"),
+        torch.compile(models[1], backend="aot_eager"),
+    )
+    assert_identical(
+        *(
+            [train(m, c, 6, device), dict(m.state_dict())]
+            for m, c in zip(models, calls, strict=True)
+        )
+    )

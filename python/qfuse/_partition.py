@@ -7,13 +7,18 @@ that needs one has its own copy.
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
 
-from qfuse._nodes import device_of, is_check, op_name, tensors_of, viewed
+from qfuse._nodes import device_of, is_check, is_op, op_name, tensors_of, viewed
+
+# These only move elements, which a generated kernel does no faster.
+_MOVES = frozenset(
+    f"aten.{name}" for name in "clone cat stack gather index index_select embedding scatter".split()
+)
 
 
 @dataclass
@@ -27,6 +32,19 @@ class Region:
 def partition(graph: Graph, fusable: set[Node]) -> list[Node | Region]:
     """The regions and the nodes for PyTorch, in an order that they can run in."""
     return _Partitioner(graph, fusable).run()
+
+
+def not_worth_fusing(steps: list[Node | Region], unfused: Container[Node]) -> Iterator[Node]:
+    """Each op that is a region by itself, beside PyTorch's ops, and as quick without fusing."""
+    for region in (step for step in steps if isinstance(step, Region)):
+        ops = [n for n in region.nodes if is_op(n) and viewed(n) is None]
+        if len(ops) != 1 or not (op_name(ops[0]) in _MOVES or "table" in ops[0].kwargs):
+            continue
+        neighbours = [*region.operands, *(user for node in region.results for user in node.users)]
+        if any(
+            n in unfused and is_op(n) and not _mutates(n) and viewed(n) is None for n in neighbours
+        ):
+            yield ops[0]
 
 
 def _mutates(node: Node) -> bool:

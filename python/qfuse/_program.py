@@ -14,11 +14,12 @@ from qfuse._definitions import split_sums
 from qfuse._dialect import dialect_of
 from qfuse._fused import RECORDING, FusedRegion, Values, run_in_pytorch
 from qfuse._nodes import op_name
-from qfuse._partition import Region, partition
+from qfuse._partition import Region, not_worth_fusing, partition
 from qfuse._report import GraphBreak
 from qfuse._rewrites import rewrite
 
 MODES = ("default", "fast")
+_NO_GAIN = "alone among ops that PyTorch runs, it would save no pass over memory"
 
 
 def check_mode(mode: str, modes: Sequence[str] = MODES) -> None:
@@ -58,10 +59,14 @@ class Program:
         attributes = graph.find_nodes(op="get_attr", sort=False)
         self.constants = {node: constants[node.target] for node in attributes}
         output = graph.output_node()
+        parts = partition(graph, calls - self.unfused.keys())
+        if lone := dict.fromkeys(not_worth_fusing(parts, self.unfused), _NO_GAIN):
+            self.unfused |= lone
+            parts = partition(graph, calls - self.unfused.keys())
         self.results: Any = output.args[0]
         steps = [
             FusedRegion(step, dialect_on(step.device)) if isinstance(step, Region) else step
-            for step in partition(graph, calls - self.unfused.keys())
+            for step in parts
             if isinstance(step, Region) or step.op == "call_function"
         ]
         # Each step, with the values that nothing reads after it.

@@ -114,6 +114,9 @@ class Roles:
 
     def _note_indices(self, name: str, named: dict[str, Any]) -> None:
         for index, size in _indices(name, named):
+            if _is_float(index):
+                # Not every release checks this on tensors without memory.
+                raise TypeError("indices must be integers")
             origin = self._of(index)
             for use in origin.integers | origin.holds:
                 # Through arithmetic, only 0 is likely to stay in range.

@@ -122,6 +122,14 @@ unsafe extern "sysv64" fn apply_lanes(work: *mut u8, request: u64) {
         dtype.size() as usize,
         if let Op::Cast(to) = op { to.size() } else { dtype.size() } as usize,
     );
+    if let (Op::Div | Op::Rem, DType::I64) = (op, dtype) {
+        let (dividends, divisors) = work.as_chunks_mut::<8>().0.split_at_mut(lanes);
+        for (a, b) in dividends.iter_mut().zip(divisors) {
+            let operands = [u64::from_le_bytes(*a), u64::from_le_bytes(*b), 0];
+            *a = scalar::eval(op, DType::I64, operands).to_le_bytes();
+        }
+        return;
+    }
     let mut results = [0; 16];
     for (lane, result) in results.iter_mut().enumerate().take(lanes) {
         let [a, b] = [0, 8 * lanes].map(|start| {
