@@ -23,7 +23,7 @@ import qfuse
 from benchmarks.workloads import WORKLOADS
 from qfuse import _native
 from qfuse._copies import copied
-from qfuse._jit import cache_of
+from qfuse._jit import cache_of, trace
 
 pytestmark = pytest.mark.filterwarnings("error:qfuse")
 
@@ -549,3 +549,14 @@ def test_a_jitted_module_and_a_jitted_forward_are_copied_whole():
             twin.scale = torch.tensor(0.01)
             assert not torch.equal(call_fused(twin, x), before)
         assert_identical(original(x), before)
+
+
+def test_one_small_op_with_state_is_left_to_a_gpu_quietly(monkeypatch):
+    monkeypatch.setitem(trace.HOST_BOUND, "cpu", 2**10)
+    observer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
+    jitted = qfuse.jit(observer)
+    for _ in range(8):
+        jitted(torch.randn(8))
+    (fallback,) = qfuse.explain(jitted, torch.randn(8)).fallbacks
+    assert "one small op" in fallback.reason
+    assert qfuse.explain(jitted, torch.randn(2**10)).kernels

@@ -122,7 +122,7 @@ def test_only_inexact_ops_are_left_to_pytorch(name, device):
         call_fused(compiled, *args)
     ops = [event for event in profile.events() if event.name.startswith("aten::")]
     outermost = {op.name.replace("::", ".") for op in ops if op.cpu_parent not in ops}
-    assert outermost == expected | {"aten.empty_strided"}
+    assert outermost - {"aten.empty_strided"} == expected
 
 
 def _in_f64(name, args):

@@ -53,6 +53,8 @@ class Tape:
 
 
 def _plain(arg: Any) -> Any:
+    if type(arg) is torch.memory_format:
+        return str(arg).removeprefix("torch.")
     if isinstance(arg, Symbol):
         return (arg.position,)
     return [*map(_plain, arg)] if isinstance(arg, list | tuple) else arg

@@ -204,7 +204,7 @@ class Cache:
         if (recording := RECORDING.get()) is not None:
             reason = f"the whole function runs eagerly, because {obstacle.reason}"
             recording.fallbacks.append(Fallback(op=name, source_line=line, reason=reason))
-        elif warn and not self._warned:
+        elif warn and not obstacle.chosen and not self._warned:
             self._warned = True
             where = f" ({line.file}, line {line.line}: {line.text})" if line else ""
             message = f"qfuse.jit runs {name} eagerly, because {obstacle.reason}{where}"

@@ -50,6 +50,8 @@ class Obstacle:
     line: SourceLine | None = None
     # Whether the same call might be recordable next time, once some state has settled.
     passing: bool = False
+    # Whether eager is simply the better way to run it, which calls for no warning.
+    chosen: bool = False
 
 
 class Unrecordable(Exception):

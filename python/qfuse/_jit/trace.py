@@ -1,6 +1,7 @@
 """Records one call, and turns the recording into guards and a replay."""
 
 import contextlib
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -18,11 +19,14 @@ from qfuse._jit.recorder import Mismatch, Recorder
 from qfuse._jit.replay import Replay
 from qfuse._jit.results import Template, template
 from qfuse._jit.state import Place, State
-from qfuse._jit.tape import restore
+from qfuse._jit.tape import Tape, restore
 from qfuse._measure.compare import is_identical
-from qfuse._nodes import PLAIN
+from qfuse._nodes import PLAIN, is_op, op_name, tensors_of, viewed
 
 _Guard = tuple[str, Any, Any, Any]
+
+# Below this many elements, a GPU runs a kernel in less time than Python takes to launch it.
+HOST_BOUND = {"cuda": 2**24}
 
 
 @contextlib.contextmanager
@@ -90,6 +94,9 @@ class Session:
             result = self.fn(*args, **kwargs)
         if obstacle := self.recorder.obstacle or self.state.obstacle:
             return Recorded(result, obstacle=obstacle)
+        if _is_quicker_eagerly(self.tape):
+            reason = "it is one small op, which PyTorch launches sooner"
+            return Recorded(result, obstacle=Obstacle(reason, chosen=True))
         try:
             if not is_unchanged():
                 raise Unrecordable("it changes its arguments", passing=True)
@@ -208,6 +215,18 @@ class Session:
             return
         if not all(is_identical(*pair) for pair in pairs):
             raise Unrecordable("its ops alone don't give its result", passing=True)
+
+
+def _is_quicker_eagerly(tape: Tape) -> bool:
+    """One op has nothing to fuse with, and writing its state back costs a launch for each tensor."""
+    bookkeeping = ("aten.copy", "aten.detach", "resized")
+    ops = [
+        n for n in tape.graph.nodes if is_op(n) and not viewed(n) and op_name(n) not in bookkeeping
+    ]
+    if len(ops) != 1 or sum(storage.backup is not None for storage in tape.inputs) < 2:
+        return False
+    results = tensors_of(ops[0])
+    return all(math.prod(t.shape) < HOST_BOUND.get(t.device.type, 0) for t in results)
 
 
 def _positions(result: Any, position: dict[int, int]) -> int | list[int] | None:

@@ -24,6 +24,10 @@ from qfuse._replay.rehearsal import NeedsGpu, Rehearsal, TooLarge
 from qfuse._replay.standins import stand_in
 
 _LONGEST_LIST = 2**16
+_FACTORIES = frozenset(
+    "tensor scalar_tensor zeros ones full empty empty_strided arange linspace eye rand randn "
+    "randint randperm".split()
+)
 
 
 class Stuck(CantRun):
@@ -265,6 +269,8 @@ class Builder:
         if target == "cuda":
             target, args, kwargs = "to", [args[0], self.place("cuda")], {}
         kwargs.pop("pin_memory", None)
+        if self._makes_on_default_device(call, kwargs):
+            kwargs["device"] = self.place.device
         result = tracer.call(target, args, kwargs)
         if target is _enter_autocast:
             self.autocasts.append(result)
@@ -274,6 +280,12 @@ class Builder:
             self.notes["tensors that the graph leaves uninitialised are filled with zeros"] = None
             return tracer.call("zero_", [result], {})
         return result
+
+    def _makes_on_default_device(self, call: Call, kwargs: dict[str, Any]) -> bool:
+        """Whether a factory must follow a graph that has moved from the CPU to a GPU."""
+        name = call["target"].removeprefix("torch.").removeprefix("ops.aten.").partition(".")[0]
+        has_moved = self.place.device.type != "cpu" and not self.place.beside_gpu
+        return has_moved and name in _FACTORIES and kwargs.get("device") is None
 
     def _trace(self, call: Call) -> str:
         in_log = {"file": self.logged["file"], "line": call["line"], "code": call["target"]}
