@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.recipes import RECIPES
 from benchmarks.workloads import WORKLOADS, Workload
 from qfuse import _native
 from qfuse._measure import timing
@@ -17,6 +18,7 @@ from qfuse._measure.caches import empty_caches
 from qfuse._measure.compare import count_differing
 from qfuse._measure.contest import machine_of
 
+KNOWN = WORKLOADS | RECIPES
 RIVALS = ("eager", "aot_eager", "inductor")
 
 
@@ -102,6 +104,7 @@ def _summary(rows: list[Row]) -> str:
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="all by default")
+    parser.add_argument("--further", action="store_true", help="run the further recipes instead")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--cols", type=int, default=8192)
@@ -112,7 +115,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--json", metavar="FILE", help="also write the figures to FILE")
     options = parser.parse_args()
     options.backends = [*filter(None, options.against.split(",")), "qfuse"]
-    for given, known in ((options.workloads, WORKLOADS), (options.backends[:-1], RIVALS)):
+    for given, known in ((options.workloads, KNOWN), (options.backends[:-1], RIVALS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
     if options.device.startswith("cuda") and not torch.cuda.is_available():
@@ -134,13 +137,13 @@ def main() -> None:
     for backend in options.backends:
         warm_up(backend, device)
     rows: list[Row] = []
-    for name in options.workloads or WORKLOADS:
+    for name in options.workloads or (RECIPES if options.further else WORKLOADS):
         try:
-            WORKLOADS[name].fn(*WORKLOADS[name].inputs(options.rows, options.cols, options.device))
-        except RuntimeError:
+            KNOWN[name].fn(*KNOWN[name].inputs(options.rows, options.cols, options.device))
+        except (RuntimeError, ValueError):
             print(f"{name:22}  skipped: eager doesn't accept this size")
             continue
-        rows.append(measure(name, WORKLOADS[name], options, rate))
+        rows.append(measure(name, KNOWN[name], options, rate))
         cells = _columns(rows[-1], 1e-6 if small else 1e-3)
         if len(rows) == 1:
             _print_line({head: head for head in cells})

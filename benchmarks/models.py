@@ -43,31 +43,33 @@ def _stepper(way: str, recipe: Recipe, base: nn.Module, tokens: Tensor) -> Calla
     return functools.partial(_step, model, call, tokens, recipe.trains)
 
 
+def _median_seconds(steps: list[Callable[[], Tensor]], device: torch.device) -> list[float]:
+    """They take turns, and are timed on the wall, so on a GPU the host's time counts."""
+    rounds = [[timing.wall_seconds(step, device)[0] for step in steps] for _ in range(_ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
 def _measure(name: str, ways: list[str], base: nn.Module, tokens: Tensor) -> None:
-    """Steps are timed on the wall, so on a GPU the host's time counts."""
-    torch._dynamo.reset()
-    steps = {way: _stepper(way, RECIPES[name], base, tokens) for way in ways}
-    first, answers = {}, {}
-    for way, step in steps.items():
-        before = _native.kernels_run()
-        first[way], answers[way] = timing.wall_seconds(step, tokens.device)
+    device = tokens.device
+    plain, eager = (_stepper(way, RECIPES[name], base, tokens) for way in ("float", "eager"))
+    first, expected = timing.wall_seconds(eager, device)
+    unquantized, whole = _median_seconds([plain, eager], device)
+    share = max(0, 1 - unquantized / whole)
+    print(f"{name}: eager's step is {whole * 1e3:.1f} ms, {share:.0%} of it quantization,", end=" ")
+    print(f"and its first is {first:.2f} s")
+    for way in ways:
+        # Back ends would otherwise share Dynamo's limit on recompilations.
+        torch._dynamo.reset()
+        step, before = _stepper(way, RECIPES[name], base, tokens), _native.kernels_run()
+        first, actual = timing.wall_seconds(step, device)
         for _ in range(_WARM_UP_STEPS):
             step()
         if way in ("qfuse", "accelerate") and _native.kernels_run() == before:
-            raise SystemExit(f"{name}: with {way}, no qfuse kernel ran")
-    rounds = [
-        {w: timing.wall_seconds(s, tokens.device)[0] for w, s in steps.items()}
-        for _ in range(_ROUNDS)
-    ]
-    times = {way: statistics.median(each[way] for each in rounds) for way in ways}
-    print(
-        f"{name}: quantization is {max(0, 1 - times['float'] / times['eager']):.0%} of eager's step"
-    )
-    for way in ways[1:]:
-        differing = count_differing(answers[way], answers["eager"]) / answers["eager"].numel()
+            print(f"  {way}: no qfuse kernel ran")
+        ours, theirs = _median_seconds([step, eager], device)
+        differing = count_differing(actual, expected) / expected.numel()
         print(
-            f"  {way:12}{times[way] * 1e3:9.1f} ms{times['eager'] / times[way]:7.2f}x",
-            f"   first call {first[way]:6.2f} s   {differing:4.0%} differ",
+            f"  {way:12}{theirs / ours:6.2f}x   first {first:6.2f} s   {differing:4.0%} differ",
             flush=True,
         )
 
@@ -98,7 +100,7 @@ def main() -> None:
         if importlib.util.find_spec(RECIPES[name].package) is None:
             print(f"{name}: skipped, as {RECIPES[name].package} isn't installed")
         else:
-            _measure(name, ["float", "eager", "accelerate", *backends], base, tokens)
+            _measure(name, ["accelerate", *backends], base, tokens)
 
 
 if __name__ == "__main__":

@@ -40,6 +40,12 @@ def _fresh_start():
     torch._dynamo.reset()
 
 
+@pytest.fixture(autouse=True)
+def _fuse_at_any_size(monkeypatch):
+    """Tests use tensors so small that `jit` would leave some ops on a GPU to PyTorch."""
+    monkeypatch.setattr("qfuse._jit.trace.HOST_BOUND", {})
+
+
 def _select(target, monkeypatch):
     if target == "cuda":
         if not torch.cuda.is_available():

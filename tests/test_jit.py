@@ -560,3 +560,25 @@ def test_one_small_op_with_state_is_left_to_a_gpu_quietly(monkeypatch):
     (fallback,) = qfuse.explain(jitted, torch.randn(8)).fallbacks
     assert "one small op" in fallback.reason
     assert qfuse.explain(jitted, torch.randn(2**10)).kernels
+
+
+def test_a_second_derivative_raises():
+    x = torch.ones(2, requires_grad=True)
+    (slope,) = torch.autograd.grad(qfuse.jit(lambda x: x * x * x)(x).sum(), x, create_graph=True)
+    assert slope.tolist() == [3, 3]
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        (slope * x).sum().backward()
+
+
+def test_a_tangent_keeps_its_layout():
+    def fn(x, scale):
+        return ((x * scale + 1) * 2).view(30, 10, 200)
+
+    args = [torch.randn(300, size, requires_grad=True) for size in (200, 1)]
+    for tangent in (
+        torch.randn(200, 30, 10).permute(1, 2, 0),
+        torch.randn(200, 10, 30).permute(2, 1, 0),
+    ):
+        assert_identical(
+            *(torch.autograd.grad(f(*args), args, tangent) for f in (qfuse.jit(fn), fn))
+        )

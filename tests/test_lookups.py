@@ -184,3 +184,12 @@ def test_backward_ops(device):
     x = torch.randn(4, 16, device=device, requires_grad=True)
     gradients = [torch.autograd.grad(each(x).sum(), x) for each in (qfuse.jit(fn), fn)]
     assert_identical(*gradients)
+
+
+def test_what_only_looks_whole_or_alike_is_not():
+    z, n = torch.tensor([1.5 + 0j]), torch.ones(64).bfloat16()
+    for fn, x in (
+        (lambda z: torch.exp2(z.abs()) * 3 + 1, z),
+        (lambda n: [torch.pow(0.0, n) * 2, torch.pow(-0.0, n) * 2], n),
+    ):
+        assert_identical(torch.compile(fn, backend="qfuse")(x), fn(x))

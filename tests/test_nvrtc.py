@@ -13,6 +13,7 @@ from random_graphs import RandomGraph
 from test_lookups import INDEXING
 
 import qfuse
+from benchmarks.recipes import RECIPES
 from benchmarks.workloads import WORKLOADS, per_token_fp8
 from qfuse import _native, _program
 from qfuse._fused import RECORDING
@@ -101,3 +102,9 @@ print(_native.cuda_compilations())
 def test_lookups(name):
     args = torch.randn(21, 67).bfloat16(), torch.randint(67, (21, 67))
     assert regions_of(qfuse.jit(INDEXING[name]), *args).compile_for(90)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_further_recipes(name):
+    recipe = RECIPES[name]
+    assert regions_of(qfuse.jit(recipe.fn), *recipe.inputs(256, 768, "cpu")).compile_for(90)

@@ -1,5 +1,6 @@
 """The installed package, away from the checkout, and the commands that the README names."""
 
+import importlib.util
 import json
 import os
 import re
@@ -77,5 +78,8 @@ def test_the_manuals_snippets_run(page, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert len(snippets) == text.count("```python")
     for number, snippet in enumerate(snippets):
+        for package in re.findall(r"^from (\w+)", snippet, re.MULTILINE):
+            if importlib.util.find_spec(package) is None:
+                pytest.skip(f"{package} isn't installed")
         (path := tmp_path / f"snippet{number}.py").write_text(snippet)
         runpy.run_path(str(path), run_name="__main__")

@@ -79,6 +79,7 @@ def _with_helper(method: Any, wrap: Callable[[Any], Any]) -> Callable[..., Any]:
     twin = types.FunctionType(
         function.__code__, names, None, function.__defaults__, function.__closure__
     )
+    twin.__kwdefaults__ = function.__kwdefaults__
     return types.MethodType(twin, method.__self__)
 
 

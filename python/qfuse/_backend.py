@@ -33,7 +33,7 @@ def compile_graph(
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
         program = _program.Program(graph.graph, constants, fast=mode == "fast")
         program.graph_breaks = breaks
-        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(graph.graph):
+        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(graph.graph, program.unfused):
             return _cuda_graphs.Graphed(program, graph.graph)
         return program
 

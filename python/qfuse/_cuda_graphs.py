@@ -5,7 +5,7 @@ in. Results are copied out, so that they are the caller's to keep.
 """
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,19 +13,20 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from qfuse._copies import copied
+from qfuse._definitions import is_defined
 from qfuse._fused import RECORDING
 from qfuse._nodes import PLAIN, is_op, tensors_of
 
 # Each capture holds memory of its own, so a graph keeps few.
-_KEPT_SIGNATURES = 8
+_KEPT_CAPTURES, _KEPT_SIGNATURES = 8, 256
 _SYNCHRONISES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
-def is_capturable(graph: Graph) -> bool:
-    """Whether every op runs on one GPU and none waits for it."""
-    ops = [node for node in graph.nodes if is_op(node)]
-    devices = {tensor.device for node in ops for tensor in tensors_of(node)}
-    return len(devices) == 1 and devices.pop().type == "cuda" and all(map(_only_queues, ops))
+def is_capturable(graph: Graph, unfused: Iterable[Node]) -> bool:
+    """Whether every op runs on one GPU, and none that is left to PyTorch waits for it."""
+    devices = {tensor.device for node in graph.nodes if is_op(node) for tensor in tensors_of(node)}
+    is_on_one_gpu = len(devices) == 1 and devices.pop().type == "cuda"
+    return is_on_one_gpu and all(map(_only_queues, filter(is_op, unfused)))
 
 
 def _only_queues(node: Node) -> bool:
@@ -36,11 +37,7 @@ def _only_queues(node: Node) -> bool:
     sources = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     if op is torch.ops.aten.index.Tensor or "index_put" in op.name():
         return all(tensor.dtype != torch.bool for tensor in sources)
-    waits = (
-        any(tag in op.tags for tag in _SYNCHRONISES)
-        or "fake_quant" in op.name()
-        or "_fq_" in op.name()
-    )
+    waits = any(tag in op.tags for tag in _SYNCHRONISES) or is_defined(op)
     return op.namespace == "aten" and not waits and all(t.device.type == "cuda" for t in sources)
 
 
@@ -113,17 +110,21 @@ class Graphed:
         writes = (node for node in graph.nodes if node.target is torch.ops.aten.copy_.default)
         self.written = {inputs.index(node.args[0]) for node in writes if node.args[0] in inputs}
         self.seen: dict[Any, dict[int, int] | _Capture] = {}
+        self.captures = 0
 
     def __call__(self, inputs: list[Any]) -> Any:
         key = self._key(inputs)
-        if key is None or (key not in self.seen and len(self.seen) >= _KEPT_SIGNATURES):
+        if key is None:
             return self.run(inputs)
         with self.lock:
             known = self.seen.get(key)
-            if known is None:
+            if known is None or (isinstance(known, dict) and self.captures >= _KEPT_CAPTURES):
+                if len(self.seen) >= _KEPT_SIGNATURES:
+                    self.seen = {k: v for k, v in self.seen.items() if isinstance(v, _Capture)}
                 self.seen[key] = {n: x.data_ptr() for n, x in _on_gpu(inputs)}
                 return self.run(inputs)
             if isinstance(known, dict):
+                self.captures += 1
                 moving = {n for n, address in known.items() if inputs[n].data_ptr() != address}
                 known = self.seen[key] = _Capture(self.run, inputs, moving)
             elif moved := known.moved(inputs):

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
@@ -20,6 +21,10 @@ from qfuse._tracer import Call
 
 Values = dict[Node, Any]
 
+# Tracing may have seen other strides than these. Eager's `reshape` would then have copied.
+_RESHAPES: dict[Any, Any] = dict.fromkeys(
+    (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default), torch.Tensor.reshape
+)
 # `jit` records these calls, which run no kernel.
 _METADATA = ("data", "shape", "storage_offset")
 
@@ -30,7 +35,8 @@ def is_strict() -> bool:
 
 def run_in_pytorch(node: Node, values: Values) -> None:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+    op: Any = _RESHAPES.get(node.target, node.target)
+    values[node] = op(*args, **kwargs)
 
 
 class FusedRegion:

@@ -55,10 +55,14 @@ class _OfOneTensor:
         return self.op(*(x if arg is ... else arg for arg in self.args))  # type: ignore[no-any-return]
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _of_one_tensor(op: Any, *args: Any) -> _OfOneTensor:
-    """The tensor goes where `args` has an ellipsis."""
+@functools.lru_cache(maxsize=256)
+def _bound(op: Any, args: tuple[Any, ...], _spelling: str) -> _OfOneTensor:
     return _OfOneTensor(op, args)
+
+
+def _of_one_tensor(op: Any, *args: Any) -> _OfOneTensor:
+    """The tensor goes where `args` has an ellipsis. Numbers are spelled, since -0.0 equals 0.0."""
+    return _bound(op, args, repr(args))
 
 
 def _as_function(node: Node) -> _OfOneTensor | None:
@@ -198,7 +202,8 @@ def _is_two(base: Any, result: Traced, exponent: Traced) -> bool:
 
 
 def _gives_whole(node: Node) -> bool:
-    is_integer = is_tensor(node) and not tensors_of(node)[0].dtype.is_floating_point
+    dtype = tensors_of(node)[0].dtype if is_tensor(node) else torch.float32
+    is_integer = not (dtype.is_floating_point or dtype.is_complex)
     return is_integer or node.target in (*_ROUNDINGS, aten.trunc.default)
 
 

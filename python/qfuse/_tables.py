@@ -22,7 +22,7 @@ class Table(NamedTuple):
     dense_only: bool
 
 
-@functools.cache
+@functools.lru_cache(maxsize=256)
 def of_every_value(function: Function, dtype: torch.dtype, device: torch.device) -> Table | None:
     """For a 16-bit dtype, by an input's bits. It is `None` if an element's position matters."""
     with really_running():

@@ -19,7 +19,7 @@ from qfuse import _native
 from qfuse._fused import RECORDING
 from qfuse._jit.limits import Obstacle
 from qfuse._jit.replay import Replay
-from qfuse._jit.trace import Session, has_saving_hooks, saving_privately
+from qfuse._jit.trace import Session, is_checkpointed, saving_privately
 from qfuse._report import Fallback, SourceLine
 
 # A key is recorded this many times in a row before it is left to eager, and then only rarely.
@@ -60,8 +60,14 @@ def _parts_of(value: Any) -> Any:
     if kind is slice:
         return value.start, value.stop, value.step
     if kind.__module__ == "numpy":
-        is_number = value.shape == () and kind.__name__ != "ndarray"
-        return [value.item()] if is_number else "it is given a NumPy array"
+        is_number = getattr(value, "shape", None) == () and kind.__name__ != "ndarray"
+        return (
+            [value.item()]
+            if is_number
+            else None
+            if callable(value)
+            else "it is given a NumPy array"
+        )
     if isinstance(value, torch.Tensor) and not hasattr(kind, "__tensor_flatten__"):
         return f"it is given a {kind.__name__}"
     if kind in (types.SimpleNamespace, argparse.Namespace) or (
@@ -100,7 +106,7 @@ class Allowance:
 
     def admits(self, caller: int) -> bool:
         # The model has been called again when one of its quantizers has, with the same key.
-        if caller in self.callers:
+        if caller in self.callers or len(self.callers) > _REMEMBERED_KEYS:
             self.left, self.callers = self.SECONDS, set()
         self.callers.add(caller)
         return self.left > 0
@@ -129,10 +135,10 @@ class Cache:
         if self.allowance and not _must_record() and not self.allowance.admits(hash((self, key))):
             return self.fn(*args, **kwargs)
         # While one thread records, the others run eagerly.
-        if self._recording.locked():
+        if self._recording.locked() and not _must_record():
             return self.fn(*args, **kwargs)
         history = self._history_of(key)
-        if self._should_record(key, history) and self._recording.acquire(blocking=False):
+        if self._should_record(key, history) and self._recording.acquire(_must_record()):
             # Around a graph break, Dynamo would go on to compile this code.
             callback, start = set_eval_frame(None), time.perf_counter()
             try:
@@ -144,7 +150,7 @@ class Cache:
                     self.allowance.left -= time.perf_counter() - start
         if history.misses > _ATTEMPTS:
             self._give_up(key, history)
-        with saving_privately():
+        with saving_privately(is_checkpointed()):
             return self.fn(*args, **kwargs)
 
     def _history_of(self, key: _native.Key) -> _History:
@@ -181,6 +187,8 @@ class Cache:
             self.traces.add(key, recorded.trace)
         if obstacle := recorded.obstacle:
             self._report(obstacle, warn=not obstacle.passing or history.obstacle is not None)
+        if history.misses == 4 * _ATTEMPTS and is_checkpointed() and not obstacle:
+            self._report(Obstacle("what it reads keeps changing"))
         history.obstacle = recorded.obstacle
         history.latest = recorded.replay if history.misses > 1 else None
         return recorded.result
@@ -215,7 +223,7 @@ class Cache:
 
 def _must_record() -> bool:
     """Activation checkpointing repeats a call, and needs both to take the same way."""
-    return RECORDING.get() is not None or has_saving_hooks()
+    return RECORDING.get() is not None or is_checkpointed()
 
 
 def _first_line(fn: Any) -> SourceLine | None:

@@ -1,12 +1,12 @@
 """A recorded call as one node of autograd's graph."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.autograd.function import once_differentiable
 
 from qfuse._jit.split import extract
 from qfuse._nodes import Traced, is_tensor, tensors_of
@@ -42,8 +42,14 @@ class Gradient:
             self._programs[present] = Program(
                 _pruned(self.graph, present), self.constants, self.fast
             )
-        laid_out = [_laid_out(tangent, like) for tangent, like in tangents if tangent is not None]
-        return self._programs[present]([*saved, *laid_out])
+        # The bits of a sum depend on strides, so a tangent keeps its own wherever it can.
+        lay_out = _laid_out if self._is_rigid else lambda tangent, _like: tangent
+        live = [lay_out(tangent, like) for tangent, like in tangents if tangent is not None]
+        return self._programs[present]([*saved, *live])
+
+    @functools.cached_property
+    def _is_rigid(self) -> bool:
+        return _depends_on_strides(self.graph)
 
 
 def _pruned(whole: fx.Graph, present: tuple[bool, ...]) -> fx.Graph:
@@ -96,10 +102,27 @@ class _Node(torch.autograd.Function):
         return tuple(results)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        with torch._C._DisableAutocast():
-            return None, *ctx.gradient.run(ctx.saved_tensors, given)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            grads = ctx.gradient.run(ctx.saved_tensors, given)
+        if torch.is_grad_enabled():
+            grads = [
+                grad if grad is None else _Final.apply(grad.detach().requires_grad_())
+                for grad in grads
+            ]
+        return None, *grads
+
+
+class _Final(torch.autograd.Function):
+    """Under `create_graph`, a gradient would otherwise pass for a constant."""
+
+    @staticmethod
+    def forward(_ctx: Any, grad: Tensor) -> Tensor:
+        return grad.detach()
+
+    @staticmethod
+    def backward(_ctx: Any, *_grads: Tensor) -> None:
+        raise RuntimeError("a function under qfuse.jit has no second derivative")
 
 
 def _unviewed(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
@@ -109,8 +132,14 @@ def _unviewed(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
     return result if is_of_operand else result.detach()
 
 
+def _depends_on_strides(graph: fx.Graph) -> bool:
+    ops = (node.target for node in graph.nodes)
+    return any(
+        op is aten.view.dtype or "as_strided" in str(op) or "view_as" in str(op) for op in ops
+    )
+
+
 def _laid_out(tangent: Tensor, like: Traced) -> Tensor:
-    """The recorded views hold only for the strides that they were recorded with."""
     if [*tangent.stride()] == like.strides:
         return tangent
     return tangent.new_empty_strided(like.shape, like.strides or []).copy_(tangent)

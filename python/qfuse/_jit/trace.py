@@ -30,20 +30,23 @@ HOST_BOUND = {"cuda": 2**24}
 
 
 @contextlib.contextmanager
-def saving_privately() -> Iterator[None]:
-    """Hides what eager saves for its backward pass from the caller's hooks.
-
-    Activation checkpointing needs a call to save the same tensors each time that it is made.
-    """
-    if not has_saving_hooks():
+def saving_privately(hidden: bool) -> Iterator[None]:
+    """Hides what eager saves for its backward pass from the caller's hooks."""
+    if not hidden:
         yield
         return
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         yield
 
 
-def has_saving_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def _saving_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_checkpointed() -> bool:
+    """Activation checkpointing needs a call to save the same tensors each time that it is made."""
+    hooks = _saving_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 @dataclass
@@ -90,7 +93,11 @@ class Session:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], is_unchanged: Callable[[], bool]
     ) -> Recorded:
         first_node = torch._C._autograd._get_sequence_nr()
-        with saving_privately(), self.recorder.recording(), self.state.watching():
+        with (
+            saving_privately(_saving_hooks() is not None),
+            self.recorder.recording(),
+            self.state.watching(),
+        ):
             result = self.fn(*args, **kwargs)
         if obstacle := self.recorder.obstacle or self.state.obstacle:
             return Recorded(result, obstacle=obstacle)
@@ -218,7 +225,7 @@ class Session:
 
 
 def _is_quicker_eagerly(tape: Tape) -> bool:
-    """One op has nothing to fuse with, and writing its state back costs a launch for each tensor."""
+    """One op has nothing to fuse with, and each tensor of its state costs a launch to write."""
     bookkeeping = ("aten.copy", "aten.detach", "resized")
     ops = [
         n for n in tape.graph.nodes if is_op(n) and not viewed(n) and op_name(n) not in bookkeeping
