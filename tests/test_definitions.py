@@ -261,3 +261,19 @@ assert "torch._dynamo" not in sys.modules
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stderr
+
+
+@pytest.mark.parametrize("scales", [(16, 1), (64,), (), (16, 4)])
+def test_a_product_with_the_reciprocal_is_no_definition_of_a_quotient(scales):
+    def spread(scale):
+        return scale.repeat_interleave(16, 1) if scales == (16, 4) else scale
+
+    @torch.library.custom_op(f"qfuse_tests::quotient{len(scales)}_{sum(scales)}", mutates_args=())
+    def quantize(x: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        return (x / spread(scale)).round()
+
+    quantize.register_fake(lambda x, scale: torch.empty_like(x))
+    qfuse.define(quantize, lambda x, scale: (x * (1 / spread(scale))).round())
+    jitted = qfuse.jit(lambda x, scale: quantize(x, scale))
+    (fallback,) = qfuse.explain(jitted, torch.zeros(16, 64), torch.ones(scales)).fallbacks
+    assert "disagrees with the installed op" in fallback.reason

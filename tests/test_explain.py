@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -127,3 +128,40 @@ def test_a_lone_copy_between_pytorchs_ops_is_left_alone():
     report = qfuse.explain(fn, torch.ones(4, 4))
     assert [kernel.ops for kernel in report.kernels] == [["aten.mul"]]
     assert "save no pass" in {each.op: each.reason for each in report.fallbacks}["aten.cat"]
+
+
+def test_a_function_that_jit_has_given_up_on_is_reported_as_eager():
+    calls = types.SimpleNamespace(count=0)
+
+    @qfuse.jit
+    def counted(x):
+        calls.count += 1
+        return x.abs() * 2
+
+    with pytest.warns(UserWarning, match="keeps changing"):
+        for _ in range(8):
+            counted(torch.ones(4))
+    report = qfuse.explain(counted, torch.ones(4))
+    assert not report.kernels
+    assert "`count`, which keeps changing" in report.fallbacks[0].reason
+
+
+def test_a_second_report_has_the_same_graph_breaks():
+    def fn(x):
+        torch._dynamo.graph_break()
+        return x.abs() * 2
+
+    first, second = (qfuse.explain(fn, torch.ones(4)).graph_breaks for _ in range(2))
+    assert len(first) == 1
+    assert second == first
+
+
+@pytest.mark.parametrize("mode", ["default", "fast"])
+def test_an_accelerated_model_is_explained_as_one_in_any_mode(mode):
+    class MeanQuantizer(torch.nn.Module):
+        def forward(self, x):
+            return (x / x.abs().mean()).round()
+
+    report = qfuse.explain(qfuse.accelerate(MeanQuantizer()), torch.ones(4, 64), mode=mode)
+    assert report.kernels
+    assert [each.op for each in report.fallbacks] == ["aten.mean"] * (mode == "default")

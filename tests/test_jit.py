@@ -582,3 +582,17 @@ def test_a_tangent_keeps_its_layout():
         assert_identical(
             *(torch.autograd.grad(f(*args), args, tangent) for f in (qfuse.jit(fn), fn))
         )
+
+
+def test_a_write_to_a_view_has_eagers_gradient():
+    def fn(x):
+        y = (x * 2).view(4, 16)
+        y += 1
+        y[1:3].mul_(3)
+        return y.abs()
+
+    grads = []
+    for call in (qfuse.jit(fn), fn):
+        x = torch.linspace(-3, 3, 64).requires_grad_()
+        grads.append([torch.autograd.grad(call(x).square().sum(), x) for _ in range(2)])
+    assert_identical(*grads)

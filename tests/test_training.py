@@ -12,6 +12,7 @@ import pytest
 import torch
 from conformance import assert_identical, call_fused
 from qat_model import qat_model, train
+from torch.ao import quantization
 from torch.utils.checkpoint import checkpoint
 
 import qfuse
@@ -168,3 +169,35 @@ def test_reduce_overhead(device):
             for m, c in zip(models, calls, strict=True)
         )
     )
+
+
+@pytest.mark.parametrize("version", [0, 1])
+def test_observers_that_a_checkpoint_repeats_move_as_eagers_do(version):
+    results = []
+    for route in (qfuse.accelerate, lambda model: model):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 8))
+        model.qconfig = quantization.get_default_qat_qconfig("x86", version)
+        model = route(quantization.prepare_qat(model))
+        for step in range(1, 5):
+            checkpoint(model, torch.randn(16, 64) * step, use_reentrant=False).sum().backward()
+        results.append([[p.grad for p in model.parameters()], dict(model.state_dict())])
+    assert_identical(*results)
+
+
+def test_a_repeated_call_that_stops_early_still_sets_its_attributes():
+    class Peaks(torch.nn.Module):
+        def forward(self, x):
+            self.total = self.total + x.detach().abs().amax()
+            return (x * 2).tanh() * x
+
+    totals = []
+    for route in (qfuse.jit, lambda module: module):
+        module = Peaks()
+        module.total, call = torch.zeros(()), route(module)
+        for _ in range(3):
+            checkpoint(
+                call, torch.ones(8, requires_grad=True), use_reentrant=False
+            ).sum().backward()
+        totals.append(module.total.item())
+    assert totals == [6, 6]

@@ -114,7 +114,7 @@ def accelerate(model: _Model, *, mode: str = "default") -> _Model:
     """Fuses the quantizers of a model that is already quantized or prepared, and returns it.
 
     Each quantizer's `forward` goes through `jit`, on that instance alone. No class, parameter or
-    buffer changes.
+    buffer changes. As with `jit`, there is no second derivative through a quantizer.
     """
     check_mode(mode)
     if not isinstance(model, Module):
@@ -126,11 +126,16 @@ def accelerate(model: _Model, *, mode: str = "default") -> _Model:
             own = own.own if isinstance(own, _Forward) else own
             vars(module)["forward"] = _Forward(module, own, mode, allowance)
     if not found:
-        message = "qfuse.accelerate found no quantizer. Call it after the model has been quantized"
+        message = (
+            "qfuse.accelerate found no quantizer that it knows. Call it after the model has been "
+            "quantized, or use qfuse.jit on the quantizing function"
+        )
         warnings.warn(message, stacklevel=2)
     return model
 
 
-def is_accelerated(model: Any) -> bool:
+def accelerated_mode(model: Any) -> str | None:
+    """The mode that a model has been accelerated with, if it has been."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    return any(isinstance(vars(module).get("forward"), _Forward) for module in modules)
+    forwards = (vars(module).get("forward") for module in modules)
+    return next((forward.mode for forward in forwards if isinstance(forward, _Forward)), None)

@@ -1,17 +1,23 @@
 """`explain`: runs a function once, and reports what qfuse made of it."""
 
+import contextlib
+import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from qfuse._accelerate import is_accelerated
+from qfuse._accelerate import accelerate, accelerated_mode
 from qfuse._copies import copied
 from qfuse._fused import Recording
 from qfuse._jit import cache_of, jit
 from qfuse._measure.backends import uncompiled, unlimited
 from qfuse._program import check_mode
-from qfuse._report import Report
+from qfuse._report import GraphBreak, Report
+
+# Dynamo names a break only when it traces, and a function's second report finds it compiled.
+_BREAKS: weakref.WeakKeyDictionary[Any, list[GraphBreak]] = weakref.WeakKeyDictionary()
 
 
 def explain(
@@ -38,7 +44,10 @@ def record(
     cache = cache_of(fn)
     if cache and mode not in (None, "fast" if cache.fast else "default"):
         fn = jit(uncompiled(fn), mode=mode or "default")
-    if cache or (is_accelerated(fn) and not hasattr(fn, "_orig_mod") and mode is None):
+    accelerated = None if cache or hasattr(fn, "_orig_mod") else accelerated_mode(fn)
+    if accelerated and mode not in (None, accelerated):
+        fn = accelerate(copy.deepcopy(fn), mode=mode)  # type: ignore[type-var]
+    if cache or accelerated:
         with recording:
             fn(*args, **kwargs)
     else:
@@ -59,7 +68,10 @@ def _through_dynamo(
     with recording, unlimited():
         compiled(*args, **kwargs)
     # A break with no op before it ends no graph.
-    recording.graph_breaks += graph_breaks(reasons[known:])
+    breaks = graph_breaks(reasons[known:])
+    with contextlib.suppress(TypeError):  # Not every callable has weak references.
+        breaks = _BREAKS[fn] = [*dict.fromkeys(_BREAKS.get(fn, []) + breaks)]
+    recording.graph_breaks += breaks
 
 
 def _mode_of(fn: Any, compile_graph: Any) -> str:

@@ -85,7 +85,31 @@ def calls_like(args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Any, A
 
         return tree_map_only(Like, fill, (args, kwargs))
 
-    return [*map(call, _KINDS)]
+    return [*map(call, _KINDS), _on_scaled_ties(call("random"), largest)]
+
+
+def _on_scaled_ties(call: Any, largest: int) -> Any:
+    """The call with its data at half steps of a scale, where a product and a quotient part."""
+    floats = [x for x in tree_leaves(call) if isinstance(x, Tensor) and x.is_floating_point()]
+    scale = next((x.double().cpu() for x in floats if 0 < x.numel() < largest), None)
+
+    def tied(x: Tensor) -> Tensor:
+        if x.numel() < largest or not x.is_floating_point():
+            return x
+        halves = torch.arange(x.numel(), dtype=torch.float64, device="cpu") * 7 % 61 - 30.5
+        steps = halves.view(x.shape)
+        return x.copy_(steps if scale is None else steps * _spread(scale, x.shape))
+
+    return tree_map_only(Tensor, tied, call)
+
+
+def _spread(scale: Tensor, shape: torch.Size) -> Tensor:
+    """A scale for each element: by broadcasting if that fits, and else in groups of neighbours."""
+    try:
+        return scale.expand(shape)
+    except RuntimeError:
+        groups = scale.flatten().repeat_interleave(-(-shape.numel() // scale.numel()))
+        return groups[: shape.numel()].view(shape)
 
 
 def _parameters(dtype: torch.dtype, kind: str, draws: Tensor) -> Tensor:

@@ -148,7 +148,7 @@ class Cache:
                 self._recording.release()
                 if self.allowance:
                     self.allowance.left -= time.perf_counter() - start
-        if history.misses > _ATTEMPTS:
+        if history.misses > _ATTEMPTS or (history.obstacle and RECORDING.get() is not None):
             self._give_up(key, history)
         with saving_privately(is_checkpointed()):
             return self.fn(*args, **kwargs)
@@ -169,7 +169,7 @@ class Cache:
         if any(x.is_cuda for x in key.tensors) and torch.cuda.is_current_stream_capturing():
             return False
         is_hopeless = history.obstacle is not None and not history.obstacle.passing
-        if _must_record() and (RECORDING.get() is not None or not is_hopeless):
+        if _must_record() and not is_hopeless:
             return True
         if history.misses == 1:
             return self._unused < _UNUSED_RECORDINGS

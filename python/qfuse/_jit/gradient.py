@@ -15,6 +15,16 @@ from qfuse._program import Program
 aten = torch.ops.aten
 
 
+class Interrupted(Exception):
+    """The forward pass has run and made its writes, and then a hook on saved tensors has raised.
+
+    That is how activation checkpointing ends a repeated call, once it has all that it needs.
+    """
+
+    def __init__(self, error: Exception, values: list[Tensor]) -> None:
+        self.error, self.values = error, values
+
+
 @dataclass
 class Gradient:
     """The backward graph takes what the forward one gives after its results, and then tangents."""
@@ -33,7 +43,13 @@ class Gradient:
         # An operand is given once for each of its gradients, so that autograd adds them up among
         # those from outside in eager's order.
         receivers = [operands[owner] for owner in self.owners]
-        return [*_Node.apply((forward, self, operands), *receivers)]
+        made: list[Tensor] = []
+        try:
+            return [*_Node.apply((forward, self, operands, made), *receivers)]
+        except Exception as error:
+            if made:
+                raise Interrupted(error, made) from None
+            raise
 
     def run(self, saved: Sequence[Tensor], given: Sequence[Tensor | None]) -> Any:
         tangents = [(given[n], like) for n, like in self.tangents.items()]
@@ -87,8 +103,10 @@ def _pruned(whole: fx.Graph, present: tuple[bool, ...]) -> fx.Graph:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Program, Gradient, list[Tensor]], *_receivers: Tensor) -> Any:
-        forward, gradient, operands = call
+    def forward(
+        ctx: Any, call: tuple[Program, Gradient, list[Tensor], list[Tensor]], *_receivers: Tensor
+    ) -> Any:
+        forward, gradient, operands, made = call
         ctx.gradient = gradient
         with torch._C._DisableAutocast():
             values = forward([*operands])
@@ -99,6 +117,7 @@ class _Node(torch.autograd.Function):
             *(r for n, r in enumerate(results) if n not in gradient.tangents)
         )
         ctx.set_materialize_grads(False)
+        made += results
         return tuple(results)
 
     @staticmethod

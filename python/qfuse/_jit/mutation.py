@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from qfuse._nodes import Traced
+
 aten = torch.ops.aten
 
 # These update their statistics, though their schemas don't say so.
@@ -86,9 +88,13 @@ _RESHAPES = frozenset("view _unsafe_view squeeze unsqueeze alias detach".split()
 
 
 def inverse(
-    op: Any, args: tuple[Any, ...], shape: list[int], dtype: torch.dtype, whole: Any, part: Any
+    op: Any, args: tuple[Any, ...], like: Traced, is_first: bool, whole: Any, part: Any
 ) -> Any:
-    """The call that gives `whole` once its view `op(whole, *args)` holds `part`, or `None`."""
+    """The call that gives `whole` once its view `op(whole, *args)` holds `part`, or `None`.
+
+    `like` describes `whole`, and `is_first` says that it is no view itself.
+    """
+    shape, dtype = like.shape, like.dtype
     name = op.overloadpacket.__name__
     if op is aten.view.dtype:
         return op, (part, dtype)
@@ -99,6 +105,6 @@ def inverse(
     if name == "permute":
         order = [dim % len(shape) for dim in args[0]]
         return op, (part, [order.index(dim) for dim in range(len(shape))])
-    if name in ("slice", "select", "diagonal"):
+    if name in ("slice", "select", "diagonal") or (name == "as_strided" and is_first):
         return getattr(aten, f"{name}_scatter").default, (whole, part, *args)
     return None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+from qfuse._jit.gradient import Interrupted
 from qfuse._jit.passes import Passes
 from qfuse._jit.recorder import Mismatch
 from qfuse._jit.results import Template
@@ -42,6 +43,9 @@ class Replay:
         except Mismatch as mismatch:
             self.mismatch = mismatch.line
             return NotImplemented
+        except Interrupted as interrupted:
+            self.finish(tensors + interrupted.values)
+            raise interrupted.error from None
         finally:
             set_eval_frame(callback)
 

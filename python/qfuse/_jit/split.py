@@ -87,7 +87,9 @@ class Saving:
         # An input that eager doesn't keep may be written before the backward pass.
         inputs = {node for node in earlier - eagers if node.op == "placeholder"}
         copied = {node for node in inputs if _bytes(node) <= small}
-        if self.written & (inputs - copied) or self._held(earlier) >= self._held(eagers):
+        # One that this call writes may change its size too, and a call that is repeated for a
+        # checkpoint has to save the same sizes.
+        if self.written & inputs or self._held(earlier) >= self._held(eagers):
             earlier, copied = eagers, set()
         saved = [node for node in graph.nodes if node in earlier]
         return saved, [_copy_of(node) if node in copied else node for node in saved]

@@ -161,7 +161,7 @@ class Tape:
         node = self.emit(aten.copy.default, (self.read(value), node), result=value.traced)
         while (parent := value.parent) is not None:
             whole, like = self.read(parent), parent.traced
-            call = mutation.inverse(*value.view, like.shape, like.dtype, whole, node)
+            call = mutation.inverse(*value.view, like, parent.parent is None, whole, node)
             if call is None:
                 raise Unrecordable(f"it writes through {value.view[0]}", self.line())
             if call[0] is aten.view.default:

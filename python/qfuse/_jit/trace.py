@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from qfuse import _native
+from qfuse._errors import describe
 from qfuse._fused import FusedRegion, is_strict
+from qfuse._jit.gradient import Interrupted
 from qfuse._jit.limits import Obstacle, Unrecordable
 from qfuse._jit.passes import compile_passes
 from qfuse._jit.recorder import Mismatch, Recorder
@@ -110,6 +112,8 @@ class Session:
             return self._compile(result, first_node)
         except Unrecordable as error:
             return Recorded(result, obstacle=error.obstacle)
+        except Interrupted as interrupted:
+            raise interrupted.error from None
 
     def _compile(self, result: Any, first_node: int) -> Recorded:
         changes = self.state.changes()
@@ -207,13 +211,13 @@ class Session:
                 restore(tensor, contents)
             for tensor, new, _ in rebound:
                 tensor.data = new
-            if isinstance(error, Unrecordable):
+            if isinstance(error, Unrecordable | Interrupted):
                 raise
             if isinstance(error, Mismatch):
                 raise Unrecordable("it reads a value that isn't repeatable", error.line) from None
             if is_strict() and not isinstance(error, ValueError):
                 raise
-            raise Unrecordable(f"its replay fails ({error})") from None
+            raise Unrecordable(f"its replay fails ({describe(error)})") from None
 
     def _check(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         """Code outside the dispatcher, such as a C++ extension, leaves no op to record."""

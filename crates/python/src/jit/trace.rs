@@ -100,6 +100,9 @@ struct Direct {
     finish: Finish,
 }
 
+/// The fields of a [`Direct`], with its region not yet bound.
+type DirectSpec<'py> = (Bound<'py, Region>, Vec<usize>, Vec<usize>, Finish);
+
 /// A recording of a call.
 #[pyclass(frozen, module = "qfuse._native")]
 pub struct Trace {
@@ -121,7 +124,7 @@ impl Trace {
         guards: Vec<PlaceSpec>,
         slots: Vec<PlaceSpec>,
         replay: Bound<PyAny>,
-        direct: Option<(Bound<Region>, Vec<usize>, Vec<usize>, Finish)>,
+        direct: Option<DirectSpec>,
     ) -> PyResult<Trace> {
         let py = replay.py();
         let slots = slots.into_iter().map(Place::new).collect::<PyResult<Vec<_>>>()?;
