@@ -6,7 +6,7 @@
 //! tests those that aren't known, and divides truly when a test fails.
 
 use qfuse_ir::{DType, Op};
-use qfuse_plan::{Expr, Kernel, ValueId};
+use qfuse_plan::{Expr, Kernel, Rewrite, ValueId};
 
 pub const BOUND: f64 = (1u64 << 60) as f64;
 /// Where a small dividend makes the method inexact, the quotient is below 2^-40 and has the right
@@ -30,7 +30,9 @@ pub fn guards(kernel: &Kernel, quotient: ValueId) -> Option<Guards> {
     let Expr::Apply(Op::Div, operands) = &kernel[quotient].expr else { return None };
     let (x, divisor) = (kernel[operands[0]].facts, kernel[operands[1]].facts);
     let small = match kernel[quotient].dtype {
-        _ if divisor.hi <= 0.0 => return None,
+        _ if divisor.hi <= 0.0 || !kernel.switches.is_on(Rewrite::DivideByReciprocal) => {
+            return None;
+        }
         DType::F32 => !x.whole && !x.fits(DType::F16) && !forgets_small(kernel, quotient, SLACK),
         DType::F64 if x.fits(DType::F32) => false,
         _ => return None,

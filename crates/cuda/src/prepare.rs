@@ -2,7 +2,7 @@
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::expand::{casts, extremes};
-use qfuse_plan::{Builder, Expr, Facts, Kernel, ValueId};
+use qfuse_plan::{Builder, Expr, Facts, Kernel, Rewrite, ValueId};
 
 use crate::Architecture;
 
@@ -17,13 +17,15 @@ pub fn prepare(kernel: &Kernel, architecture: Architecture) -> Kernel {
         let native_extremes = architecture >= AMPERE;
         match value.expr {
             Expr::Reduce(op @ (Op::Minimum | Op::Maximum), _, axes) if !native_extremes => {
-                Some(extremes::reduction(b, op, operands[0], axes))
+                Some(extremes::reduction(b, op, &operands, axes))
             }
             Expr::Apply(op @ (Op::Minimum | Op::Maximum), _) if !native_extremes => {
                 Some(extremes::elementwise(b, op, operands[0], operands[1]))
             }
             Expr::Apply(Op::Cast(to), _) => convert(b, operands[0], to, architecture),
-            Expr::Apply(Op::Round, _) => round_by_adding(b, operands[0]),
+            Expr::Apply(Op::Round, _) if b.may(Rewrite::RoundByAdding) => {
+                round_by_adding(b, operands[0])
+            }
             _ => None,
         }
     })
@@ -41,7 +43,9 @@ fn convert(b: &mut Builder, x: ValueId, to: DType, architecture: Architecture) -
                     || DType::E5M2.minifloat().is_some_and(|f| facts.size() <= f.largest() as f64))
         }
         DType::E4M3Fnuz | DType::E5M2Fnuz | DType::E8M0 => false,
-        _ if to == DType::I32 && from.is_float() => return clamp_as_integer(b, x),
+        _ if to == DType::I32 && from.is_float() && b.may(Rewrite::ClampAsInteger) => {
+            return clamp_as_integer(b, x);
+        }
         _ => true,
     };
     match to {

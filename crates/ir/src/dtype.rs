@@ -115,6 +115,7 @@ impl DType {
     }
 
     /// The encoding of a signed narrow float. `E8M0` has no sign and no mantissa, and so has none.
+    #[inline(always)]
     pub const fn minifloat(self) -> Option<Minifloat> {
         let (exponent, mantissa, bias, specials) = match self {
             E4M3 => (4, 3, 7, Specials::Saturating),

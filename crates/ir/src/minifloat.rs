@@ -24,18 +24,20 @@ pub struct Minifloat {
     pub specials: Specials,
 }
 
-#[inline]
+#[inline(always)]
 fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
 impl Minifloat {
     /// The sign bit.
+    #[inline(always)]
     pub const fn sign(self) -> u32 {
         1 << (self.exponent + self.mantissa)
     }
 
     /// The code of the largest finite value.
+    #[inline(always)]
     pub const fn largest_code(self) -> u32 {
         match self.specials {
             Specials::Ieee => self.sign() - (1 << self.mantissa) - 1,
@@ -45,6 +47,7 @@ impl Minifloat {
     }
 
     /// The code that a positive value past the largest takes.
+    #[inline(always)]
     pub const fn overflow_code(self) -> u32 {
         match self.specials {
             Specials::Saturating => self.largest_code(),
@@ -53,6 +56,7 @@ impl Minifloat {
     }
 
     /// A code of NaN.
+    #[inline(always)]
     pub const fn nan_code(self) -> u32 {
         match self.specials {
             Specials::UnsignedZero => self.sign(),
@@ -66,7 +70,7 @@ impl Minifloat {
     }
 
     /// The value of `code`.
-    #[inline]
+    #[inline(always)]
     pub fn decode(self, code: u32) -> f32 {
         let size = code & (self.sign() - 1);
         let magnitude = if self.specials == Specials::Ieee && size == self.overflow_code() {
@@ -82,7 +86,7 @@ impl Minifloat {
     }
 
     /// The code nearest to `value`, with ties to even.
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, value: f32) -> u32 {
         if value.is_nan() {
             return self.nan_code();

@@ -53,6 +53,8 @@ fn to_f32(dtype: DType, bits: u64) -> f32 {
 fn from_f32(dtype: DType, value: f32) -> u64 {
     let size = value.abs().to_bits();
     u64::from(match (dtype, dtype.minifloat()) {
+        (DType::BF16, _) if !value.is_nan() => (value.to_bits() + 0x7fff + (size >> 16 & 1)) >> 16,
+        (DType::BF16, Some(format)) => format.nan_code(),
         (_, Some(format)) => format.encode(value),
         // The sign is dropped and ties go up. Code 0 is 2^-127, which is subnormal in an f32.
         (DType::E8M0, _) if size < 3 << 21 => 0,
@@ -90,7 +92,10 @@ macro_rules! float_ops {
     ($name:ident, $float:ty, $raw:ty) => {
         #[inline(always)]
         fn $name(op: Op, args: [u64; 3]) -> u64 {
-            let [a, b, c] = args.map(|bits| <$float>::from_bits(bits as $raw));
+            /// From here on, every number is whole.
+            const WHOLE: $float = 1.0 / <$float>::EPSILON;
+            let float = |n: usize| <$float>::from_bits(args[n] as $raw);
+            let (a, b, c) = (float(0), float(1), float(2));
             let result = match op {
                 Op::Eq => return (a == b) as u64,
                 Op::Ne => return (a != b) as u64,
@@ -98,7 +103,9 @@ macro_rules! float_ops {
                 Op::Le => return (a <= b) as u64,
                 Op::Neg => -a,
                 Op::Abs => a.abs(),
-                Op::Round => a.round_ties_even(),
+                // Adding it rounds, in a form that vectorises with no rounding instruction.
+                Op::Round if a.abs() < WHOLE => (a.abs() + WHOLE - WHOLE).copysign(a),
+                Op::Round => a,
                 Op::Floor => a.floor(),
                 Op::Ceil => a.ceil(),
                 Op::Trunc => a.trunc(),

@@ -7,12 +7,11 @@ use qfuse_ir::{DType, Op, scalar};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Access, Affine, Axis, AxisSet, Effect, Expr, Facts, Kernel, Sink, Table, Value, ValueId,
-    rewrite,
+    Access, Affine, Axis, AxisSet, Effect, Expr, Facts, Kernel, Rewrite, Sink, Switches, Table,
+    Value, ValueId, rewrite,
 };
 
 /// A kernel under construction.
-#[derive(Default)]
 pub struct Builder {
     kernel: Kernel,
     known: FxHashMap<(Expr, DType), ValueId>,
@@ -29,11 +28,24 @@ impl Index<ValueId> for Builder {
 impl Builder {
     /// An empty kernel with everything but the values and effects of `model`.
     pub fn like(model: &Kernel) -> Builder {
-        let Kernel { extents, pieces, backwards, origins, .. } = model;
-        let (extents, pieces, origins) = (extents.clone(), pieces.clone(), origins.clone());
-        let kernel =
-            Kernel { extents, pieces, backwards: *backwards, origins, ..Kernel::default() };
+        let kernel = Kernel {
+            extents: model.extents.clone(),
+            values: Vec::new(),
+            effects: Vec::new(),
+            pieces: model.pieces.clone(),
+            origins: model.origins.clone(),
+            ..*model
+        };
         Builder { kernel, known: FxHashMap::default() }
+    }
+
+    pub(crate) fn new(switches: Switches) -> Builder {
+        Builder::like(&Kernel { switches, ..Kernel::default() })
+    }
+
+    /// Whether a rewrite may be applied.
+    pub fn may(&self, rewrite: Rewrite) -> bool {
+        self.kernel.switches.is_on(rewrite)
     }
 
     /// The kernel so far.
@@ -112,8 +124,11 @@ impl Builder {
         let known: Vec<Facts> = operands.iter().map(|&id| self[id].facts).collect();
         let facts = Facts::apply(op, dtypes[0], dtype, &known);
         let proposal = rewrite::Proposal { op, operands, dtype, facts };
-        rewrite::simplify(self, &proposal)
-            .unwrap_or_else(|| self.intern(Expr::Apply(op, operands.to_vec()), dtype, |_| facts))
+        rewrite::simplify(self, &proposal).unwrap_or_else(|| self.apply_as_it_is(&proposal, facts))
+    }
+
+    pub(crate) fn apply_as_it_is(&mut self, proposal: &rewrite::Proposal, facts: Facts) -> ValueId {
+        self.intern(Expr::Apply(proposal.op, proposal.operands.to_vec()), proposal.dtype, |_| facts)
     }
 
     /// `op` on a value and a constant of its dtype, given by value.

@@ -118,6 +118,12 @@ impl Facts {
         self.exact_in & bit(dtype) != 0 || in_f64 || (self.whole && has_integers)
     }
 
+    /// These facts, of a value that fits each tracked float type that `other` does.
+    pub(crate) fn as_exact_as(self, other: &Facts) -> Facts {
+        let types = TRACKED.iter().map(|entry| entry.0).filter(|&t| other.fits(t));
+        Facts { exact_in: self.exact_in | types.map(bit).sum::<u16>(), ..self }
+    }
+
     /// What holds for an element that comes from either value.
     fn either(&self, other: &Facts) -> Facts {
         let both = TRACKED.iter().map(|entry| entry.0).filter(|&t| self.fits(t) && other.fits(t));

@@ -10,7 +10,7 @@ use std::ops::Index;
 
 use qfuse_ir::{DType, Op, Origin, scalar};
 
-use crate::{Affine, AxisSet, Facts};
+use crate::{Affine, AxisSet, Facts, Switches};
 
 /// A value of a [`Kernel`]. Operands always have smaller ids than their users.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -138,6 +138,8 @@ pub struct Kernel {
     pub backwards: bool,
     /// What the kernel was made from.
     pub origins: BTreeSet<Origin>,
+    /// The rewrites that may be applied to it.
+    pub switches: Switches,
 }
 
 impl Index<ValueId> for Kernel {

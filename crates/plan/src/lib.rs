@@ -11,9 +11,11 @@ mod facts;
 mod fuse;
 mod kernel;
 mod rewrite;
+mod switches;
 
 pub use affine::{Affine, Axis, AxisSet};
 pub use builder::Builder;
 pub use facts::Facts;
 pub use fuse::{Limits, Plan, fuse};
 pub use kernel::{Access, Buffer, Effect, Expr, Kernel, Sink, Table, Value, ValueId};
+pub use switches::{Rewrite, Switches, UnknownRewrite};

@@ -3,7 +3,7 @@
 
 use qfuse_ir::{DType, Op, scalar};
 
-use crate::{Builder, Expr, Facts, ValueId};
+use crate::{Builder, Expr, Facts, Rewrite, ValueId};
 
 /// An op that is about to be added.
 pub(crate) struct Proposal<'a> {
@@ -15,23 +15,26 @@ pub(crate) struct Proposal<'a> {
 
 type Rule = fn(&mut Builder, &Proposal) -> Option<ValueId>;
 
-const RULES: [Rule; 11] = [
-    fold_constants,
-    drop_neutral_operand,
-    drop_idle_op,
-    decide_comparison,
-    simplify_select,
-    shorten_conversions,
-    narrow_integers,
-    merge_shifts,
-    divide_by_power_of_two,
-    saturate_in_the_cast,
-    test_bool_directly,
+const RULES: &[(Rewrite, Rule)] = &[
+    (Rewrite::FoldConstants, fold_constants),
+    (Rewrite::DropNeutralOperand, drop_neutral_operand),
+    (Rewrite::DropIdleOp, drop_idle_op),
+    (Rewrite::DecideComparison, decide_comparison),
+    (Rewrite::SimplifySelect, simplify_select),
+    (Rewrite::ShortenConversions, shorten_conversions),
+    (Rewrite::NarrowIntegers, narrow_integers),
+    (Rewrite::MergeShifts, merge_shifts),
+    (Rewrite::DivideByPowerOfTwo, divide_by_power_of_two),
+    (Rewrite::SaturateInTheCast, saturate_in_the_cast),
+    (Rewrite::TestBoolDirectly, test_bool_directly),
+    (Rewrite::StraightThrough, straight_through),
+    (Rewrite::ShiftBoolBySelecting, shift_bool_by_selecting),
 ];
 
 /// What the first rule that applies makes of the proposal.
 pub(crate) fn simplify(builder: &mut Builder, proposal: &Proposal) -> Option<ValueId> {
-    RULES.iter().find_map(|rule| rule(builder, proposal))
+    let switches = builder.kernel().switches;
+    RULES.iter().filter(|rule| switches.is_on(rule.0)).find_map(|rule| rule.1(builder, proposal))
 }
 
 /// Every operand is a constant. Library functions stay, since their bits belong to the target.
@@ -241,4 +244,30 @@ fn test_bool_directly(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     let (Op::Ne, &[x, zero]) = (p.op, p.operands) else { return None };
     let source = b.as_apply(x, Op::Cast(DType::I32))?[0];
     (b[source].dtype == DType::Bool && b.as_bits(zero) == Some(0)).then_some(source)
+}
+
+/// `round(x) - x` is exact in any float type that has `x`, and so is `x` plus that. Both stay, for
+/// their NaN and their zero's sign, but no rounding after them can act.
+fn straight_through(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
+    let is_residual = |operands: &[ValueId], x: ValueId| {
+        operands[1] == x && b.as_apply(operands[0], Op::Round) == Some(&[x])
+    };
+    let is_restored =
+        |x, other| b.as_apply(other, Op::Sub).is_some_and(|inner| is_residual(inner, x));
+    let x = match (p.op, p.operands) {
+        (Op::Sub, &[_, x]) if is_residual(p.operands, x) => x,
+        (Op::Add, &[x, other] | &[other, x]) if is_restored(x, other) => x,
+        _ => return None,
+    };
+    Some(b.apply_as_it_is(p, p.facts.as_exact_as(&b[x].facts)))
+}
+
+/// A bool that was made a number is shifted by a constant.
+fn shift_bool_by_selecting(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
+    let (Op::Shl, &[x, count]) = (p.op, p.operands) else { return None };
+    let source = b.as_apply(x, Op::Cast(DType::I32))?[0];
+    let places =
+        b.as_bits(count).filter(|&places| places < 31 && b[source].dtype == DType::Bool)?;
+    let arms = [source, b.bits(p.dtype, 1 << places), b.bits(p.dtype, 0)];
+    Some(b.apply(Op::Select, &arms))
 }

@@ -57,7 +57,7 @@ pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
     log::show(Stage::Ir, || graph.to_string());
 
     // Simplify and fuse: the same for every target, within the target's limits.
-    let plan = qfuse_plan::fuse(graph, &target.limits());
+    let plan = qfuse_plan::fuse(graph, &target.limits(), switches()?);
     log::show(Stage::Plan, || plan.to_string());
 
     // Schedule and emit.
@@ -77,4 +77,10 @@ pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
     let program = Program::new(graph, target, plan, kernels);
     log::show(Stage::Code, || program.kernels().map(|kernel| kernel.code).collect());
     Ok(program)
+}
+
+/// The exact rewrites, without those that `QFUSE_DISABLE` names.
+fn switches() -> Result<qfuse_plan::Switches, Error> {
+    let names = std::env::var("QFUSE_DISABLE").unwrap_or_default();
+    names.parse().map_err(|cause| Error::Arguments(format!("QFUSE_DISABLE: {cause}")))
 }

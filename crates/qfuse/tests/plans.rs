@@ -15,7 +15,10 @@ fn plans() {
         ("per_tensor", include_str!("graphs/per_tensor.qf")),
         ("idle_ops", include_str!("graphs/idle_ops.qf")),
     ] {
-        insta::assert_snapshot!(name, qfuse_plan::fuse(&parse(text), &qfuse_cpu::LIMITS));
+        insta::assert_snapshot!(
+            name,
+            qfuse_plan::fuse(&parse(text), &qfuse_cpu::LIMITS, Default::default())
+        );
     }
 }
 

@@ -5,6 +5,7 @@
 //! scratch memory, which stays in the cache. So each scale is computed once, many to a vector.
 
 mod loops;
+mod low_bits;
 mod prepare;
 pub mod routine;
 mod stages;

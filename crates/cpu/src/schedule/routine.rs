@@ -80,6 +80,26 @@ pub struct Routine {
     pub writes: Vec<Write>,
 }
 
+impl Routine {
+    /// The dtype of a node's values.
+    pub fn dtype(&self, node: usize) -> DType {
+        match &self.nodes[node] {
+            Node::Const(dtype, _) | Node::Apply(Op::Cast(dtype) | Op::Bitcast(dtype), _) => *dtype,
+            Node::Read { operand, .. } | Node::Lookup { operand, .. } => {
+                self.operands[*operand].dtype
+            }
+            Node::Apply(op, _) if op.compares() => DType::Bool,
+            Node::Apply(_, operands) => self.dtype(operands[operands.len() - 1]),
+        }
+    }
+}
+
+/// About how many instructions some nodes take for each vector.
+pub fn weight(nodes: &[Node]) -> i64 {
+    let is_free = |node: &&Node| matches!(node, Node::Const(..) | Node::Apply(Op::Bitcast(_), _));
+    (nodes.len() - nodes.iter().filter(is_free).count()).max(1) as i64
+}
+
 /// The longest table that is held in registers. It is first copied to scratch memory, whose
 /// padding lets whole vectors be read.
 pub const SHORT_TABLE: i64 = 32;

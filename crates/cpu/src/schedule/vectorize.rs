@@ -6,7 +6,7 @@ use qfuse_plan::{Affine, AxisSet, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::loops::{Loop, Memory, nest};
-use super::routine::{Node, Operand, Pattern, Routine, Write, lanes};
+use super::routine::{Node, Operand, Pattern, Routine, Write, lanes, weight};
 use super::step::{Action, Step};
 use crate::chunk::Chunks;
 use crate::{Error, Isa, x86};
@@ -14,8 +14,8 @@ use crate::{Error, Isa, x86};
 /// The most that generated code reads past the end of an array: 16 vectors of 64-bit values.
 const PADDING: i64 = 16 * 16 * 8;
 /// A row is unrolled if it has at most this many vectors, and that makes at most this many nodes.
-const UNROLLED_VECTORS: i64 = 8;
-const UNROLLED_NODES: i64 = 320;
+const UNROLLED_VECTORS: i64 = 16;
+const UNROLLED_NODES: i64 = 256;
 
 /// Lays out a chunk's scratch memory.
 pub struct Scratch<'a> {
@@ -142,7 +142,7 @@ impl Stage {
         let cols = shape.cols();
         let vectors = Some(cols.count / lanes(isa)).filter(|&vectors| {
             let small = vectors <= UNROLLED_VECTORS
-                && (vectors == 1 || vectors * self.nodes.len() as i64 <= UNROLLED_NODES);
+                && (vectors == 1 || vectors * weight(&self.nodes) <= UNROLLED_NODES);
             small && cols.ragged.is_none() && cols.count % lanes(isa) == 0
         });
         let mut routine = Routine {

@@ -5,7 +5,7 @@ use iced_x86::Code;
 use rustc_hash::FxHashMap;
 
 use super::inst::{Address, Arg, Class, Emitter, Form, Inst, Virtual};
-use super::opcodes::{LOAD, STORE};
+use super::opcodes::{FMADD213PD, FMADD213PS, FMADD231PD, FMADD231PS, LOAD, STORE};
 
 pub type Real = usize;
 
@@ -17,8 +17,7 @@ pub struct Allocated {
 
 /// Allocates for each body. The first is the one that runs most.
 pub fn allocate(emitter: &mut Emitter, bodies: Vec<Vec<Inst<Virtual>>>) -> Allocated {
-    let bodies: Vec<_> =
-        bodies.into_iter().map(|body| without_dead_code(body, emitter.classes.len())).collect();
+    let bodies: Vec<_> = bodies.into_iter().map(|body| tidy(emitter, body)).collect();
     let count = if emitter.has_masks() { 32 } else { 16 };
     let mut uses: FxHashMap<Virtual, usize> = FxHashMap::default();
     for register in bodies[0]
@@ -74,10 +73,25 @@ fn sources(inst: &Inst<Virtual>) -> impl Iterator<Item = Virtual> {
     args.iter().filter_map(register_of).chain(mask)
 }
 
-fn without_dead_code(mut body: Vec<Inst<Virtual>>, registers: usize) -> Vec<Inst<Virtual>> {
-    let mut live = vec![false; registers];
+/// Drops dead code, and has each FMA overwrite a value that dies there, which saves a copy.
+fn tidy(emitter: &Emitter, mut body: Vec<Inst<Virtual>>) -> Vec<Inst<Virtual>> {
+    let mut live = vec![false; emitter.classes.len()];
+    let forms = [(FMADD213PS, FMADD231PS), (FMADD213PD, FMADD231PD)];
     body.reverse();
-    body.retain(|inst| {
+    body.retain_mut(|inst| {
+        if let Inst::Machine { code, form: Form::Tied, args, .. } = inst
+            && let Some(form) = forms.iter().find(|form| form.0.on(emitter.isa) == *code)
+        {
+            let dies = |r: Virtual| !live[r.0] && emitter.classes[r.0] == Class::Vector;
+            match args[1..].iter().position(|arg| register_of(arg).is_some_and(dies)) {
+                Some(1) => args.swap(1, 2),
+                Some(2) => {
+                    args[1..].rotate_right(1);
+                    *code = form.1.on(emitter.isa);
+                }
+                _ => {}
+            }
+        }
         let needed = result(inst).is_none_or(|register| live[register.0]);
         sources(inst).filter(|_| needed).for_each(|register| live[register.0] = true);
         needed

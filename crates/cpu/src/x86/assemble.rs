@@ -9,7 +9,7 @@ use qfuse_ir::{DType, Op, scalar};
 use super::allocate::{Real, allocate};
 use super::body::{Trip, lower};
 use super::inst::{Address, Arg, Emitter, Inst, TAIL_COUNT};
-use crate::schedule::routine::{Routine, lanes};
+use crate::schedule::routine::{Routine, lanes, weight};
 
 const ARGUMENTS: Register = Register::RDI;
 const WORK: Register = Register::RBP;
@@ -32,8 +32,9 @@ const CALLEE_SAVED: [Register; 6] =
 /// An odd number, which with the return address and the six above keeps the stack aligned.
 const CALLER_SAVED: [Register; 7] =
     [ARGUMENTS, ROWS, COLS, Register::R8, Register::R9, Register::R10, Register::RAX];
-/// A column loop is unrolled to about this many nodes.
+/// A column loop is unrolled to about this many nodes, and at most this many columns.
 const TRIP_NODES: i64 = 128;
+const TRIP_COLUMNS: i64 = 128;
 
 pub struct Assembled {
     /// The constant pool, and then the code.
@@ -53,7 +54,8 @@ struct Assembler<'a> {
 }
 
 pub fn assemble(routine: &Routine) -> Encoded<Assembled> {
-    let unrolled = 1 << (TRIP_NODES / routine.nodes.len() as i64).clamp(1, 4).ilog2();
+    let most = TRIP_COLUMNS / lanes(routine.isa);
+    let unrolled = 1 << (TRIP_NODES / weight(&routine.nodes)).clamp(1, most).ilog2();
     let trips = match routine.vectors {
         Some(vectors) => vec![Trip::Vectors(vectors)],
         None if unrolled > 1 => vec![Trip::Vectors(unrolled), Trip::Vectors(1), Trip::Tail],

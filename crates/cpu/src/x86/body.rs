@@ -4,9 +4,14 @@ use iced_x86::Code;
 use qfuse_ir::{DType, Op};
 use rustc_hash::FxHashMap;
 
+use super::halves::{self, Halves, Keys};
 use super::inst::{Address, Arg, Emitter, Inst, TAIL_COUNT, Virtual};
+use super::opcodes::{LOAD, PAND, PSLLD};
 use super::ops::Registers;
 use crate::schedule::routine::{Node, Operand, Pattern, Routine, Write, lanes};
+
+/// The vectors that are lowered side by side. More would spill on AVX2.
+const ABREAST: usize = 2;
 
 /// The columns that a trip covers.
 #[derive(Clone, Copy, PartialEq)]
@@ -24,11 +29,15 @@ struct Body<'a> {
     read: FxHashMap<(usize, i64), Vec<Registers>>,
     /// What each write to [`Pattern::Lanes`] has combined so far.
     gathered: FxHashMap<usize, Registers>,
+    /// For each operand, the registers that wait to be stored together, and where the first goes.
+    unstored: FxHashMap<usize, (Address, Registers)>,
+    /// The writes that are made from the nodes, vector by vector.
+    writes: Vec<&'a Write>,
 }
 
 pub fn lower(routine: &Routine, emitter: &mut Emitter, trip: Trip) -> Vec<Inst<Virtual>> {
-    let mut body =
-        Body { routine, emitter, trip, read: FxHashMap::default(), gathered: FxHashMap::default() };
+    let (read, gathered, unstored) = Default::default();
+    let mut body = Body { routine, emitter, trip, read, gathered, unstored, writes: Vec::new() };
     let vectors = if let Trip::Vectors(vectors) = trip { vectors } else { 1 };
     let cols = vectors * lanes(routine.isa);
     for (position, operand) in routine.operands.iter().enumerate() {
@@ -41,53 +50,109 @@ pub fn lower(routine: &Routine, emitter: &mut Emitter, trip: Trip) -> Vec<Inst<V
             }
         }
     }
-    (0..cols).step_by(lanes(routine.isa) as usize).for_each(|col| body.vector(col));
+    let starts: Vec<i64> = (0..cols).step_by(lanes(routine.isa) as usize).collect();
+    body.reduce_halves(&starts);
+    if !body.writes.is_empty() {
+        starts.chunks(ABREAST).for_each(|cols| body.vectors(cols));
+    }
     for write in &routine.writes {
         if let Some(total) = body.gathered.remove(&write.operand) {
             body.put(write, Address::Operand(write.operand, 0), total);
+        }
+        if let Some((address, registers)) = body.unstored.remove(&write.operand) {
+            body.emitter.store(routine.operands[write.operand].dtype, address, &registers);
         }
     }
     std::mem::take(&mut emitter.insts)
 }
 
 impl Body<'_> {
-    fn vector(&mut self, col: i64) {
-        let mut values: Vec<(DType, Registers)> = Vec::new();
-        for (position, node) in self.routine.nodes.iter().enumerate() {
-            values.push(match node {
-                Node::Const(dtype, bits) => (*dtype, self.emitter.constant(*dtype, *bits)),
-                Node::Read { operand, phase } => (
-                    self.routine.operands[*operand].dtype,
-                    self.read(*operand, col)[*phase].clone(),
-                ),
-                &Node::Lookup { operand, position } => self.lookup(operand, values[position].1[0]),
-                Node::Apply(op, operands) => {
-                    let (last, args) =
-                        (operands[operands.len() - 1], operands.iter().map(|&node| &values[node]));
-                    let (dtypes, args): (Vec<DType>, Vec<&Registers>) =
-                        args.map(|(dtype, registers)| (dtype, registers)).unzip();
-                    let count = if let Node::Const(_, bits) = self.routine.nodes[last] {
-                        Some(bits)
-                    } else {
-                        None
-                    };
-                    (
-                        op.result(&dtypes).unwrap_or(dtypes[0]),
-                        self.emitter.apply(*op, values[last].0, &args, count),
-                    )
+    /// Makes the writes that combine 16-bit keys, and leaves the others in `self.writes`.
+    fn reduce_halves(&mut self, cols: &[i64]) {
+        let mut registers = FxHashMap::default();
+        for write in &self.routine.writes {
+            let is_gathered = self.routine.operands[write.operand].pattern == Pattern::Lanes;
+            let together = if is_gathered { cols.len() } else { 1 };
+            match halves::find(self.routine, write) {
+                Some(halves) if together as i64 % halves.vectors == 0 => {
+                    for cols in cols.chunks(together) {
+                        let total = self.combine_halves(&halves, cols, &mut registers);
+                        self.write(write, cols[0], vec![total]);
+                    }
                 }
-            });
-            for write in self
-                .routine
-                .writes
-                .iter()
-                .filter(|write| write.nodes.iter().max() == Some(&position))
-            {
-                self.write(
-                    write,
-                    col,
-                    write.nodes.iter().map(|&node| values[node].1.clone()).collect(),
+                _ => self.writes.push(write),
+            }
+        }
+    }
+
+    fn combine_halves(
+        &mut self,
+        halves: &Halves,
+        cols: &[i64],
+        known: &mut FxHashMap<(Keys, i64), Virtual>,
+    ) -> Registers {
+        let mut total = None;
+        for &col in cols.iter().step_by(halves.vectors as usize) {
+            for &keys in &halves.keys {
+                let next = *known.entry((keys, col)).or_insert_with(|| self.load_keys(keys, col));
+                total = Some(
+                    total.map_or(next, |total| self.emitter.on(halves.opcode, &[total, next])),
                 );
+            }
+        }
+        let (e, total) = (&mut *self.emitter, total.expect("a reduction has a key"));
+        let top = e.splat(DType::I32, 0xffff_0000);
+        let both = [vec![e.with(PSLLD, &[total], 16)], vec![e.on(PAND, &[total, top])]];
+        e.apply(halves.op, DType::I32, &[&both[0], &both[1]], None)
+    }
+
+    fn load_keys(&mut self, keys: Keys, col: i64) -> Virtual {
+        let operand = self.routine.operands[keys.operand];
+        let register = if operand.dtype.size() == 2 {
+            let address = Address::Operand(keys.operand, operand.advance(col));
+            self.emitter.op(LOAD, &[Arg::Memory(address)])
+        } else {
+            self.read(keys.operand, col)[keys.phase][0]
+        };
+        let mask = self.emitter.table(2, |_| keys.mask.into());
+        if keys.mask == u16::MAX { register } else { self.emitter.on(PAND, &[register, mask]) }
+    }
+
+    /// Lowers several vectors abreast, so that one's instructions fill the other's latency.
+    fn vectors(&mut self, cols: &[i64]) {
+        let mut values: Vec<Vec<(DType, Registers)>> = vec![Vec::new(); cols.len()];
+        for (position, node) in self.routine.nodes.iter().enumerate() {
+            for (values, &col) in values.iter_mut().zip(cols) {
+                values.push(self.node(node, values, col));
+                for n in 0..self.writes.len() {
+                    let write = self.writes[n];
+                    if write.nodes.iter().max() == Some(&position) {
+                        let phases = write.nodes.iter().map(|&node| values[node].1.clone());
+                        self.write(write, col, phases.collect());
+                    }
+                }
+            }
+        }
+    }
+
+    fn node(&mut self, node: &Node, values: &[(DType, Registers)], col: i64) -> (DType, Registers) {
+        match *node {
+            Node::Const(dtype, bits) => (dtype, self.emitter.constant(dtype, bits)),
+            Node::Read { operand, phase } => {
+                (self.routine.operands[operand].dtype, self.read(operand, col)[phase].clone())
+            }
+            Node::Lookup { operand, position } => self.lookup(operand, values[position].1[0]),
+            Node::Apply(op, ref operands) => {
+                let last = operands[operands.len() - 1];
+                let (dtypes, args): (Vec<DType>, Vec<&Registers>) =
+                    operands.iter().map(|&node| (values[node].0, &values[node].1)).unzip();
+                let count = if let Node::Const(_, bits) = self.routine.nodes[last] {
+                    Some(bits)
+                } else {
+                    None
+                };
+                let registers = self.emitter.apply(op, values[last].0, &args, count);
+                (op.result(&dtypes).unwrap_or(dtypes[0]), registers)
             }
         }
     }
@@ -178,6 +243,15 @@ impl Body<'_> {
             let staging = self.staging(&operand);
             self.emitter.store(operand.dtype, staging, &registers);
             self.copy_tail(&operand, address, staging);
+        } else if operand.pattern == Pattern::Contiguous && operand.dtype.size() < 4 {
+            let (first, mut all) =
+                self.unstored.remove(&write.operand).unwrap_or((address, vec![]));
+            all.extend(registers);
+            if all.len() >= self.emitter.stored_together(operand.dtype, all[0]) {
+                self.emitter.store(operand.dtype, first, &all);
+            } else {
+                self.unstored.insert(write.operand, (first, all));
+            }
         } else {
             self.emitter.store(operand.dtype, address, &registers);
         }

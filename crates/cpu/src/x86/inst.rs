@@ -93,6 +93,19 @@ pub enum Inst<R> {
     },
 }
 
+/// What is known of a register, and lets a later instruction take a shorter way.
+#[derive(Clone, Copy)]
+pub enum Source {
+    /// It is the vector at this address.
+    Memory(Address),
+    /// Its lanes are these 16-bit elements, extended with zeros.
+    Words(Arg<Virtual>),
+    /// Only this many low bits of a lane can be set.
+    Bits(u32),
+    /// It is this many low bits of that register, extended with their sign.
+    Signed(Virtual, u32),
+}
+
 pub struct Emitter {
     pub isa: Isa,
     /// The bytes in a register.
@@ -102,6 +115,7 @@ pub struct Emitter {
     pub pool: Vec<u8>,
     /// The bytes of working memory taken so far.
     pub work: i64,
+    pub sources: FxHashMap<Virtual, Source>,
     constants: FxHashMap<Vec<u8>, Virtual>,
 }
 
@@ -118,6 +132,7 @@ impl Emitter {
             classes: Vec::new(),
             pool: Vec::new(),
             work: 64,
+            sources: FxHashMap::default(),
             constants: FxHashMap::default(),
         }
     }
@@ -133,6 +148,12 @@ impl Emitter {
     pub fn fresh(&mut self, class: Class) -> Virtual {
         self.classes.push(class);
         Virtual(self.classes.len() - 1)
+    }
+
+    /// Notes where a register came from, and returns it.
+    pub fn note(&mut self, register: Virtual, source: Source) -> Virtual {
+        self.sources.insert(register, source);
+        register
     }
 
     /// The offset of some new working memory.
@@ -158,7 +179,8 @@ impl Emitter {
 
     /// A constant with the same bits in every lane of `dtype`.
     pub fn splat(&mut self, dtype: DType, bits: u64) -> Virtual {
-        self.table(dtype.size().max(4), |_| bits)
+        let constant = self.table(dtype.size().max(4), |_| bits);
+        if bits == 0 { self.note(constant, Source::Bits(0)) } else { constant }
     }
 
     /// A whole register, as an operand.

@@ -7,7 +7,7 @@
 use iced_x86::Code;
 use qfuse_ir::{DType, Op};
 
-use super::inst::{Address, Arg, Emitter, Form, Inst, Virtual};
+use super::inst::{Address, Arg, Emitter, Form, Inst, Source, Virtual};
 use super::opcodes::*;
 use super::ops::Registers;
 use crate::schedule::routine::SHORT_TABLE;
@@ -19,7 +19,25 @@ impl Emitter {
             DType::I16 => PMOVSXWD,
             _ => [PMOVZXBD, PMOVZXWD, LOAD, LOAD][dtype.size().ilog2() as usize],
         };
-        self.op(opcode, &[Arg::Memory(address)])
+        let register = self.op(opcode, &[Arg::Memory(address)]);
+        match dtype.size() {
+            2 if dtype != DType::I16 => self.note(register, Source::Words(Arg::Memory(address))),
+            4 => self.note(register, Source::Memory(address)),
+            _ => register,
+        }
+    }
+
+    /// The 16-bit elements that `x` was loaded from, each in the top half of its lane. On AVX2 a
+    /// shuffle does that alone, since the load fills both halves of a register.
+    pub fn load_raised(&mut self, x: Virtual) -> Option<Virtual> {
+        let Some(&Source::Words(words @ Arg::Memory(_))) = self.sources.get(&x) else {
+            return None;
+        };
+        self.has(BROADCAST128).then(|| {
+            let twice = self.op(BROADCAST128, &[words]);
+            let picks = self.table(4, |lane| (0x0100_8080 + lane * 0x0202_0000) as u64);
+            self.on(PSHUFB, &[twice, picks])
+        })
     }
 
     /// The registers of `count` vectors of elements, in memory order. A `Bool` is left a number.
@@ -84,6 +102,10 @@ impl Emitter {
 
     /// The low `size` bytes of each lane, side by side.
     pub fn pack(&mut self, x: Virtual, size: i64) -> Virtual {
+        if let (2, Some(&Source::Words(Arg::Vector(words, _)))) = (size, self.sources.get(&x)) {
+            return words;
+        }
+        let x = self.with_low_bits_of(x, 8 * size as u32);
         if self.has_masks() {
             let opcode = if size == 1 { PMOVDB } else { PMOVDW };
             return self.emit(opcode.on(self.isa), Form::Plain, size * 16, &[self.arg(x)], None);
@@ -94,9 +116,31 @@ impl Emitter {
         self.on(PERMD, &[words, within_halves])
     }
 
+    /// How many registers are best stored together: on AVX2, those that fill one with their low bits.
+    pub fn stored_together(&self, dtype: DType, x: Virtual) -> usize {
+        let is_packed = matches!(self.sources.get(&x), Some(Source::Words(Arg::Vector(..))));
+        if is_packed || !self.has(PACKUSDW) { 1 } else { 4 / dtype.size().min(4) as usize }
+    }
+
+    /// The low bits of two or four registers in one. The instructions saturate, so other bits go first.
+    fn pack_together(&mut self, dtype: DType, registers: &[Virtual]) -> Virtual {
+        let raw = DType::raw(dtype.size());
+        let clean: Registers = registers.iter().map(|&x| self.wrap(x, raw)).collect();
+        let words: Registers = clean.chunks(2).map(|pair| self.on(PACKUSDW, pair)).collect();
+        if let [only] = words[..] {
+            return self.settle(only);
+        }
+        let operands = [self.table(4, |n| (n / 2 + n % 2 * 4) as u64), self.on(PACKUSWB, &words)];
+        self.on(PERMD, &operands)
+    }
+
     /// Stores the low bits of registers that are in memory order.
     pub fn store(&mut self, dtype: DType, address: Address, registers: &[Virtual]) {
         let bytes = dtype.size().min(4) * self.width / 4;
+        if registers.len() > 1 && registers.len() == self.stored_together(dtype, registers[0]) {
+            let packed = self.pack_together(dtype, registers);
+            return self.effect(STORE.on(self.isa), &[Arg::Memory(address), self.arg(packed)]);
+        }
         for (n, &register) in (0..).zip(registers) {
             let code = match bytes {
                 8 => Code::VEX_Vmovq_xmmm64_xmm,

@@ -8,6 +8,7 @@ mod allocate;
 mod assemble;
 mod body;
 mod code;
+mod halves;
 mod inst;
 mod memory;
 mod opcodes;

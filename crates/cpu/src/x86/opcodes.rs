@@ -37,6 +37,8 @@ opcodes! {
     SQRTPD = VEX_Vsqrtpd_ymm_ymmm256, EVEX_Vsqrtpd_zmm_k1z_zmmm512b64_er;
     FMADD213PS = VEX_Vfmadd213ps_ymm_ymm_ymmm256, EVEX_Vfmadd213ps_zmm_k1z_zmm_zmmm512b32_er;
     FMADD213PD = VEX_Vfmadd213pd_ymm_ymm_ymmm256, EVEX_Vfmadd213pd_zmm_k1z_zmm_zmmm512b64_er;
+    FMADD231PS = VEX_Vfmadd231ps_ymm_ymm_ymmm256, EVEX_Vfmadd231ps_zmm_k1z_zmm_zmmm512b32_er;
+    FMADD231PD = VEX_Vfmadd231pd_ymm_ymm_ymmm256, EVEX_Vfmadd231pd_zmm_k1z_zmm_zmmm512b64_er;
     CMPPS = VEX_Vcmpps_ymm_ymm_ymmm256_imm8, EVEX_Vcmpps_kr_k1_zmm_zmmm512b32_imm8_sae;
     CMPPD = VEX_Vcmppd_ymm_ymm_ymmm256_imm8, EVEX_Vcmppd_kr_k1_zmm_zmmm512b64_imm8_sae;
     ROUNDPS = VEX_Vroundps_ymm_ymmm256_imm8, EVEX_Vrndscaleps_zmm_k1z_zmmm512b32_imm8_sae;
@@ -55,6 +57,10 @@ opcodes! {
     PMINUQ = INVALID, EVEX_Vpminuq_zmm_k1z_zmm_zmmm512b64;
     PMAXUD = VEX_Vpmaxud_ymm_ymm_ymmm256, EVEX_Vpmaxud_zmm_k1z_zmm_zmmm512b32;
     PMAXUQ = INVALID, EVEX_Vpmaxuq_zmm_k1z_zmm_zmmm512b64;
+    PMINSW = VEX_Vpminsw_ymm_ymm_ymmm256, EVEX_Vpminsw_zmm_k1z_zmm_zmmm512;
+    PMAXSW = VEX_Vpmaxsw_ymm_ymm_ymmm256, EVEX_Vpmaxsw_zmm_k1z_zmm_zmmm512;
+    PMINUW = VEX_Vpminuw_ymm_ymm_ymmm256, EVEX_Vpminuw_zmm_k1z_zmm_zmmm512;
+    PMAXUW = VEX_Vpmaxuw_ymm_ymm_ymmm256, EVEX_Vpmaxuw_zmm_k1z_zmm_zmmm512;
     PABSD = VEX_Vpabsd_ymm_ymmm256, EVEX_Vpabsd_zmm_k1z_zmmm512b32;
     PABSQ = INVALID, EVEX_Vpabsq_zmm_k1z_zmmm512b64;
     PSLLVD = VEX_Vpsllvd_ymm_ymm_ymmm256, EVEX_Vpsllvd_zmm_k1z_zmm_zmmm512b32;
@@ -91,6 +97,9 @@ opcodes! {
     PMOVSXDQ = VEX_Vpmovsxdq_ymm_xmmm128, EVEX_Vpmovsxdq_zmm_k1z_ymmm256;
     PMOVDB = INVALID, EVEX_Vpmovdb_xmmm128_k1z_zmm;
     PMOVDW = INVALID, EVEX_Vpmovdw_ymmm256_k1z_zmm;
+    PACKUSDW = VEX_Vpackusdw_ymm_ymm_ymmm256, INVALID;
+    PACKUSWB = VEX_Vpackuswb_ymm_ymm_ymmm256, INVALID;
+    BROADCAST128 = VEX_Vbroadcasti128_ymm_m128, INVALID;
     PBROADCASTB = VEX_Vpbroadcastb_ymm_xmmm8, EVEX_Vpbroadcastb_zmm_k1z_xmmm8;
     PBROADCASTW = VEX_Vpbroadcastw_ymm_xmmm16, EVEX_Vpbroadcastw_zmm_k1z_xmmm16;
     PBROADCASTD = VEX_Vpbroadcastd_ymm_xmmm32, EVEX_Vpbroadcastd_zmm_k1z_xmmm32;

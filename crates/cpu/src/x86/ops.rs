@@ -6,7 +6,7 @@
 use iced_x86::Code;
 use qfuse_ir::{DType, Op, scalar};
 
-use super::inst::{Address, Arg, Emitter, Form, Inst, Virtual};
+use super::inst::{Address, Arg, Emitter, Form, Inst, Source, Virtual};
 use super::opcodes::*;
 
 pub type Registers = Vec<Virtual>;
@@ -114,6 +114,11 @@ impl Emitter {
             this.on(opcode, &[x[0], constant])
         };
         Some(match (op, direct, count) {
+            (Op::Shl, _, Some(16)) if let Some(raised) = self.load_raised(x[0]) => raised,
+            (Op::ShrU, _, Some(count @ ..32)) if dtype == DType::I32 => {
+                let shifted = self.with(by_immediate, &x[..1], count as u8);
+                self.note(shifted, Source::Bits(32 - count as u32))
+            }
             (Op::Shl | Op::Shr | Op::ShrU, Some(_), Some(count)) => {
                 self.with(by_immediate, &x[..1], count.min(64) as u8)
             }
@@ -230,6 +235,9 @@ impl Emitter {
                 Some(mask),
             );
         }
+        if let Some(Source::Bits(0)) = self.sources.get(&no) {
+            return self.on(PAND, &[mask, yes]);
+        }
         self.emit(
             BLENDVPS.on(self.isa),
             Form::Plain,
@@ -270,18 +278,38 @@ impl Emitter {
         (0..yes.len()).map(|half| self.blend(dtype, masks[half], yes[half], no[half])).collect()
     }
 
+    /// The earliest register that has the same low bits.
+    pub fn with_low_bits_of(&self, x: Virtual, count: u32) -> Virtual {
+        match self.sources.get(&x) {
+            Some(&Source::Signed(earlier, bits)) if bits >= count => earlier,
+            _ => x,
+        }
+    }
+
     /// Extends the low bits that `dtype` has.
     pub fn wrap(&mut self, x: Virtual, dtype: DType) -> Virtual {
+        let x = self.with_low_bits_of(x, dtype.bits());
         if dtype.is_int() && dtype.int_range().0 < 0 {
             let raised = self.with(PSLLD, &[x], 32 - dtype.bits() as u8);
-            return self.with(PSRAD, &[raised], 32 - dtype.bits() as u8);
+            let extended = self.with(PSRAD, &[raised], 32 - dtype.bits() as u8);
+            return self.note(extended, Source::Signed(x, dtype.bits()));
         }
         let mask = self.splat(DType::I32, dtype.mask());
-        self.on(PAND, &[x, mask])
+        match self.sources.get(&x) {
+            Some(&Source::Bits(bits)) if bits <= dtype.bits() => x,
+            _ => {
+                let low = self.on(PAND, &[x, mask]);
+                self.note(low, Source::Bits(dtype.bits()))
+            }
+        }
     }
 
     /// An instruction from half a register to a whole one, on both halves.
     fn widen(&mut self, opcode: Opcode, x: Virtual) -> Registers {
+        if let Some(&Source::Memory(address)) = self.sources.get(&x) {
+            let halves = [address, address.plus(self.width / 2)];
+            return halves.iter().map(|&half| self.op(opcode, &[Arg::Memory(half)])).collect();
+        }
         let high = self.emit(
             EXTRACT.on(self.isa),
             Form::Plain,
@@ -314,8 +342,11 @@ impl Emitter {
             }
             (_, Bool) => vec![self.nonzero(x[0])],
             (F16, _) => {
-                let packed = self.pack(x[0], 2);
-                vec![self.op(CVTPH2PS, &[self.half(packed)])]
+                let words = match self.sources.get(&x[0]) {
+                    Some(&Source::Words(words)) => words,
+                    _ => Arg::Vector(self.pack(x[0], 2), self.width / 2),
+                };
+                vec![self.op(CVTPH2PS, &[words])]
             }
             (_, F16) => {
                 let packed = self.emit(
@@ -325,7 +356,8 @@ impl Emitter {
                     &[self.arg(x[0]), Arg::Immediate(0)],
                     None,
                 );
-                vec![self.op(PMOVZXWD, &[self.half(packed)])]
+                let lanes = self.op(PMOVZXWD, &[self.half(packed)]);
+                vec![self.note(lanes, Source::Words(self.half(packed)))]
             }
             (I32, F32) => each(self, CVTDQ2PS),
             (F32, I32) => each(self, CVTTPS2DQ),

@@ -87,10 +87,10 @@ fn encode_minifloat(b: &mut Builder, x: ValueId, format: Minifloat) -> ValueId {
     let binade = b.with_bits(Op::Max, binade, least_field << 23);
     // The even offset in the low bits takes the exponent's bias out of the code at no cost.
     let unbias = (least_field << format.mantissa).wrapping_neg() & (2 * format.sign() as u64 - 1);
-    let magic = b.with_bits(Op::Add, binade, (dropped << 23) + unbias);
-    let operands = [b.bitcast(size, DType::F32), b.bitcast(magic, DType::F32)];
-    let sum = b.apply(Op::Add, &operands);
-    let operands = [b.bitcast(sum, DType::I32), b.with_bits(Op::ShrU, binade, dropped)];
+    let factor = b.bits(DType::F32, ((127 + dropped) << 23) + unbias);
+    let operands = [b.bitcast(binade, DType::F32), factor, b.bitcast(size, DType::F32)];
+    let sum = b.apply(Op::Fma, &operands);
+    let operands = [b.with_bits(Op::ShrU, binade, dropped), b.bitcast(sum, DType::I32)];
     let mut code = b.apply(Op::Add, &operands);
 
     let sign = b.with_bits(Op::ShrU, bits, 31 - format.sign().ilog2() as u64);

@@ -16,7 +16,7 @@ use std::fmt;
 use qfuse_ir::{Graph, NodeId};
 use rustc_hash::FxHashMap;
 
-use crate::{Buffer, Kernel};
+use crate::{Buffer, Kernel, Switches};
 use storage::{Root, Storage};
 
 /// The most values that merging may put in one kernel.
@@ -58,11 +58,11 @@ impl fmt::Display for Plan {
 }
 
 /// Plans the kernels that compute a graph's outputs and make its checks.
-pub fn fuse(graph: &Graph, limits: &Limits) -> Plan {
+pub fn fuse(graph: &Graph, limits: &Limits, switches: Switches) -> Plan {
     let mut storage = Storage::new(graph);
     let traced = loop {
         let cuts = storage.cuts();
-        let traced = trace_all(&mut storage, limits);
+        let traced = trace_all(&mut storage, limits, switches);
         if storage.cuts() == cuts {
             break traced;
         }
@@ -76,14 +76,14 @@ pub fn fuse(graph: &Graph, limits: &Limits) -> Plan {
 }
 
 /// A kernel for each output, check and temporary that is needed, producers first.
-fn trace_all(storage: &mut Storage, limits: &Limits) -> Vec<Kernel> {
+fn trace_all(storage: &mut Storage, limits: &Limits, switches: Switches) -> Vec<Kernel> {
     let mut waiting: BTreeMap<NodeId, Vec<Root>> = BTreeMap::new();
     storage.roots().into_iter().for_each(|root| waiting.entry(root.node).or_default().push(root));
     let mut wanted = Vec::new();
     let mut kernels = Vec::new();
     while let Some((_, roots)) = waiting.pop_last() {
         for root in roots.iter().flat_map(|root| storage.parts(root)).rev().collect::<Vec<_>>() {
-            let kernel = trace_fitting(storage, &root, limits);
+            let kernel = trace_fitting(storage, &root, limits, switches);
             for buffer in kernel.sources() {
                 if let Some(root) = storage.producer(buffer).filter(|_| !wanted.contains(&buffer)) {
                     wanted.push(buffer);
@@ -98,9 +98,14 @@ fn trace_all(storage: &mut Storage, limits: &Limits) -> Vec<Kernel> {
 }
 
 /// Traces a root, and cuts reductions out of it until the target can run what is left.
-fn trace_fitting(storage: &mut Storage, root: &Root, limits: &Limits) -> Kernel {
+fn trace_fitting(
+    storage: &mut Storage,
+    root: &Root,
+    limits: &Limits,
+    switches: Switches,
+) -> Kernel {
     loop {
-        let trace::Traced { kernel, reductions } = trace::trace(storage, root);
+        let trace::Traced { kernel, reductions } = trace::trace(storage, root, switches);
         let kernel = axes::normalize(unify::by_extents(unify::by_loads(axes::normalize(kernel))));
         // The reduction with the smallest result has the largest tile.
         let others = reductions.into_iter().filter(|&node| node != root.node);

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::axes;
 use super::storage::{Goal, Place, Root, Storage, stacked};
-use crate::{Access, Affine, Axis, AxisSet, Builder, Kernel, Sink, Table, ValueId};
+use crate::{Access, Affine, Axis, AxisSet, Builder, Kernel, Sink, Switches, Table, ValueId};
 
 /// Past this many visits or this depth, further nodes are cut. That bounds a kernel and the stack.
 const MAX_VISITS: usize = 2048;
@@ -51,14 +51,14 @@ struct Tracer<'a, 'g> {
     depth: usize,
 }
 
-pub fn trace(storage: &mut Storage, root: &Root) -> Traced {
+pub fn trace(storage: &mut Storage, root: &Root, switches: Switches) -> Traced {
     let mut factors: FxHashMap<Dim, Vec<i64>> = FxHashMap::default();
     loop {
         let mut tracer = Tracer {
             graph: storage.graph,
             storage,
             factors: &factors,
-            builder: Builder::default(),
+            builder: Builder::new(switches),
             homes: Vec::new(),
             visited: FxHashMap::default(),
             choosing: AxisSet::EMPTY,
