@@ -12,6 +12,7 @@ TARGETS = ["avx512", "avx2", "portable", "cuda"]
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run only the tests that need a GPU")
+    parser.addoption("--long", action="store_true", help="run the long form of tests that have one")
 
 
 def pytest_configure(config):
@@ -27,6 +28,11 @@ def pytest_collection_modifyitems(config, items):
 def _needs_gpu(item):
     chosen = item.callspec.params if hasattr(item, "callspec") else {}
     return "cuda" in (chosen.get("target"), chosen.get("device"))
+
+
+@pytest.fixture
+def long(request):
+    return request.config.getoption("--long")
 
 
 @pytest.fixture(autouse=True, scope="session")

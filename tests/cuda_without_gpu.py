@@ -13,7 +13,8 @@ def cuda_dialect(newest):
     return _native.Dialect(
         cuda=True,
         default_float=torch.float32,
-        reciprocal_in=torch.float64,
+        division="f64",
+        other_casts_are_standard=True,
         e4m3_saturates=newest,
         e8m0_rounds_subnormals_up=not newest,
         f64_rounds_once=newest,

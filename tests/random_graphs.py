@@ -5,9 +5,10 @@ import operator
 import random
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from qfuse._copies import copied
 from qfuse._dialect import probe
 from qfuse._verify.hard import special_values
 
@@ -50,7 +51,9 @@ NUMBERS = [
 ]
 
 UNARY = """neg abs sign round floor ceil trunc reciprocal rsqrt sqrt relu hardtanh isnan isinf
-    logical_not bitwise_not nan_to_num clone exp exp2 log log2 tanh erf sin cos sigmoid silu gelu"""
+    logical_not bitwise_not nan_to_num clone isposinf isneginf zeros_like"""
+# On a CPU these mostly run in PyTorch, between fused regions.
+LIBRARY = "exp exp2 log log2 tanh erf sin cos sigmoid silu gelu"
 ARITHMETIC = """add sub mul div add sub mul div eq ne lt le gt ge bitwise_and bitwise_or
     bitwise_xor __lshift__ __rshift__ remainder fmod copysign rsub"""
 BINARY = "minimum maximum logical_and logical_or logical_xor floor_divide"
@@ -69,16 +72,16 @@ class RandomGraph:
         self.new_input(self.shape())
         growers = [self.unary, self.cast, self.clamp, self.choose, self.join, self.reinterpret]
         growers += 3 * [self.binary, self.view] + 2 * [self.reduce, self.normalize]
+        growers += [self.look_up, self.exponent, self.rearrange]
+        growers += 5 * [self.mutate] if self.random.random() < 0.2 else []
         for _ in range(self.random.randint(1, 14)):
             try:
                 self.random.choice(growers)(self.recent())
             except (RuntimeError, IndexError, TypeError, ValueError, Unspecified):
                 continue
         results = {self.values[-1]: None} | dict.fromkeys(self.random.choices(self.values, k=2))
-        self.expected = [node.meta["val"] for node in results]
         self.graph.output(tuple(results))
         self.graph.eliminate_dead_code()
-        self.module = GraphModule(torch.nn.Module(), self.graph)
 
     def shape(self):
         while True:
@@ -112,13 +115,17 @@ class RandomGraph:
             )
         data = (data if dtype.is_floating_point else data.long()).to(dtype).to(self.device)
         data = data.permute([order.index(dim) for dim in range(len(shape))])
-        data = data[tuple(slice(o, None, s) for o, s in zip(offsets, steps, strict=True))]
+        return self.given(
+            data[tuple(slice(o, None, s) for o, s in zip(offsets, steps, strict=True))]
+        )
+
+    def given(self, data):
         with self.graph.inserting_before(
             next((n for n in self.graph.nodes if n.op != "placeholder"), self.graph._root)
         ):
             node = self.graph.placeholder(f"x{len(self.inputs)}")
         node.meta["val"] = data
-        self.inputs.append(data)
+        self.inputs.append(copied(data))
         self.values.append(node)
         return node
 
@@ -155,7 +162,8 @@ class RandomGraph:
     def unary(self, x):
         if self.random.random() < 0.1:
             return self.call(aten.pow.Tensor_Scalar, x, self.random.choice([2, 0.5, -0.5, -1]))
-        return self.call(getattr(aten, self.random.choice(UNARY.split())).default, x)
+        names = LIBRARY if self.random.random() < 0.2 else UNARY
+        return self.call(getattr(aten, self.random.choice(names.split())).default, x)
 
     def binary(self, x):
         r = self.random
@@ -204,8 +212,8 @@ class RandomGraph:
         if zeros > 1 and probe(torch.device(self.device))["extreme_tie"] == "second":
             raise Unspecified
 
-    def cast(self, x):
-        value, dtype = x.meta["val"], self.random.choice(FLOATS + INTEGERS + FP8)
+    def cast(self, x, dtype=None):
+        value, dtype = x.meta["val"], dtype or self.random.choice(FLOATS + INTEGERS + FP8)
         if (
             value.is_floating_point()
             and dtype in INTEGERS[:-1]
@@ -328,6 +336,91 @@ class RandomGraph:
             aten.stack.default if kind == 2 else aten.cat.default, parts, r.choice([dim, -1])
         )
 
+    def indices(self, shape, size):
+        return self.given(torch.randint(size, shape, generator=self.generator).to(self.device))
+
+    def look_up(self, x):
+        r, dim, shape = self.random, self.dim(x), list(x.meta["val"].shape)
+        size, kind = shape[dim], r.randrange(4)
+        if kind == 0:
+            shape[dim] = r.choice([1, 2, size])
+            return self.call(aten.gather.default, x, dim, self.indices(shape, size))
+        if kind == 1:
+            return self.call(
+                aten.index_select.default, x, dim, self.indices([r.choice(SIZES)], size)
+            )
+        if kind == 2:
+            table = self.new_input([16])
+            codes = self.call(aten.bitwise_and.Scalar, self.cast(x, torch.int64), 15)
+            return self.call(aten.index.Tensor, table, [codes])
+        steps = torch.randn(r.choice([1, 7, 15]), generator=self.generator).sort().values
+        steps = self.given(
+            steps.to(self.device, x.meta["val"].dtype)
+            .double()
+            .sort()
+            .values.to(x.meta["val"].dtype)
+        )
+        return self.call(aten.bucketize.Tensor, x, steps, right=r.random() < 0.5)
+
+    def exponent(self, x):
+        r = self.random
+        if not x.meta["val"].double().isfinite().all():
+            raise Unspecified
+        return r.choice(
+            [
+                lambda: self.call(aten.frexp.Tensor, x),
+                lambda: self.call(aten.signbit.default, x),
+                lambda: self.call(aten.exp2.default, self.call(aten.floor.default, x)),
+                lambda: self.call(aten.ceil.default, self.call(aten.log2.default, x)),
+            ]
+        )()
+
+    def rearrange(self, x):
+        r, dim = self.random, self.dim(x)
+        every_other = dim, r.choice([0, 1]), None, 2
+        return r.choice(
+            [
+                lambda: self.call(aten.unbind.int, x, dim),
+                lambda: self.call(
+                    aten.repeat.default, x, r.choices([1, 2, 3], k=x.meta["val"].dim())
+                ),
+                lambda: self.call(aten.transpose.int, x, dim, self.dim(x)),
+                lambda: self.call(
+                    aten.slice_scatter.default,
+                    x,
+                    self.unary(self.call(aten.slice.Tensor, x, *every_other)),
+                    *every_other,
+                ),
+            ]
+        )()
+
+    def mutate(self, x):
+        """Writes in place to a value or a view of it, which may be an input's memory."""
+        r = self.random
+        x = self.view(x) if r.random() < 0.5 else x
+        value, number, other = x.meta["val"], r.choice(NUMBERS), self.partner(x)
+        if _overlaps_itself(value) or value.dtype in FP8:
+            raise Unspecified
+        if torch._C._is_alias_of(value, other.meta["val"]):
+            other = self.call(aten.clone.default, other)
+        if other.meta["val"].is_floating_point() and not value.is_floating_point():
+            other = self.call(aten.gt.Scalar, other, 0)
+        if torch.broadcast_shapes(value.shape, other.meta["val"].shape) != value.shape:
+            raise Unspecified
+        op, *args = r.choice(
+            [
+                (aten.add_.Tensor, other),
+                (aten.mul_.Tensor, other),
+                (aten.div_.Tensor, number),
+                (aten.copy_.default, other),
+                (aten.clamp_.default, None, number),
+                (aten.fill_.Scalar, number),
+                (aten.round_.default,),
+                (aten.neg_.default,),
+            ]
+        )
+        return self.call(op, x, *args)
+
     def reinterpret(self, x):
         if x.meta["val"].is_floating_point() and x.meta["val"].float().isnan().any():
             raise Unspecified
@@ -336,3 +429,7 @@ class RandomGraph:
 
 def _broadcasts(a, b):
     return all(m == n or 1 in (m, n) for m, n in zip(reversed(a), reversed(b), strict=False))
+
+
+def _overlaps_itself(x):
+    return any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True))

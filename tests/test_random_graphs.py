@@ -1,44 +1,49 @@
-"""Random graphs against eager. QFUSE_TEST_GRAPHS sets how many, and QFUSE_TEST_SEED the first."""
+"""The quick form of `fuzz.py`, and faults planted to show that it finds and shrinks them."""
 
-import os
-
+import fuzz
 import pytest
-from conformance import assert_identical
-from random_graphs import RandomGraph
+import torch
 
-from qfuse import _native, _program
+from qfuse import _calls, _dialect, _fused
 
-FIRST = int(os.environ.get("QFUSE_TEST_SEED", "0"))
-COUNT = int(os.environ.get("QFUSE_TEST_GRAPHS", "1600"))
 BATCHES = 8
 
 
-def run(seeds, device, **options):
-    before = _native.kernels_run()
-    for seed in seeds:
-        graph = RandomGraph(seed, device, **options)
-        try:
-            assert_identical(
-                _program.Program(graph.module.graph, {}, fast=False)(list(graph.inputs)),
-                graph.expected,
-            )
-        except Exception as error:
-            operands = [(x.dtype, tuple(x.shape), x.stride()) for x in graph.inputs]
-            error.add_note(f"seed {seed} on {operands}:{graph.module.code}")
-            raise
-    assert _native.kernels_run() - before >= len(seeds) // 2
-
-
-def seeds_of(batch, count, device):
+@pytest.mark.parametrize("batch", range(BATCHES))
+def test_random_graphs(batch, target):
     # A CUDA kernel takes a hundred times as long to compile.
-    return range(FIRST + batch, FIRST + (count // 4 if device == "cuda" else count), BATCHES)
+    size = 50 if target == "cuda" else 200
+    counts, failures = fuzz.run(range(batch * size, (batch + 1) * size), target)
+    assert not failures, "\n\n".join(map(str, failures))
+    assert counts["wholly fused"] > size / 2
+    assert counts["mutating"] > 0
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
-def test_small_tensors(batch, target):
-    run(seeds_of(batch, COUNT, target), target)
+def first_failure(seeds=range(3000)):
+    for seed in seeds:
+        if failures := fuzz.run([seed], "cpu")[1]:
+            return failures[0]
+    pytest.fail("the fuzzer missed the fault")
 
 
-@pytest.mark.parametrize("batch", range(BATCHES))
-def test_tensors_larger_than_a_tile(batch, target):
-    run(seeds_of(batch, COUNT // 10, target), target, largest=600_000)
+@pytest.mark.parametrize(
+    ("op", "lowered_as"),
+    [("aten.round", "aten.floor"), ("aten.le", "aten.lt"), ("aten.remainder", "aten.fmod")],
+)
+def test_it_finds_an_op_that_is_lowered_as_its_neighbour(op, lowered_as, monkeypatch):
+    def describe(*args):
+        return [(lowered_as if name == op else name, rest) for name, rest in _calls.describe(*args)]
+
+    monkeypatch.setattr(_fused, "describe", describe)
+    assert [name.rstrip("_") for name in first_failure().ops] == [op]
+
+
+@pytest.mark.parametrize(
+    ("answer", "ops"), [("e4m3_saturates", "_to_copy"), ("clamp_tie", "clamp relu")]
+)
+def test_it_finds_a_wrong_dialect(answer, ops, monkeypatch):
+    answers = _dialect.probe(torch.device("cpu"))
+    wrong = "second" if answer == "clamp_tie" else not answers[answer]
+    monkeypatch.setitem(answers, answer, wrong)
+    (op,) = first_failure().ops
+    assert op.removeprefix("aten.").rstrip("_") in ops.split()

@@ -33,8 +33,8 @@ def compile_graph(
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
         program = _program.Program(graph.graph, constants, fast=mode == "fast")
         program.graph_breaks = breaks
-        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(graph.graph, program.unfused):
-            return _cuda_graphs.Graphed(program, graph.graph)
+        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(program.graph, program.unfused):
+            return _cuda_graphs.Graphed(program, program.graph)
         return program
 
     # There is no table of decompositions, since PyTorch's change bits.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qfuse import _definitions, _native
+from qfuse import _definitions, _faults, _native
 from qfuse._nodes import device_of, hint, is_tensor, op_name, tensors_of
 from qfuse._tracer import Call
 
@@ -15,6 +15,7 @@ _SUPPORTED = frozenset(_native.supported_ops())
 # These say where a result goes or how it is tracked, and `_why_misplaced` looks at the result.
 _PLACEMENT = frozenset({"device", "layout", "pin_memory", "non_blocking", "implicit"})
 _CPU = torch.device("cpu")
+_FAULTS: set[str] = set()
 
 
 @functools.cache
@@ -64,6 +65,9 @@ def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect
         )
     except ValueError as error:
         return str(error)
+    except _native.Fault as fault:
+        _faults.report(op, str(fault), _FAULTS)
+        return str(fault)
 
 
 def _operand(node: Node, device: torch.device) -> Any:

@@ -1,7 +1,5 @@
 """A region as one call, and the record of calls that `explain` keeps."""
 
-import os
-import warnings
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from qfuse import _native
+from qfuse import _faults, _native
 from qfuse._calls import describe
 from qfuse._dialect import target_of
 from qfuse._nodes import is_op, op_name, source_line, viewed
@@ -29,10 +27,6 @@ _RESHAPES: dict[Any, Any] = dict.fromkeys(
 _METADATA = ("data", "shape", "storage_offset")
 
 
-def is_strict() -> bool:
-    return os.environ.get("QFUSE_STRICT") == "1"
-
-
 def run_in_pytorch(node: Node, values: Values) -> None:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
     op: Any = _RESHAPES.get(node.target, node.target)
@@ -48,6 +42,7 @@ class FusedRegion:
         position = {node: n for n, node in enumerate(self.operands)}
         self.calls: list[Call] = []
         self.origins: list[Node] = []
+        self.reported: set[str] = set()
         for node in self.nodes:
             calls = describe(node, position.__getitem__, len(self.operands) + len(self.calls))
             self.calls += calls
@@ -62,6 +57,11 @@ class FusedRegion:
             recording.note(self, operands)
         try:
             results = self.native.run(operands)
+        except _native.Fault as fault:
+            _faults.report("a region", str(fault), self.reported)
+            if recording is not None:
+                recording.retract(self, operands, str(fault))
+            results = None
         except RuntimeError:
             # If a check has failed, such as on an index, eager has its own error for that.
             self._run_unfused(operands)
@@ -73,9 +73,7 @@ class FusedRegion:
     def _run_unfused(self, operands: Sequence[Any]) -> list[Any]:
         plan = self.native.plan(operands)
         if plan.fault:
-            if is_strict():
-                raise RuntimeError(f"qfuse can't compile a region: {plan.reason}")
-            warnings.warn(f"qfuse runs a region in PyTorch: {plan.reason}", stacklevel=1)
+            _faults.report("a region", str(plan.reason), self.reported)
         values = dict(zip(self.operands, operands, strict=True))
         for node in self.nodes:
             run_in_pytorch(node, values)
@@ -119,6 +117,12 @@ class Recording:
             self.fallbacks.append(
                 Fallback(op=op_name(node), source_line=source_line(node), reason=reason)
             )
+
+    def retract(self, region: FusedRegion, operands: Sequence[Any], reason: str) -> None:
+        """The kernels that were last noted couldn't be launched."""
+        del self.kernels[len(self.kernels) - len(region.native.plan(operands).kernels()) :]
+        for node in region.nodes:
+            self.note_fallback(node, reason)
 
     def note(self, region: FusedRegion, operands: Sequence[Any]) -> None:
         plan = region.native.plan(operands)

@@ -8,10 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
+from qfuse import _faults, _native
 from qfuse._calls import why_unfused
 from qfuse._definitions import split_sums
 from qfuse._dialect import dialect_of
+from qfuse._errors import describe
 from qfuse._fused import RECORDING, FusedRegion, Values, run_in_pytorch
 from qfuse._nodes import op_name
 from qfuse._partition import Region, not_worth_fusing, partition
@@ -41,34 +44,73 @@ def survey(graph: Graph, fast: bool) -> dict[Node, str]:
     return reasons
 
 
+Step = Node | FusedRegion
+
+
+def _fused(
+    graph: Graph, constants: dict[Any, Any], fast: bool
+) -> tuple[list[Step], dict[Node, str]]:
+    """The steps of a graph, which it rewrites, and the reason for each call that isn't fused."""
+    dialect_on = functools.cache(lambda device: dialect_of(device, fast))
+    if not fast:
+        split_sums(graph)
+    rewrite(graph, constants, lambda node: why_unfused(node, dialect_on) is None)
+    unfused = survey(graph, fast)
+    calls = {node for node in graph.nodes if node.op == "call_function"}
+    parts = partition(graph, calls - unfused.keys())
+    if lone := dict.fromkeys(not_worth_fusing(parts, unfused), _NO_GAIN):
+        unfused |= lone
+        parts = partition(graph, calls - unfused.keys())
+    steps = [
+        FusedRegion(step, dialect_on(step.device)) if isinstance(step, Region) else step
+        for step in parts
+        if isinstance(step, Region) or step.op == "call_function"
+    ]
+    return steps, unfused
+
+
+def _remember(graph: Graph) -> Callable[[], Graph]:
+    """A way to have the graph again as it is now, whatever a rewrite leaves half done."""
+    nodes = [(node, node.target, node.args, node.kwargs) for node in graph.nodes]
+
+    def recall() -> Graph:
+        copy = Graph()
+        copies: dict[Node, Node] = {}
+        for node, target, *arguments in nodes:
+            args, kwargs = map_arg(arguments, copies.__getitem__)
+            copies[node] = copy.create_node(node.op, target, args, kwargs, node.name)
+            copies[node].meta = node.meta
+        return copy
+
+    return recall
+
+
 class Program:
     """A function of the graph's inputs. It empties their list, so that each is freed early."""
 
     def __init__(self, graph: Graph, constants: Mapping[Any, Any], fast: bool) -> None:
         # This has AOTAutograd pass the inputs as one list. Its wrappers copy only instance fields.
         self._boxed_call = True
-        constants = dict(constants)
-        dialect_on = functools.cache(lambda device: dialect_of(device, fast))
-        if not fast:
-            split_sums(graph)
-        rewrite(graph, constants, lambda node: why_unfused(node, dialect_on) is None)
         self.graph_breaks: list[GraphBreak] = []
-        self.unfused = survey(graph, fast)
-        calls = {node for node in graph.nodes if node.op == "call_function"}
+        # A wrong setting is the user's error, and no fault.
+        _native.check_settings()
+        constants, as_traced = dict(constants), _remember(graph)
+        try:
+            steps, self.unfused = _fused(graph, constants, fast)
+        except Exception as error:
+            if _faults.is_strict():
+                raise
+            reason = f"a fault in the compiler: {describe(error)}"
+            _faults.report("a graph", reason, set())
+            graph = as_traced()
+            self.unfused = {node: reason for node in graph.nodes if node.op == "call_function"}
+            steps = [*self.unfused]
+        self.graph = graph
         self.inputs: list[Node] = graph.find_nodes(op="placeholder")
         attributes = graph.find_nodes(op="get_attr", sort=False)
         self.constants = {node: constants[node.target] for node in attributes}
         output = graph.output_node()
-        parts = partition(graph, calls - self.unfused.keys())
-        if lone := dict.fromkeys(not_worth_fusing(parts, self.unfused), _NO_GAIN):
-            self.unfused |= lone
-            parts = partition(graph, calls - self.unfused.keys())
         self.results: Any = output.args[0]
-        steps = [
-            FusedRegion(step, dialect_on(step.device)) if isinstance(step, Region) else step
-            for step in parts
-            if isinstance(step, Region) or step.op == "call_function"
-        ]
         # Each step, with the values that nothing reads after it.
         self.steps: list[tuple[Callable[[Values], None], list[Node]]] = []
         read_later = set(output.all_input_nodes)
@@ -85,7 +127,7 @@ class Program:
         _log("graph", lambda: graph.python_code("self").src)
         _log("regions", lambda: "\n".join(map(self._show, steps)))
 
-    def _show(self, step: Node | FusedRegion) -> str:
+    def _show(self, step: Step) -> str:
         if isinstance(step, FusedRegion):
             return str(step)
         reason = f"  # {self.unfused[step]}" if step in self.unfused else ""

@@ -3,6 +3,7 @@
 use qfuse_ir::DType::{self, *};
 use qfuse_ir::{Kind, NodeId, Op};
 
+use crate::dialect::recognised;
 use crate::lowering::{Lowering, Value};
 use crate::{Number, Result, decline};
 
@@ -125,24 +126,32 @@ impl Lowering<'_> {
                 through(self, compute_type(from))
             }
             (_, Bool) => self.with(Op::Ne, node, 0.0),
-            (F64, _) if to.is_narrow_float() && self.dialect.f64_rounds_once => {
+            (F64, _)
+                if to.is_narrow_float()
+                    && recognised(self.dialect.f64_rounds_once, "cast from f64")? =>
+            {
                 let odd = self.round_to_odd(node)?;
                 self.convert(odd, to)
             }
-            (F32, E4M3) if !self.dialect.e4m3_saturates => {
+            (F32, E4M3) if !recognised(self.dialect.e4m3_saturates, "cast to e4m3")? => {
                 let size = self.apply(Op::Abs, &[node])?;
                 let arms =
                     [self.onto(Op::Lt, E4M3_OVERFLOW, size)?, self.like(node, f64::NAN)?, node];
                 let guarded = self.apply(Op::Select, &arms)?;
                 self.apply(Op::Cast(to), &[guarded])
             }
-            (F32, E8M0) if self.dialect.e8m0_rounds_subnormals_up => {
+            (F32, E8M0) if recognised(self.dialect.e8m0_rounds_subnormals_up, "cast to e8m0")? => {
                 let size = self.apply(Op::Abs, &[node])?;
                 let least = f32::MIN_POSITIVE as f64;
                 let arms =
                     [self.onto(Op::Lt, least / 2.0, size)?, self.with(Op::Max, size, least)?, size];
                 let raised = self.apply(Op::Select, &arms)?;
                 self.apply(Op::Cast(to), &[raised])
+            }
+            (F32, BF16 | F16 | E5M2 | E4M3Fnuz | E5M2Fnuz)
+                if !self.dialect.other_casts_are_standard =>
+            {
+                recognised(None, &format!("cast to {to}"))
             }
             _ if Op::Cast(to).result(&[from]).is_some() => self.apply(Op::Cast(to), &[node]),
             _ => through(self, to.widened()),

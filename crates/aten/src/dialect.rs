@@ -2,6 +2,8 @@
 
 use qfuse_ir::DType;
 
+use crate::{Result, decline};
+
 /// The kind of device, which decides whose library functions eager calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -20,27 +22,44 @@ pub enum ZeroTie {
     Ordered,
 }
 
-/// The arithmetic that differs by device and release, as probed from the running PyTorch.
+/// How a tensor is divided by a host scalar.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Division {
+    True,
+    /// As a product with the reciprocal, which is taken in this type.
+    ByReciprocal(DType),
+}
+
+/// The arithmetic that differs by device and release, as probed from the running PyTorch. An answer
+/// that qfuse can't reproduce is `None`, and the ops that need it are declined.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dialect {
     /// The kind of device.
     pub device: Device,
     /// The dtype that a Python float gives an integer tensor.
     pub default_float: DType,
-    /// Where a division by a host scalar is a product, the type that its reciprocal is taken in.
-    pub reciprocal_in: Option<DType>,
+    /// The division by a host scalar.
+    pub division: Option<Division>,
     /// Whether a cast to `E4M3` saturates. Otherwise overflow gives NaN.
-    pub e4m3_saturates: bool,
+    pub e4m3_saturates: Option<bool>,
     /// Whether a cast to `E8M0` takes all between its two least values up. Otherwise it takes the nearer.
-    pub e8m0_rounds_subnormals_up: bool,
+    pub e8m0_rounds_subnormals_up: Option<bool>,
+    /// Whether the casts to the other narrow floats round to even and don't saturate.
+    pub other_casts_are_standard: bool,
     /// Whether `F64` goes to a narrow float in one rounding. Otherwise it goes through `F32`.
-    pub f64_rounds_once: bool,
+    pub f64_rounds_once: Option<bool>,
     /// Whether an integer clamp takes a bound past its dtype's range. Otherwise it raises.
     pub wide_clamp_bounds: bool,
     /// The tie in a clamp to numbers, where the clamped value is first.
-    pub clamp_tie: ZeroTie,
+    pub clamp_tie: Option<ZeroTie>,
     /// The tie in `minimum`, `maximum` and a clamp to tensors.
-    pub extreme_tie: ZeroTie,
+    pub extreme_tie: Option<ZeroTie>,
     /// Whether to also lower the ops whose last bits can't be matched.
     pub fast: bool,
+}
+
+/// A probe's answer about `what`, if it had one.
+pub(crate) fn recognised<T>(answer: Option<T>, what: &str) -> Result<T> {
+    answer.map_or_else(|| decline(format!("qfuse doesn't recognise this PyTorch's {what}")), Ok)
 }

@@ -12,7 +12,7 @@ mod region;
 mod strides;
 
 pub use call::{Arg, Call, Number, Operand, TensorType};
-pub use dialect::{Device, Dialect, ZeroTie};
+pub use dialect::{Device, Dialect, Division, ZeroTie};
 pub use ops::{is_view, supported_ops};
 pub use region::{Lowered, Region, Returned};
 

@@ -10,6 +10,7 @@ mod pages;
 mod portable;
 #[cfg(all(target_arch = "x86_64", unix))]
 mod schedule;
+mod subnormals;
 mod threads;
 #[cfg(all(target_arch = "x86_64", unix))]
 mod x86;
@@ -22,6 +23,7 @@ use qfuse_plan::{Buffer, Kernel, Limits};
 
 use chunk::{Chunk, Chunks};
 pub use pages::advise_huge_pages;
+pub use subnormals::flushes_subnormals;
 
 /// A tile stays in the second-level cache. Pieces don't depend on the number of threads, so
 /// neither do results.

@@ -1,17 +1,13 @@
 //! Compiled kernels, kept in memory and on disk by the hash of all that they depend on.
-//!
-//! A file is a checksum and then the cubin. It appears by a rename, so processes can share the
-//! folder, and one that is missing, damaged or can't be written only costs a compilation.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock, PoisonError};
-use std::{env, fs, io, thread};
+use std::thread;
 
-use blake3::{Hash, OUT_LEN};
+use blake3::Hash;
 use rustc_hash::FxHashMap;
 
+use crate::disk::Folder;
 use crate::driver::{Context, Function};
 use crate::{Architecture, Error, nvrtc};
 
@@ -39,7 +35,10 @@ impl Binary {
         if let Some(known) = loaded.iter().find(|known| known.0 == context.device) {
             return Ok(known.1);
         }
-        let function = context.load(self.cubin()?)?;
+        let function = context.load(self.cubin()?).map_err(|cause| {
+            let [major, minor] = nvrtc::get().map_or([0, 0], |nvrtc| nvrtc.version);
+            Error::Load { cause: cause.to_string(), nvrtc: format!("{major}.{minor}") }
+        })?;
         loaded.push((context.device, function));
         Ok(function)
     }
@@ -63,13 +62,13 @@ pub fn binaries(sources: &[&str], architecture: Architecture) -> Result<Vec<Arc<
             entries.iter().zip(sources).nth(next.fetch_add(1, Ordering::Relaxed))
         {
             binary.cubin.get_or_init(|| {
-                let path = folder().map(|folder| folder.join(format!("{}.kernel", key.to_hex())));
-                if let Some(cubin) = path.as_deref().and_then(read) {
+                let folder = Folder::find();
+                if let Some(cubin) = folder.as_ref().and_then(|folder| folder.read(key)) {
                     return Ok(cubin);
                 }
                 COMPILATIONS.fetch_add(1, Ordering::Relaxed);
                 let cubin = nvrtc.cubin(source, architecture)?;
-                let _unwritten = path.map(|path| write(&path, &cubin));
+                let _unwritten = folder.map(|folder| folder.write(key, &cubin));
                 Ok(cubin)
             });
         }
@@ -87,29 +86,4 @@ pub fn binaries(sources: &[&str], architecture: Architecture) -> Result<Vec<Arc<
         work();
     });
     entries.into_iter().map(|(_, binary)| binary.cubin().map(drop).map(|()| binary)).collect()
-}
-
-fn folder() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let user = || variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    variable("QFUSE_CACHE_DIR").or_else(|| Some(user()?.join("qfuse")))
-}
-
-fn read(path: &Path) -> Option<Vec<u8>> {
-    let bytes = fs::read(path).ok()?;
-    let (checksum, cubin) = bytes.split_at_checked(OUT_LEN)?;
-    (blake3::hash(cubin) == *checksum).then(|| cubin.to_vec())
-}
-
-fn write(path: &Path, cubin: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    let mut builder = fs::DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(blake3::hash(cubin).as_bytes())?;
-    file.write_all(cubin)?;
-    file.persist(path)?;
-    Ok(())
 }

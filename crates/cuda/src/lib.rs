@@ -5,6 +5,7 @@
 //! libraries are loaded at run time, so nothing links against CUDA.
 
 mod cache;
+mod disk;
 mod division;
 mod driver;
 mod emit;
@@ -52,6 +53,10 @@ pub enum Error {
     #[error("{call} failed: {cause}")]
     #[allow(missing_docs)]
     Driver { call: &'static str, cause: String },
+    /// The driver refused a compiled kernel.
+    #[error("{cause}. The CUDA driver may be older than NVRTC {nvrtc}")]
+    #[allow(missing_docs)]
+    Load { cause: String, nvrtc: String },
     /// The kernel needs more blocks than a grid has.
     #[error("a kernel needs more than 2^31 blocks")]
     Grid,

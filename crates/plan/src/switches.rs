@@ -60,6 +60,11 @@ pub struct Switches {
 }
 
 impl Switches {
+    /// Every rewrite but those that `QFUSE_DISABLE` names.
+    pub fn from_environment() -> Result<Switches, UnknownRewrite> {
+        std::env::var("QFUSE_DISABLE").unwrap_or_default().parse()
+    }
+
     /// Whether a rewrite may be applied.
     pub fn is_on(self, rewrite: Rewrite) -> bool {
         self.off >> rewrite as u32 & 1 == 0
@@ -68,7 +73,7 @@ impl Switches {
 
 /// A name that no rewrite has.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("`{0}` is not a rewrite: choose from all, {names}", names = all_names())]
+#[error("QFUSE_DISABLE: `{0}` is not a rewrite: choose from all, {names}", names = all_names())]
 pub struct UnknownRewrite(String);
 
 fn all_names() -> String {

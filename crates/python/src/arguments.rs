@@ -4,7 +4,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString};
 use qfuse::{Architecture, Target};
-use qfuse_aten::{Arg, Call, Device, Number, ZeroTie};
+use qfuse_aten::{Arg, Call, Device, Division, Number, ZeroTie};
 use qfuse_ir::DType;
 
 use crate::tensors::Torch;
@@ -22,34 +22,45 @@ fn tie(name: &str) -> PyResult<ZeroTie> {
     }
 }
 
+fn division(name: &str) -> PyResult<Division> {
+    match name {
+        "true" => Ok(Division::True),
+        "f32" => Ok(Division::ByReciprocal(DType::F32)),
+        "f64" => Ok(Division::ByReciprocal(DType::F64)),
+        _ => Err(PyValueError::new_err(format!("unknown division `{name}`"))),
+    }
+}
+
 #[pymethods]
 impl Dialect {
     #[new]
-    #[pyo3(signature = (*, cuda, default_float, reciprocal_in, e4m3_saturates, e8m0_rounds_subnormals_up, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, fast))]
+    #[pyo3(signature = (*, cuda, default_float, division, e4m3_saturates, e8m0_rounds_subnormals_up, other_casts_are_standard, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, fast))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         cuda: bool,
         default_float: Bound<PyAny>,
-        reciprocal_in: Option<Bound<PyAny>>,
-        e4m3_saturates: bool,
-        e8m0_rounds_subnormals_up: bool,
-        f64_rounds_once: bool,
+        division: Option<&str>,
+        e4m3_saturates: Option<bool>,
+        e8m0_rounds_subnormals_up: Option<bool>,
+        other_casts_are_standard: Option<bool>,
+        f64_rounds_once: Option<bool>,
         wide_clamp_bounds: bool,
-        clamp_tie: &str,
-        extreme_tie: &str,
+        clamp_tie: Option<&str>,
+        extreme_tie: Option<&str>,
         fast: bool,
     ) -> PyResult<Dialect> {
         let torch = Torch::get(default_float.py())?;
         Ok(Dialect(qfuse_aten::Dialect {
             device: if cuda { Device::Cuda } else { Device::Cpu },
             default_float: torch.dtype(&default_float).unwrap_or(DType::F32),
-            reciprocal_in: reciprocal_in.and_then(|dtype| torch.dtype(&dtype)),
+            division: division.map(self::division).transpose()?,
             e4m3_saturates,
             e8m0_rounds_subnormals_up,
+            other_casts_are_standard: other_casts_are_standard == Some(true),
             f64_rounds_once,
             wide_clamp_bounds,
-            clamp_tie: tie(clamp_tie)?,
-            extreme_tie: tie(extreme_tie)?,
+            clamp_tie: clamp_tie.map(tie).transpose()?,
+            extreme_tie: extreme_tie.map(tie).transpose()?,
             fast,
         }))
     }

@@ -1,6 +1,7 @@
 //! The private Python module `qfuse._native`. It translates objects and holds no compiler logic.
 
 mod arguments;
+mod faults;
 mod jit;
 mod logs;
 mod plan;
@@ -11,10 +12,13 @@ use pyo3::prelude::*;
 
 #[pymodule]
 mod _native {
+    use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
 
     #[pymodule_export]
     use crate::arguments::Dialect;
+    #[pymodule_export]
+    use crate::faults::Fault;
     #[pymodule_export]
     use crate::jit::{Key, Trace, Traces, add_observers};
     #[pymodule_export]
@@ -26,6 +30,7 @@ mod _native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::faults::quieten_panics();
         module.add("LOG_LIMITS", crate::logs::limits())
     }
 
@@ -47,13 +52,33 @@ mod _native {
         let target = qfuse::Target::host();
         target
             .map(|target| target.to_string())
-            .map_err(|cause| pyo3::exceptions::PyValueError::new_err(format!("QFUSE_CPU: {cause}")))
+            .map_err(|cause| PyValueError::new_err(format!("QFUSE_CPU: {cause}")))
     }
 
     /// The instruction sets that this processor runs.
     #[pyfunction]
     fn available_targets() -> Vec<String> {
         qfuse::Isa::ALL.iter().filter(|isa| isa.is_available()).map(ToString::to_string).collect()
+    }
+
+    /// Raises if a variable that the compiler reads has a value that it can't use.
+    #[pyfunction]
+    fn check_settings() -> PyResult<()> {
+        host_target()?;
+        let switches = qfuse_plan::Switches::from_environment();
+        switches.map(drop).map_err(|cause| PyValueError::new_err(cause.to_string()))
+    }
+
+    /// The name of each exact rewrite.
+    #[pyfunction]
+    fn rewrites() -> Vec<String> {
+        qfuse_plan::Rewrite::all().map(|rewrite| rewrite.to_string()).collect()
+    }
+
+    /// Whether this thread flushes subnormals to zero.
+    #[pyfunction]
+    fn flushes_subnormals() -> bool {
+        qfuse_cpu::flushes_subnormals()
     }
 
     /// How many pieces of machine code have been generated in this process.

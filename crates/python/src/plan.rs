@@ -4,10 +4,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use qfuse::{Memory, Program, Queue, Stream, Target};
+use qfuse::{Error, Memory, Program, Queue, Stream, Target};
 use qfuse_aten::{Lowered, Returned};
 use qfuse_ir::{DType, Layout};
 
+use crate::faults::{Fault, contained};
 use crate::tensors::{Allocation, Torch, address};
 
 /// From this size on, an output gets huge pages and other Python threads may run meanwhile.
@@ -82,7 +83,8 @@ impl Compiled {
         let (mut tensors, mut addresses, mut bytes) = (Vec::new(), Vec::new(), input_bytes);
         let allocator = torch.allocator(py, ordinal)?;
         for allocation in self.outputs.iter().chain(&self.workspace) {
-            let tensor = allocation.allocate(py, allocator)?;
+            let recycled = if ordinal < 0 { allocation.recycle(py)? } else { None };
+            let tensor = recycled.map_or_else(|| allocation.allocate(py, allocator), Ok)?;
             if !torch.is_plain_tensor(&tensor) {
                 return Err(PyRuntimeError::new_err(
                     "qfuse can't run while a mode replaces the tensors that it allocates",
@@ -106,9 +108,12 @@ impl Compiled {
         };
         // SAFETY: the caller vouches for the inputs, and the rest was just allocated to fit, with
         // PyTorch's alignment. Its CUDA allocator reuses memory only in the order of this stream.
-        let launch = || unsafe { self.program.launch(memory, queue) };
+        let launch = || contained(|| unsafe { self.program.launch(memory, queue) });
         let outcome = if on_cpu && bytes >= LARGE_BYTES { py.detach(launch) } else { launch() };
-        outcome.map_err(|cause| PyRuntimeError::new_err(cause.to_string()))?;
+        outcome.map_err(Fault::new_err)?.map_err(|cause| match cause {
+            Error::Check(message) => PyRuntimeError::new_err(message),
+            _ => Fault::new_err(cause.to_string()),
+        })?;
         LAUNCHED.fetch_add(self.program.kernels().len(), Ordering::Relaxed);
         self.handbacks.iter().map(|handback| hand_back(py, handback, &tensors)).collect()
     }

@@ -1,6 +1,5 @@
 //! A region as a Python callable. It plans once for each signature of its operands.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::exceptions::PyValueError;
@@ -11,11 +10,13 @@ use qfuse_ir::{DType, Layout, Residence};
 use rustc_hash::FxHashMap;
 
 use crate::arguments::{self, CallSpec, Dialect};
+use crate::faults::{Fault, contained};
 use crate::plan::Compiled;
 use crate::tensors::{Metadata, Torch};
 
 /// A region forgets its plans when it has this many. Their kernels stay compiled.
 const KEPT_PLANS: usize = 256;
+const FLUSHING: &str = "this thread flushes subnormals to zero (torch.set_flush_denormal)";
 
 /// What a region's operands are like, in a form that is quick to build and to hash.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -131,6 +132,9 @@ impl BoundRegion {
         addresses: &[usize],
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         match &*self.outcome {
+            _ if self.ordinal < 0 && qfuse_cpu::flushes_subnormals() => {
+                Err(PyValueError::new_err(FLUSHING))
+            }
             // SAFETY: the caller vouches for the tensors.
             Ok(compiled) => unsafe { compiled.run(py, addresses, self.ordinal, self.bytes) },
             Err(refusal) => Err(PyValueError::new_err(refusal.reason.clone())),
@@ -199,6 +203,10 @@ impl Region {
 
 impl Region {
     fn read(&self, operands: &[Bound<PyAny>]) -> PyResult<Result<Signature, &'static str>> {
+        // Eager's bits then depend on which of its threads an element falls to.
+        if self.ordinal < 0 && qfuse_cpu::flushes_subnormals() {
+            return Ok(Err(FLUSHING));
+        }
         let mut signature = Signature::default();
         for operand in operands {
             if Torch::get(operand.py())?.is_plain_tensor(operand) {
@@ -273,6 +281,7 @@ impl Region {
                     qfuse::compile(&lowered.graph, target).map_err(|cause| refusal(cause, true))?;
                 Ok((lowered, program))
             })
+            .unwrap_or_else(|message| Err(refusal(message, true)))
         });
         let outcome = Arc::new(match compiled {
             Ok((lowered, program)) => Ok(Compiled::new(lowered, program, self.device.bind(py))?),
@@ -285,17 +294,6 @@ impl Region {
         plans.insert(signature.facts.clone(), outcome.clone());
         Ok(outcome)
     }
-}
-
-/// Turns a panic in the compiler into a refusal, so that PyTorch runs the region.
-fn contained<T>(work: impl FnOnce() -> Result<T, Refusal>) -> Result<T, Refusal> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| {
-        let message = payload
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(payload.downcast_ref::<&str>().copied());
-        Err(refusal(format!("a fault in the compiler: {}", message.unwrap_or("no message")), true))
-    })
 }
 
 /// Why some calls can't be lowered, if they can't. A tensor is given as its dtype, shape, strides and
@@ -330,7 +328,6 @@ pub fn why_declined(
         calls: calls.into_iter().map(arguments::call).collect::<PyResult<_>>()?,
         results: Vec::new(),
     };
-    Ok(contained(|| region.lower(&operands, &dialect.0).map_err(|reason| refusal(reason, false)))
-        .err()
-        .map(|refusal| refusal.reason))
+    let lowered = contained(|| region.lower(&operands, &dialect.0)).map_err(Fault::new_err)?;
+    Ok(lowered.err().map(|reason| reason.to_string()))
 }

@@ -30,6 +30,7 @@ pub use target::Target;
 
 use log::Stage;
 use program::Kernels;
+use qfuse_plan::Switches;
 
 /// What can go wrong in compiling or running.
 #[derive(Debug, thiserror::Error)]
@@ -57,7 +58,9 @@ pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
     log::show(Stage::Ir, || graph.to_string());
 
     // Simplify and fuse: the same for every target, within the target's limits.
-    let plan = qfuse_plan::fuse(graph, &target.limits(), switches()?);
+    let switches =
+        Switches::from_environment().map_err(|cause| Error::Arguments(cause.to_string()))?;
+    let plan = qfuse_plan::fuse(graph, &target.limits(), switches);
     log::show(Stage::Plan, || plan.to_string());
 
     // Schedule and emit.
@@ -77,10 +80,4 @@ pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
     let program = Program::new(graph, target, plan, kernels);
     log::show(Stage::Code, || program.kernels().map(|kernel| kernel.code).collect());
     Ok(program)
-}
-
-/// The exact rewrites, without those that `QFUSE_DISABLE` names.
-fn switches() -> Result<qfuse_plan::Switches, Error> {
-    let names = std::env::var("QFUSE_DISABLE").unwrap_or_default();
-    names.parse().map_err(|cause| Error::Arguments(format!("QFUSE_DISABLE: {cause}")))
 }

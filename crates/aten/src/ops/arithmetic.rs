@@ -5,6 +5,7 @@ use qfuse_ir::{DType, NodeId, Op};
 use super::Entry;
 use super::elementwise::Elementwise;
 use crate::convert::{compute_type, float_type, must_fit, result_type};
+use crate::dialect::{Division, recognised};
 use crate::lowering::{Args, Lowering, Value};
 use crate::{Result, decline};
 
@@ -83,15 +84,16 @@ fn divide(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (a, b) = (&args["self"], &args["other"]);
     let e = Elementwise::in_type(cx, &[a, b], float_type(cx, result_type(cx, &[a, b])?))?;
     let [x, y] = factors(cx, &e, a, b)?;
-    let quotient = match cx.dialect.reciprocal_in.filter(|_| b.is_host_scalar()) {
-        Some(dtype) => {
+    let division = if b.is_host_scalar() { cx.dialect.division } else { Some(Division::True) };
+    let quotient = match recognised(division, "division by a number")? {
+        Division::ByReciprocal(dtype) => {
             let divisor = cx.converted(b, dtype.max(compute_type(e.common)), &[])?;
             let reciprocal = cx.onto(Op::Div, 1.0, divisor)?;
             let reciprocal = cx.convert(reciprocal, compute_type(e.common))?;
             let reciprocal = cx.broadcast(reciprocal, &e.layout.shape)?;
             cx.apply(Op::Mul, &[x, reciprocal])?
         }
-        None => cx.apply(Op::Div, &[x, y])?,
+        Division::True => cx.apply(Op::Div, &[x, y])?,
     };
     e.finish(cx, quotient)
 }

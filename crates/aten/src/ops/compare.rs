@@ -5,6 +5,7 @@ use qfuse_ir::{DType, Layout, NodeId, Op};
 use super::Entry;
 use super::elementwise::{Elementwise, broadcast_shape, layout_as};
 use crate::convert::{arithmetic, must_fit, result_type};
+use crate::dialect::recognised;
 use crate::lowering::{Args, Lowering, Value};
 use crate::{Number, Result, ZeroTie, decline, strides};
 
@@ -188,10 +189,12 @@ fn extreme(
     op: Op,
     first: NodeId,
     second: NodeId,
-    tie: ZeroTie,
+    tie: Option<ZeroTie>,
 ) -> Result<NodeId> {
-    let (winner, loser) = match tie {
-        _ if !cx.graph[first].dtype.is_float() => return cx.apply(op, &[first, second]),
+    if !cx.graph[first].dtype.is_float() {
+        return cx.apply(op, &[first, second]);
+    }
+    let (winner, loser) = match recognised(tie, "order of zeros and NaN")? {
         ZeroTie::Ordered => {
             return cx
                 .apply(if op == Op::Min { Op::Minimum } else { Op::Maximum }, &[first, second]);

@@ -2,7 +2,11 @@
 //!
 //! A routine names no address, stride or count of rows, so kernels of any size share it.
 
+use std::fmt;
+use std::hash::BuildHasher;
+
 use qfuse_ir::{DType, Op};
+use rustc_hash::FxBuildHasher;
 
 use crate::Isa;
 
@@ -91,6 +95,27 @@ impl Routine {
             Node::Apply(op, _) if op.compares() => DType::Bool,
             Node::Apply(_, operands) => self.dtype(operands[operands.len() - 1]),
         }
+    }
+}
+
+/// The name that `explain` and `perf` show: what it reads, what it writes, and a hash.
+impl fmt::Display for Routine {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "qfuse_{}", self.isa)?;
+        let is_read = |n: &usize| self.writes.iter().all(|write| write.operand != *n);
+        let read = (0..self.operands.len()).filter(is_read).map(|n| self.operands[n]);
+        for operand in read.filter(|operand| !matches!(operand.pattern, Pattern::Ahead(_))).take(3)
+        {
+            write!(f, "_{}", operand.dtype)?;
+        }
+        f.write_str("_to")?;
+        for write in self.writes.iter().take(3) {
+            match write.combine {
+                Some(op) => write!(f, "_{op}")?,
+                None => write!(f, "_{}", self.operands[write.operand].dtype)?,
+            }
+        }
+        write!(f, "_{:08x}", FxBuildHasher.hash_one(self) as u32)
     }
 }
 

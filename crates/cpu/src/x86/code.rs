@@ -8,6 +8,7 @@ use memmap2::{Mmap, MmapMut};
 use rustc_hash::FxHashMap;
 
 use super::assemble::assemble;
+use super::perf;
 use crate::Error;
 use crate::schedule::routine::{Routine, lanes};
 
@@ -41,6 +42,7 @@ pub fn compile(routine: Routine) -> Result<Arc<Code>, Error> {
         entry: assembled.entry,
         work_bytes: assembled.work_bytes,
     });
+    let _unnamed = perf::announce(&code.memory[code.entry..], || routine.to_string());
     let mut compiled = compiled();
     if compiled.len() >= KEPT_ROUTINES {
         compiled.retain(|_, code| Arc::strong_count(code) > 1);
@@ -87,7 +89,7 @@ impl Code {
     }
 
     pub fn disassembly(&self) -> String {
-        let (mut formatter, mut text) = (IntelFormatter::new(), String::new());
+        let (mut formatter, mut text) = (IntelFormatter::new(), format!("{}:\n", self.routine));
         formatter.options_mut().set_space_after_operand_separator(true);
         formatter.options_mut().set_branch_leading_zeros(false);
         for instruction in Decoder::with_ip(

@@ -13,6 +13,7 @@ mod inst;
 mod memory;
 mod opcodes;
 mod ops;
+mod perf;
 
 pub use code::{Code, compile};
 

@@ -1,0 +1,35 @@
+//! Keeps a fault of qfuse or the machine from ending a user's program.
+
+use std::cell::Cell;
+use std::panic::{self, AssertUnwindSafe, catch_unwind};
+
+use pyo3::exceptions::PyRuntimeError;
+
+pyo3::create_exception!(
+    qfuse._native,
+    Fault,
+    PyRuntimeError,
+    "qfuse or the machine is at fault, and not the program, so PyTorch can do the work."
+);
+
+thread_local!(static PLACE: Cell<String> = Cell::default());
+
+/// A panic becomes a message with its place, and is printed only if `RUST_BACKTRACE` is set.
+pub fn quieten_panics() {
+    let print = panic::take_hook();
+    panic::set_hook(Box::new(move |info| {
+        PLACE.set(info.location().map(|place| format!(" at {place}")).unwrap_or_default());
+        if std::env::var_os("RUST_BACKTRACE").is_some_and(|setting| setting != "0") {
+            print(info);
+        }
+    }));
+}
+
+/// The result of `work`, or the message of its panic.
+pub fn contained<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
+        let message = payload.downcast_ref::<String>().map(String::as_str);
+        let message = message.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        format!("a fault in the compiler{}: {message}", PLACE.take())
+    })
+}

@@ -1,0 +1,84 @@
+"""Uses the memory of large CPU results again, once nothing refers to it.
+
+The C allocator does that for blocks under 32 MiB. A larger one goes back to the system when it is
+freed, and faulting its pages in again takes longer than most kernels.
+"""
+
+import os
+import sys
+import threading
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_DEFAULT_MIB = 256
+
+
+@dataclass(eq=False)
+class _Block:
+    storage: UntypedStorage
+    address: int
+    size: int
+
+    def references(self) -> tuple[int, int]:
+        """How many hold the storage in C++, as tensors do, and how many in Python."""
+        return torch._C._storage_Use_Count(self.storage._cdata), sys.getrefcount(self.storage)
+
+    def is_as_new(self) -> bool:
+        storage = self.storage
+        return (
+            not (weakref.getweakrefcount(storage) or vars(storage) or storage.is_shared())
+            and storage.resizable()
+            and (storage.nbytes(), storage.data_ptr()) == (self.size, self.address)
+        )
+
+
+_UNUSED = _Block(UntypedStorage(0, device="cpu"), 0, 0).references()
+# The latest last.
+_blocks: list[_Block] = []
+_lock = threading.Lock()
+
+
+def _limit() -> int:
+    setting = os.environ.get("QFUSE_REUSE_MIB") or str(_DEFAULT_MIB)
+    if not setting.isdecimal():
+        raise ValueError(f"QFUSE_REUSE_MIB: {setting!r} is not a whole number of MiB")
+    return int(setting) << 20
+
+
+def _take(size: int, limit: int) -> _Block:
+    """An unused block of this size, or a new one. Either leaves room for itself in the list."""
+    unused = [block for block in _blocks if block.references() == _UNUSED]
+    for block in reversed([block for block in unused if block.size == size]):
+        _blocks.remove(block)
+        if block.is_as_new():
+            return block
+    # Those in use go first, since forgetting one costs nothing until its result is freed.
+    for block in sorted(_blocks, key=unused.__contains__):
+        if size + sum(kept.size for kept in _blocks) > limit:
+            _blocks.remove(block)
+    unused.clear()
+    storage = UntypedStorage(size, device="cpu")
+    return _Block(storage, storage.data_ptr(), size)
+
+
+def allocate(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, size: int
+) -> Tensor | None:
+    """An uninitialised tensor on `size` bytes, or `None` if it should be allocated as usual."""
+    limit = _limit()
+    # A thread never waits here, so nor does a child that was forked while another held the lock.
+    if size > limit or not _lock.acquire(blocking=False):
+        return None
+    try:
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+            block = _take(size, limit)
+            tensor = torch.empty(0, dtype=dtype, device="cpu").set_(
+                block.storage, 0, shape, strides
+            )
+        _blocks.append(block)
+        return tensor
+    finally:
+        _lock.release()

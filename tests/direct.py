@@ -1,0 +1,55 @@
+"""Runs ATen graphs through qfuse with no Dynamo, which would take a hundred times as long."""
+
+import operator
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph
+from torch.utils._pytree import tree_map_only
+
+from qfuse._fused import Recording
+from qfuse._program import Program
+
+
+@dataclass
+class Tally(Recording):
+    """Notes the fallbacks and counts the regions that ran, without listing their code."""
+
+    regions: int = 0
+
+    def note(self, region, operands):
+        if (reason := region.native.plan(operands).reason) is None:
+            self.regions += 1
+        for node in region.nodes if reason else ():
+            self.note_fallback(node, reason)
+
+
+def one_op(op, args, kwargs, result, fast=False):
+    """The program for one call whose eager result is known, its inputs and its results.
+
+    A view is followed by a copy, since by itself it would run no kernel.
+    """
+    graph, inputs = Graph(), []
+
+    def node(made, value):
+        made.meta["val"] = value
+        return made
+
+    def given(tensor):
+        inputs.append(tensor)
+        return node(graph.placeholder(f"x{len(inputs)}"), tensor)
+
+    call = node(
+        graph.call_function(op, *tree_map_only(torch.Tensor, given, (args, kwargs))), result
+    )
+    results = [call]
+    if isinstance(result, tuple | list):
+        results = [
+            node(graph.call_function(operator.getitem, (call, n)), item)
+            for n, item in enumerate(result)
+        ]
+    if op.is_view or op is torch.ops.aten._unsafe_view.default:
+        clone = torch.ops.aten.clone.default
+        results = [node(graph.call_function(clone, (x,)), clone(x.meta["val"])) for x in results]
+    graph.output(tuple(results))
+    return Program(graph, {}, fast), inputs, [x.meta["val"] for x in results]

@@ -1,0 +1,228 @@
+"""Compares every target with eager on random graphs, and shrinks each graph that differs.
+
+python tests/fuzz.py --graphs 100000
+python tests/fuzz.py --graphs 2000 --device cuda
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+from conformance import assert_identical
+from direct import Tally
+from random_graphs import RandomGraph
+from torch.fx import Graph
+from torch.fx.node import map_arg
+
+import qfuse
+from qfuse import _native
+from qfuse._copies import copied
+from qfuse._nodes import op_name
+from qfuse._program import Program
+
+BATCH = 250
+
+
+@dataclass
+class Case:
+    graph: Graph
+    inputs: list
+
+    @property
+    def calls(self):
+        return [node for node in self.graph.nodes if node.op == "call_function"]
+
+    @property
+    def mutates(self):
+        return any(node.is_impure() for node in self.calls)
+
+    def evaluate(self, *inputs):
+        """The value of every node, in eager."""
+        values = dict(zip(self.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in self.calls:
+            args, kwargs = map_arg((node.args, node.kwargs), values.get)
+            values[node] = node.target(*args, **kwargs)
+        return values
+
+    def edited(self, results=None, given=None, skipped=None):
+        """A copy with other results, with a node as an input, or with a node left out."""
+        graph, inputs, copies = Graph(), [], {}
+        values = self.evaluate(*copied(self.inputs))
+        held = dict(zip(self.graph.find_nodes(op="placeholder"), self.inputs, strict=True))
+        for node, value in (held | ({given: copied(values[given])} if given else {})).items():
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta["val"] = value
+        for node in (node for node in self.calls if node is not given):
+            if node is skipped:
+                copies[node] = copies[node.args[0]]
+                continue
+            copies[node] = graph.call_function(
+                node.target, *map_arg((node.args, node.kwargs), copies.get)
+            )
+            copies[node].meta["val"] = values[node]
+        graph.output(tuple(copies[node] for node in results or self.results))
+        graph.eliminate_dead_code()
+        for node in graph.find_nodes(op="placeholder"):
+            if node.users:
+                inputs.append(node.meta["val"])
+            else:
+                graph.erase_node(node)
+        return Case(graph, inputs)
+
+    @property
+    def results(self):
+        return self.graph.output_node().args[0]
+
+    def __str__(self):
+        operands = [(x.dtype, tuple(x.shape), x.stride()) for x in self.inputs]
+        return f"on {operands}:\n{self.graph.python_code('self').src.strip()}"
+
+
+def compare(case):
+    """Raises unless qfuse gives eager's results. Returns the reasons for what it didn't fuse."""
+    case = case.edited()
+    if case.mutates:
+        return _compare_mutations(case)
+    expected = [node.meta["val"] for node in case.results]
+    with Tally() as tally:
+        assert_identical(Program(case.graph, {}, fast=False)(list(case.inputs)), expected)
+    return [f"{fallback.op}: {fallback.reason}" for fallback in tally.fallbacks]
+
+
+def _compare_mutations(case):
+    """A write in place needs a front end. `jit` is the quick one, and its second call replays."""
+    fn = torch.fx.GraphModule(torch.nn.Module(), case.graph).forward
+    jitted, written = qfuse.jit(fn), copied(case.inputs)
+    expected = fn(*written)
+    with Tally() as first:
+        jitted(*copied(case.inputs))
+    # It checks its recording against eager, and would hide a difference by running eagerly.
+    assert not any("don't give its result" in each.reason for each in first.fallbacks), (
+        "jit differs"
+    )
+    inputs = copied(case.inputs)
+    with Tally() as tally:
+        assert_identical((jitted(*inputs), inputs), (expected, written))
+    return [f"{fallback.op}: {fallback.reason}" for fallback in tally.fallbacks]
+
+
+def failure(case):
+    try:
+        compare(case)
+    except Exception as error:
+        return error
+    return None
+
+
+def shrink(case):
+    """A graph that fails in the same way, and from which no one op or result can be taken."""
+    kind = type(failure(case))
+    while True:
+        tensors = [node for node in case.calls if isinstance(node.meta["val"], torch.Tensor)]
+        edits = [{"results": [node]} for node in (*tensors, *case.results)]
+        edits += [{"given": node} for node in reversed(tensors)]
+        edits += [{"skipped": node} for node in tensors if node.is_impure()]
+        smaller = (case.edited(**edit) for edit in edits)
+        smaller = (each for each in smaller if _size(each) < _size(case))
+        if (found := next((each for each in smaller if type(failure(each)) is kind), None)) is None:
+            return case
+        case = found
+
+
+def _size(case):
+    return len(case.calls), len(case.results)
+
+
+@dataclass
+class Failure:
+    seed: int
+    target: str
+    error: str
+    # Of the graph once it has been shrunk.
+    ops: list
+    code: str
+
+    def __str__(self):
+        return f"seed {self.seed}, {self.target}: {self.error}\n{self.code}"
+
+
+def run(seeds, device, targets=(None,)):
+    """Counts of the graphs and of their fallbacks, and a report on each graph that fails."""
+    counts, failures = Counter(), []
+    for seed in seeds:
+        # One graph in twenty has tensors larger than a tile.
+        grown = RandomGraph(seed, device, 600_000 if seed % 20 == 19 else 20_000)
+        case = Case(grown.graph, grown.inputs)
+        counts.update(graphs=1, mutating=case.mutates)
+        for target in targets:
+            with mock.patch.dict(os.environ, {"QFUSE_CPU": target} if target else {}):
+                try:
+                    reasons = compare(case)
+                except Exception:
+                    small = shrink(case)
+                    failures.append(
+                        Failure(
+                            seed,
+                            target or device,
+                            repr(failure(small)),
+                            [*map(op_name, small.calls)],
+                            str(small),
+                        )
+                    )
+                    break
+        else:
+            counts.update(set(reasons) or ["wholly fused"])
+    return counts, failures
+
+
+def _start_worker():
+    os.environ["QFUSE_STRICT"] = "1"
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(2)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--graphs", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=0, help="that of the first graph")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count()))
+    options = parser.parse_args()
+    targets = _native.available_targets() if options.device == "cpu" else [None]
+    seeds = range(options.seed, options.seed + options.graphs)
+    batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
+    total, failed = Counter(), 0
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(options.jobs, spawn, _start_worker) as pool:
+        jobs = [pool.submit(run, batch, options.device, targets) for batch in batches]
+        for batch, job in zip(batches, jobs, strict=True):
+            try:
+                counts, failures = job.result()
+            except BrokenProcessPool:
+                sys.exit(f"A worker crashed, at or soon after seed {batch[0]}.")
+            total += counts
+            failed += len(failures)
+            for each in failures:
+                print(each, end="\n\n", flush=True)
+            print(f"{total['graphs']:,} graphs", end="\r", file=sys.stderr)
+    graphs, mutating, fused = (total.pop(key, 0) for key in ("graphs", "mutating", "wholly fused"))
+    print(f"{graphs:,} graphs ({mutating:,} write in place) on", *(t or "cuda" for t in targets))
+    print(f"{failed} differ, and {fused / graphs:.1%} fused wholly. The commonest fallbacks:")
+    for reason, count in total.most_common(12):
+        print(f"{count / graphs:7.1%}  {reason}")
+    sys.exit(1 if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
