@@ -50,7 +50,7 @@ def test_random_graphs(architecture):
     try:
         for seed in range(100 * architecture, 100 * architecture + 60):
             graph = RandomGraph(seed, "cpu", largest=600_000 if seed % 4 == 0 else 20_000)
-            _program.Program(graph.module.graph, {}, fast=True)(list(graph.inputs))
+            _program.Program(graph.graph, {}, fast=True)(list(graph.inputs))
     finally:
         RECORDING.reset(token)
     assert len(regions.compile_for(architecture)) > 30

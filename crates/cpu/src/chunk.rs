@@ -14,6 +14,8 @@ const MOST: i64 = 1 << 17;
 /// The runs, in bytes, that the hardware prefetcher follows well, and those that fill cache lines.
 const LONG_RUN: i64 = 2048;
 const SHORT_RUN: i64 = 128;
+/// The elements that are walked forwards by a kernel that walks backwards.
+const STRETCH: i64 = 1 << 18;
 /// A thread is worth waking for this many elements.
 const PER_THREAD: i64 = 1 << 15;
 
@@ -138,6 +140,16 @@ impl Chunks {
         }
     }
 
+    /// The chunk that is visited in this turn. A kernel that walks backwards does so in stretches,
+    /// and forwards in each, since that is the way that the hardware prefetches.
+    fn in_order(&self, turn: i64, count: i64) -> i64 {
+        if !self.backwards {
+            return turn;
+        }
+        let stretch = (STRETCH / self.shape.iter().product::<i64>()).max(1);
+        (count - (turn / stretch + 1) * stretch).max(0) + turn % stretch
+    }
+
     /// Calls `work` once for each chunk, from up to `threads` threads, or until it fails.
     pub fn for_each(
         &self,
@@ -160,10 +172,7 @@ impl Chunks {
                     return;
                 }
                 for number in first..count.min(first + batch) {
-                    self.locate(
-                        if self.backwards { count - 1 - number } else { number },
-                        &mut chunk,
-                    );
+                    self.locate(self.in_order(number, count), &mut chunk);
                     if let Err(failed) = work(&chunk) {
                         failure.get_or_init(|| failed);
                     }

@@ -56,6 +56,9 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
             let side = 16 / SIZE;
             let (block_rows, block_cols) = (rows / side * side, cols / side * side);
             for row in (0..block_rows).step_by(side) {
+                (row + ROWS_AHEAD..rows)
+                    .take(side)
+                    .for_each(|row| prefetch(to.from(row, 0), cols * SIZE));
                 transpose_band::<SIZE>(to.from(row, 0), from.from(row, 0), block_cols);
             }
             one_by_one::<SIZE>(
@@ -84,6 +87,19 @@ unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
                     *from.from(row, col).address.cast()
             };
         }
+    }
+}
+
+/// The rows of a transposed copy are short and far apart, so the hardware doesn't foresee them.
+#[cfg(target_arch = "x86_64")]
+const ROWS_AHEAD: usize = 16;
+
+#[cfg(target_arch = "x86_64")]
+fn prefetch(row: Grid, bytes: usize) {
+    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+    for offset in (0..bytes).step_by(64) {
+        // SAFETY: every x86-64 processor has SSE, and a prefetch faults on no address.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(row.address.wrapping_add(offset).cast()) };
     }
 }
 

@@ -303,30 +303,35 @@ impl<'a> Planner<'a> {
         draft.stage.ports.len() - 1
     }
 
-    /// Has the last stage over the whole chunk prefetch what an earlier one will load from the next
-    /// chunk. Otherwise memory would idle while that stage computes.
+    /// Has the last stage over the whole chunk prefetch what the first will load from the next
+    /// chunk. Otherwise memory would idle while that stage computes. A lone stage gains from that
+    /// only if it reads more than it writes.
     fn look_ahead(&self, drafts: &mut [Draft]) {
         let all = self.kernel.axes();
         let mut whole = drafts.iter_mut().filter(|draft| draft.key.2 == all);
         // A batch that fits one chunk has the code of a larger one.
         let batch = AxisSet::of(0) & (all - self.kernel.tile());
         let next = (self.chunks.cut() | batch).iter().next_back();
-        let (Some(last), Some(first), Some(next)) = (whole.next(), whole.last(), next) else {
-            return;
+        let (Some(last), Some(next)) = (whole.next(), next) else { return };
+        let streams = |draft: &Draft, reads: bool| -> Vec<(Access, DType, i64)> {
+            let ports = draft.stage.ports.iter();
+            let wanted = ports.filter(|port| matches!(port.role, Role::Read) == reads);
+            let streams = wanted.filter_map(|port| match &port.memory {
+                Memory::Buffer(place) => Some((place.access.clone(), port.dtype, port.phases)),
+                Memory::Scratch(_) => None,
+            });
+            streams.filter(|stream| stream.0.at.axes() == all).collect()
         };
-        for port in first.stage.ports.iter().filter(|port| matches!(port.role, Role::Read)) {
-            if let Memory::Buffer(place) = &port.memory
-                && place.access.at.axes() == all
-            {
-                let mut access = place.access.clone();
-                let distance = access.at.step(next) * self.chunks.shape()[next];
-                access.at.offset += if self.kernel.backwards { -distance } else { distance };
-                last.stage.ports.push(Port {
-                    memory: Memory::of(&access),
-                    role: Role::Ahead,
-                    ..*port
-                });
-            }
+        let bytes = |reads| streams(last, reads).iter().map(|s| s.1.size() * s.2).sum::<i64>();
+        let loads = match whole.last() {
+            Some(first) => streams(first, true),
+            None if 0 < bytes(false) && bytes(false) < bytes(true) => streams(last, true),
+            None => return,
+        };
+        for (mut access, dtype, phases) in loads {
+            access.at.offset += access.at.step(next) * self.chunks.shape()[next];
+            let memory = Memory::of(&access);
+            last.stage.ports.push(Port { memory, dtype, phases, role: Role::Ahead });
         }
     }
 }
