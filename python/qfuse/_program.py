@@ -5,7 +5,7 @@ import operator
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -85,6 +85,14 @@ def _remember(graph: Graph) -> Callable[[], Graph]:
     return recall
 
 
+class SoleRegion(NamedTuple):
+    """A program that is one region: its operands among the inputs, and the results among its own."""
+
+    native: _native.Region
+    operands: list[int]
+    results: list[int]
+
+
 class Program:
     """A function of the graph's inputs. It empties their list, so that each is freed early."""
 
@@ -124,8 +132,19 @@ class Program:
             self.steps.append((run, [node for node in touched if node not in read_later]))
             read_later.update(touched)
         self.steps.reverse()
+        self.sole = self._sole_region(steps)
         _log("graph", lambda: graph.python_code("self").src)
         _log("regions", lambda: "\n".join(map(self._show, steps)))
+
+    def _sole_region(self, steps: list[Step]) -> SoleRegion | None:
+        if len(steps) != 1 or not isinstance(region := steps[0], FusedRegion):
+            return None
+        inputs = {node: n for n, node in enumerate(self.inputs)}
+        made = {node: n for n, node in enumerate(region.results)}
+        if not ({*region.operands} <= inputs.keys() and {*self.results} <= made.keys()):
+            return None
+        operands = [inputs[node] for node in region.operands]
+        return SoleRegion(region.native, operands, [made[node] for node in self.results])
 
     def _show(self, step: Step) -> str:
         if isinstance(step, FusedRegion):
@@ -139,6 +158,14 @@ class Program:
             recording.graph_breaks += self.graph_breaks
             for node, reason in self.unfused.items():
                 recording.note_fallback(node, reason)
+        elif sole := self.sole:
+            try:
+                made = sole.native.run([inputs[n] for n in sole.operands])
+            except RuntimeError:  # It has changed nothing, and the steps below deal with it.
+                made = None
+            if made is not None:
+                inputs.clear()
+                return [made[n] for n in sole.results]
         values = dict(zip(self.inputs, inputs, strict=True))
         values.update(self.constants)
         inputs.clear()

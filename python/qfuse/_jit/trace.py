@@ -250,12 +250,7 @@ def _positions(result: Any, position: dict[int, int]) -> int | list[int] | None:
 
 def _direct(replay: Replay, result: int | list[int] | None) -> Any:
     """What Rust needs to run a replay by itself, if it is one region and nothing else."""
-    program = replay.passes.forward
-    region = program.steps[0][0] if len(program.steps) == 1 else None
-    if replay.passes.gradient or not isinstance(region, FusedRegion):
+    if replay.passes.gradient or (sole := replay.passes.forward.sole) is None:
         return None
-    inputs = dict(zip(program.inputs, replay.operands, strict=True))
-    if not ({*region.operands} <= inputs.keys() and {*program.results} <= {*region.results}):
-        return None
-    operands, results = map(inputs.get, region.operands), map(region.results.index, program.results)
-    return region.native, [*operands], [*results], replay.finish if result is None else result
+    operands = [replay.operands[n] for n in sole.operands]
+    return sole.native, operands, sole.results, replay.finish if result is None else result

@@ -1,6 +1,6 @@
 //! Arrays of scalars, and the loops over them that the Rust compiler vectorises.
 
-use qfuse_ir::{DType, Op, scalar};
+use qfuse_ir::{DType, Math, Op, scalar};
 
 /// The bits of some scalars, in 32-bit lanes wherever the dtype fits one.
 pub enum Array {
@@ -76,21 +76,27 @@ pub fn apply(op: Op, dtype: DType, to: DType, operands: [&Array; 3]) -> Array {
     #[inline(always)]
     fn map<A: Lane, R: Lane>(operands: [&Array; 3], eval: impl Fn([u64; 3]) -> u64) -> Array {
         let [a, b, c] = operands.map(A::of);
-        let mut out = vec![R::from_bits(0); a.len()];
-        for (((out, &a), &b), &c) in out.iter_mut().zip(a).zip(b).zip(c) {
-            *out = R::from_bits(eval([a.into(), b.into(), c.into()]));
+        let (length, mut out) = (a.len(), Vec::with_capacity(a.len()));
+        let operands = a.iter().zip(&b[..length]).zip(&c[..length]);
+        for (out, ((&a, &b), &c)) in out.spare_capacity_mut().iter_mut().zip(operands) {
+            out.write(R::from_bits(eval([a.into(), b.into(), c.into()])));
         }
+        // SAFETY: the loop has written that many, since there is room and each operand is as long.
+        unsafe { out.set_len(length) };
         R::array(out)
     }
     #[inline(always)]
     fn typed(from: DType, to: DType, all: [&Array; 3], eval: impl Fn([u64; 3]) -> u64) -> Array {
         with_lane!(A = from, with_lane!(R = to, map::<A, R>(all, eval)))
     }
+    if (op, dtype) == (Op::Math(Math::Exp), DType::F32) {
+        return map::<u32, u32>(operands, |[x, ..]| exp(f32::from_bits(x as u32)).to_bits().into());
+    }
     specialize!(op, dtype, typed(to, operands);
         F32: Neg Abs Round Floor Ceil Trunc Sqrt Add Sub Mul Div Min Max Minimum Maximum Eq Ne Lt Le
             Bitcast(I32) Cast(I32) Cast(F64) Cast(BF16) Cast(F16) Cast(E4M3) Cast(E5M2);
         F64: Round Add Sub Mul Div Min Max Minimum Maximum Cast(I32) Cast(F32);
-        I32: Add Sub Mul Min Max MinU And Or Xor Shl Shr ShrU Eq Ne Lt Le
+        I32: Add Sub Mul Min Max MinU MaxU And Or Xor Shl Shr ShrU Eq Ne Lt Le
             Bitcast(F32) Cast(U8) Cast(I8) Cast(U16) Cast(I64) Cast(F32) Cast(F64);
         I64: Cast(I32);
         BF16: Cast(F32) Bitcast(U16);
@@ -104,6 +110,21 @@ pub fn apply(op: Op, dtype: DType, to: DType, operands: [&Array; 3]) -> Array {
     )
 }
 
+/// The exponential with no branch and no call, in `f64` so that it needs no fused multiply-add.
+#[inline(always)]
+fn exp(x: f32) -> f32 {
+    use std::f64::consts::{LN_2, LOG2_E};
+    // Adding this rounds to a whole number, and leaves that in the low bits.
+    const SHIFTER: f64 = (3u64 << 51) as f64;
+    let x = f64::from(x.clamp(-150.0, 150.0));
+    let shifted = x * LOG2_E + SHIFTER;
+    let rest = x - (shifted - SHIFTER) * LN_2;
+    let factorials = [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0];
+    let series =
+        factorials.iter().fold(1.0 / 5040.0, |sum, factorial| sum * rest + 1.0 / factorial);
+    (series * f64::from_bits(shifted.to_bits().wrapping_add(1023) << 52)) as f32
+}
+
 pub fn select<L: Lane>([condition, yes, no]: [&Array; 3]) -> Array {
     let arms = L::of(yes).iter().zip(L::of(no));
     let choose = |(&holds, (&yes, &no))| if holds != 0 { yes } else { no };
@@ -115,22 +136,21 @@ pub fn accumulate<L: Lane>(op: Op, dtype: DType, totals: &mut [L], row: &[L]) {
     #[inline(always)]
     fn fold<L: Lane>(_: DType, totals: &mut [L], row: &[L], eval: impl Fn([u64; 3]) -> u64) {
         let combine = |a: L, b: L| L::from_bits(eval([a.into(), b.into(), 0]));
-        let merge = |totals: &mut [L], next: &[L]| {
-            totals.iter_mut().zip(next).for_each(|(total, &next)| *total = combine(*total, next));
-        };
         if totals.len() == row.len() {
-            return merge(totals, row);
+            for (total, &next) in totals.iter_mut().zip(row) {
+                *total = combine(*total, next);
+            }
+            return;
         }
-        let (vectors, rest) = row.as_chunks::<8>();
-        let lanes = vectors.iter().copied().reduce(|mut lanes, next| {
-            merge(&mut lanes, &next);
-            lanes
-        });
-        totals[0] = lanes.iter().flatten().chain(rest).fold(totals[0], |a, &b| combine(a, b));
+        let mut total = totals[0];
+        for &next in row {
+            total = combine(total, next);
+        }
+        totals[0] = total;
     }
     specialize!(op, dtype, fold(totals, row);
-        F32: Minimum Maximum;
-        F64: Add Minimum Maximum;
+        F64: Add;
         I32: Add Min Max MinU MaxU;
+        I64: Add Min Max MinU MaxU;
     )
 }

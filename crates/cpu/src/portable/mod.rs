@@ -1,11 +1,11 @@
 //! The portable executor: evaluates a kernel on a chunk one value at a time, as arrays of scalars.
 //!
-//! It shares only the chunking with the generated code and takes each op's meaning straight from
-//! `qfuse_ir::scalar`, so it is also the oracle that generated code is tested against.
+//! It takes each exact op's meaning straight from `qfuse_ir::scalar`.
 
 mod array;
 
 use qfuse_ir::{DType, Op};
+use qfuse_plan::expand::extremes;
 use qfuse_plan::{Affine, AxisSet, Expr, Kernel, Sink, ValueId};
 
 use crate::chunk::{Chunk, Destination};
@@ -41,8 +41,12 @@ fn for_each_row(at: &Affine, axes: AxisSet, shape: &[i64], mut visit: impl FnMut
 
 impl Interpreter {
     pub fn new(kernel: &Kernel) -> Interpreter {
-        // A float sum runs in f64, since it is added up in order and would drift in f32.
         let kernel = kernel.map(|b, value, images| match value.expr {
+            // The Rust compiler vectorises a reduction of integers, and not one of floats.
+            Expr::Reduce(op @ (Op::Minimum | Op::Maximum), operand, axes) => {
+                Some(extremes::reduction(b, op, &[images[operand.index()]], axes))
+            }
+            // A float sum runs in f64, since it is added up in order and would drift in f32.
             Expr::Reduce(Op::Add, operand, axes) if value.dtype == DType::F32 => {
                 let wide = b.cast(images[operand.index()], DType::F64);
                 let sum = b.reduce(Op::Add, wide, axes);
