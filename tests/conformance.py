@@ -41,3 +41,20 @@ def call_fused(compiled, *args):
 
 def check(fn, *args, **options):
     assert_identical(run_fused(fn, *args, **options), fn(*args))
+
+
+def every_value(dtype, device="cpu"):
+    """Each bit pattern of a dtype of 8 or 16 bits."""
+    if dtype == torch.bool:
+        return torch.tensor([False, True] * 32, device=device)
+    raw = torch.int16 if dtype.itemsize == 2 else torch.int8
+    return torch.arange(2 ** (8 * dtype.itemsize), device=device).to(raw).view(dtype)
+
+
+def around_every_tie(dtype):
+    """Each tie of a narrow float is a bf16 or f16, or lies halfway between two."""
+    points = torch.cat(
+        [every_value(narrow).to(dtype) for narrow in (torch.bfloat16, torch.float16)]
+    )
+    points = torch.cat([points, (points[1:] + points[:-1]) / 2])
+    return torch.cat([points, points.nextafter(points * 2), points.nextafter(points / 2)])

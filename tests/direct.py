@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph
-from torch.utils._pytree import tree_map_only
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._fused import Recording
 from qfuse._program import Program
@@ -22,6 +23,13 @@ class Tally(Recording):
             self.regions += 1
         for node in region.nodes if reason else ():
             self.note_fallback(node, reason)
+
+
+def traced(fn, *args, fast=False):
+    """`fn` compiled for these tensors. Its results come as a flat list."""
+    module = make_fx(lambda *args: tree_leaves(fn(*args)))(*args)
+    program = Program(module.graph, vars(module) | dict(module.named_buffers()), fast)
+    return lambda *args: program(list(args))
 
 
 def one_op(op, args, kwargs, result, fast=False):

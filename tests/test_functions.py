@@ -1,52 +1,9 @@
-"""Casts and functions over every 8- and 16-bit input, and the fast mode's accuracy."""
+"""Divisions over the whole range, and the fast mode's accuracy."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance import assert_identical, call_fused, check, run_fused
-from random_graphs import FP8
-
-NARROW = [torch.bfloat16, torch.float16, *FP8]
-
-
-def every_value(dtype, device):
-    raw = torch.int16 if dtype.itemsize == 2 else torch.int8
-    return torch.arange(2 ** (8 * dtype.itemsize), device=device).to(raw).view(dtype)
-
-
-@pytest.mark.parametrize("dtype", NARROW)
-def test_casts_from_every_value(target, dtype):
-    check(
-        lambda x: [x.to(to) for to in (torch.float32, torch.float64, *NARROW)],
-        every_value(dtype, target),
-    )
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_casts_around_every_tie(target, dtype):
-    """Each tie of a narrow float is a bf16 or f16, or lies halfway between two."""
-    points = torch.cat([every_value(narrow, "cpu").to(dtype) for narrow in NARROW[:2]])
-    points = torch.cat([points, (points[1:] + points[:-1]) / 2])
-    x = torch.cat([points, points.nextafter(points * 2), points.nextafter(points / 2)])
-    check(lambda x: [x.to(to) for to in NARROW], x.to(target))
-
-
-@pytest.mark.parametrize("dtype", NARROW[:2])
-def test_exact_functions_of_every_value(target, dtype):
-    names = [
-        "neg",
-        "abs",
-        "sign",
-        "round",
-        "floor",
-        "ceil",
-        "trunc",
-        "reciprocal",
-        "sqrt",
-        "relu",
-        "nan_to_num",
-    ]
-    check(lambda x: [getattr(torch, name)(x) for name in names], every_value(dtype, target))
+from conformance import assert_identical, call_fused, check, every_value, run_fused
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

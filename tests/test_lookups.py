@@ -3,8 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance import assert_identical, call_fused
-from test_functions import every_value
+from conformance import assert_identical, call_fused, every_value
 
 import qfuse
 from qfuse._measure.compare import is_identical

@@ -1,10 +1,5 @@
 """Every CUDA kernel compiles to a cubin, and is compiled once. None of this needs a GPU."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from cuda_without_gpu import Regions, regions_of
@@ -70,32 +65,6 @@ def test_a_new_batch_size_compiles_nothing():
         regions_of(per_token_fp8, torch.randn(rows, 768)).compile_for(90)
         counts.append(_native.cuda_compilations())
     assert counts == [counts[0]] * 3
-
-
-def test_a_new_process_reads_the_cache_and_mends_it(tmp_path):
-    script = """
-import torch
-from benchmarks.workloads import per_tensor_fp8
-from cuda_without_gpu import regions_of
-from qfuse import _native
-regions_of(per_tensor_fp8, torch.randn(512, 512)).compile_for(90)
-print(_native.cuda_compilations())
-"""
-    tests = Path(__file__).parent
-    search = os.pathsep.join([str(tests), str(tests.parent), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {
-        "QFUSE_CACHE_DIR": "",
-        "XDG_CACHE_HOME": str(tmp_path),
-        "PYTHONPATH": search,
-    }
-
-    def compilations():
-        return int(subprocess.check_output([sys.executable, "-c", script], env=environment))
-
-    assert [compilations(), compilations()] == [3, 0]
-    damaged = next((tmp_path / "qfuse").iterdir())
-    damaged.write_bytes(damaged.read_bytes()[:-100])
-    assert compilations() == 1
 
 
 @pytest.mark.parametrize("name", INDEXING)

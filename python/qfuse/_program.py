@@ -86,7 +86,7 @@ def _remember(graph: Graph) -> Callable[[], Graph]:
 
 
 class SoleRegion(NamedTuple):
-    """A program that is one region: its operands among the inputs, and the results among its own."""
+    """A program that is one region: which inputs it takes, and which results are returned."""
 
     native: _native.Region
     operands: list[int]

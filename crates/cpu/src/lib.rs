@@ -58,7 +58,7 @@ pub enum Error {
     #[error("this processor can't run {0} code")]
     Unavailable(Isa),
     /// The system refused memory for the code.
-    #[error("can't map executable memory ({0}); the portable executor needs none")]
+    #[error("can't map executable memory ({0}); QFUSE_CPU=portable needs none")]
     ExecutableMemory(#[from] std::io::Error),
 }
 

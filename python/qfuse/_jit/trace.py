@@ -14,7 +14,6 @@ from torch.autograd import forward_ad
 from qfuse import _native
 from qfuse._errors import describe
 from qfuse._faults import is_strict
-from qfuse._fused import FusedRegion
 from qfuse._jit.gradient import Interrupted
 from qfuse._jit.limits import Obstacle, Unrecordable
 from qfuse._jit.passes import compile_passes

@@ -1,0 +1,149 @@
+"""A kernel cache, an NVRTC or a driver that is missing or broken. None of this needs a GPU."""
+
+import shutil
+import subprocess
+
+import pytest
+import torch
+from processes import run_python
+
+pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch ships no NVRTC")
+
+# Each `compilations` is a process of its own, which prints how many of three kernels it compiled.
+CACHE = """
+import os, pathlib, resource, shutil, torch, qfuse
+from benchmarks.workloads import per_tensor_fp8
+from cuda_without_gpu import regions_of
+regions = regions_of(qfuse.jit(per_tensor_fp8), torch.randn(512, 512))
+folder = pathlib.Path(os.environ["XDG_CACHE_HOME"], "qfuse")
+
+def compilations(processes=1, before=lambda: None):
+    children = []
+    for _ in range(processes):
+        children.append(os.fork())
+        if not children[-1]:
+            try:
+                before()
+                regions.compile_for(90)
+                os._exit(qfuse._native.cuda_compilations())
+            finally:
+                os._exit(99)
+    return [os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children]
+"""
+
+
+def with_a_cache(script, home):
+    assert run_python(CACHE + script + "print('done')", QFUSE_CACHE_DIR="", XDG_CACHE_HOME=home)
+
+
+def test_a_new_process_reads_the_cache_and_mends_it(tmp_path):
+    with_a_cache(
+        """
+assert compilations() + compilations() == [3, 0]
+file = min(folder.iterdir())
+good = file.read_bytes()
+for damaged in (good[:-100], b"", good[:99] + b"?" * 9 + good[108:], good[32:]):
+    file.write_bytes(damaged)
+    assert compilations() + compilations() == [1, 0]
+""",
+        tmp_path,
+    )
+
+
+def test_files_of_another_version_are_passed_over(tmp_path):
+    with_a_cache(
+        """
+compilations()
+first, second, third = folder.iterdir()
+shutil.copy(first, second)
+third.unlink()
+third.mkdir()
+(folder / "index.json").write_text("{}")
+assert compilations() + compilations() == [2, 1]
+assert (folder / "index.json").exists()
+""",
+        tmp_path,
+    )
+
+
+def test_eight_processes_fill_it_at_once(tmp_path):
+    with_a_cache(
+        """
+assert 0 < max(compilations(8)) <= 3
+assert len([*folder.iterdir()]) == 3 and compilations() == [0]
+assert all(path.stat().st_mode & 0o077 == 0 for path in [folder, *folder.iterdir()])
+""",
+        tmp_path,
+    )
+
+
+def test_a_cache_that_is_full_bounded_or_read_only(tmp_path):
+    with_a_cache(
+        """
+assert compilations(before=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))) == [3]
+assert compilations(before=lambda: os.environ.update(QFUSE_CACHE_MIB="0")) == [3]
+assert not [*folder.iterdir()]
+# Not even root can write there.
+assert compilations(before=lambda: os.environ.update(QFUSE_CACHE_DIR="/proc/self/qfuse")) == [3]
+compilations()
+for path in [*folder.iterdir(), folder]:
+    path.chmod(0o500)
+assert compilations() == [0]
+folder.chmod(0o700)
+""",
+        tmp_path,
+    )
+
+
+OLD_DRIVER = """
+int cuGetErrorString(int status, const char **text) { *text = "invalid kernel image"; return 0; }
+int cuModuleLoadData() { return 200; }
+""" + "".join(
+    f"int cu{name}() {{ return 0; }}\n"
+    for name in """Init DeviceGet DevicePrimaryCtxRetain CtxGetCurrent CtxPushCurrent_v2
+    CtxPopCurrent_v2 ModuleGetFunction LaunchKernel""".split()
+)
+# A region is compiled for a GPU but holds CPU tensors, so PyTorch can do what the GPU then can't.
+FALLING_BACK = """
+import ctypes, os, warnings
+if os.environ["STAND_IN"]:
+    ctypes.CDLL(os.environ["STAND_IN"])
+import torch, qfuse, qfuse._fused
+from benchmarks.workloads import per_token_fp8 as fn
+from conformance import assert_identical
+torch._C._cuda_getCurrentRawStream = lambda _device: 0
+qfuse._fused.target_of = lambda _device: "cuda sm_90"
+x, fused = torch.randn(9, 64), qfuse.jit(fn)
+del os.environ["QFUSE_STRICT"]
+with warnings.catch_warnings(record=True, action="always") as caught:
+    assert_identical([fused(x) for _ in range(3)], [fn(x)] * 3)
+    report = qfuse.explain(fused, x)
+(warning,) = (str(each.message) for each in caught)
+assert not report.kernels and report.fallbacks[0].reason in warning
+os.environ["QFUSE_STRICT"] = "1"
+try:
+    fused(x)
+except RuntimeError as error:
+    print(warning, error, sep="\\n")
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "source", "message"),
+    [
+        (None, None, "can't load the CUDA driver: "),
+        ("libcuda.so.1", OLD_DRIVER, "invalid kernel image. The CUDA driver may be older than"),
+        ("libnvrtc.so.13", "int nothing;", "can't load NVRTC: "),
+    ],
+    ids=["no driver", "an old driver", "no NVRTC"],
+)
+def test_pytorch_runs_what_cuda_cannot(library, source, message, tmp_path):
+    if torch.cuda.is_available() or shutil.which("cc") is None:
+        pytest.skip("standing in for a library takes a C compiler and no GPU")
+    if library:
+        build = ["cc", "-xc", "-shared", "-fPIC", f"-Wl,-soname,{library}", "-o", library, "-"]
+        subprocess.run(build, input=source, text=True, cwd=tmp_path, check=True)
+    printed = run_python(FALLING_BACK, STAND_IN=tmp_path / library if library else "")
+    warning, error = printed.splitlines()
+    assert warning.startswith("qfuse runs a region in PyTorch: ") and message in warning
+    assert error.startswith("qfuse can't compile a region: ") and message in error

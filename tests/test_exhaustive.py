@@ -1,0 +1,112 @@
+"""Every cast and every op of one tensor, over all 8- and 16-bit inputs, against eager.
+
+With `--long`, also every cast from all 2^32 values of f32.
+"""
+
+import functools
+import operator
+
+import pytest
+import torch
+import torch.nn.functional as F
+from conformance import around_every_tie, assert_identical, call_fused, every_value
+from direct import Tally, traced
+from random_graphs import FP8
+
+from qfuse import _native
+from qfuse._measure.compare import RAW
+
+NARROW_FLOATS = [torch.bfloat16, torch.float16, *FP8]
+NARROW_INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16]
+NARROW = NARROW_FLOATS + NARROW_INTEGERS
+DTYPES = [*NARROW, torch.int32, torch.int64, torch.float32, torch.float64]
+
+UNARY = {
+    name: getattr(torch, name)
+    for name in """neg abs sign sgn round floor ceil trunc reciprocal sqrt rsqrt exp exp2 log log2
+    tanh erf sin cos sigmoid relu nan_to_num isnan isinf isposinf isneginf logical_not bitwise_not
+    frexp clone""".split()
+}
+UNARY |= {name: getattr(F, name) for name in ("silu", "gelu", "hardtanh")}
+UNARY |= {f"pow {n}": functools.partial(torch.pow, exponent=n) for n in (2, 3, 0.5, -0.5, -1, -2)}
+# A NaN's sign isn't promised.
+UNARY["signbit"] = lambda x: torch.signbit(x) | x.isnan()
+
+
+def castable(x, to):
+    """`x`, with 0 for each value whose cast to `to` is unspecified."""
+    if not x.is_floating_point() or to.is_floating_point or to == torch.bool:
+        return x
+    inside = x.double().abs() < 2.0 ** (63 if to == torch.int64 else 31)
+    return (x.view(RAW[x.itemsize]) * inside).view(x.dtype)
+
+
+def cast_to(to):
+    return operator.methodcaller("to", to, copy=True)
+
+
+def assert_casts(x):
+    for to in DTYPES:
+        given = castable(x, to)
+        assert_identical(call_fused(traced(cast_to(to), given), given), given.to(to))
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_casts_from_every_value(target, dtype):
+    assert_casts(every_value(dtype, target))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_casts_around_every_tie(target, dtype):
+    assert_casts(around_every_tie(dtype).to(target))
+
+
+@pytest.mark.parametrize("to", [dtype for dtype in DTYPES if dtype != torch.float32], ids=str)
+def test_casts_from_every_f32(target, to, long):
+    if not long:
+        pytest.skip("all 2^32 values take --long")
+    bits = torch.arange(-(2**31), -(2**31) + 2**20, device=target).int()
+    fused = traced(cast_to(to), bits.view(torch.float32))
+    for _ in range(2**12):
+        x = bits.view(torch.float32)
+        # A block has one exponent, so one look at its ends finds those that need care.
+        ends = x[[0, -1]]
+        x = x if torch.equal(castable(ends, to), ends) else castable(x, to)
+        actual, expected = call_fused(fused, x), x.to(to)
+        if not torch.equal(actual.view(torch.uint8).view(torch.int64), expected.view(torch.int64)):
+            assert_identical(actual, expected)
+        bits += 2**20
+
+
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_functions_of_every_value(target, dtype):
+    x, fused = every_value(dtype, target), set()
+    for name, function in UNARY.items():
+        try:
+            expected = function(x)
+        except (RuntimeError, TypeError):
+            continue
+        with Tally() as tally:
+            actual = traced(function, x)(x)
+        try:
+            assert_identical(actual, expected)
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from None
+        fused |= set() if tally.fallbacks or not tally.regions else {name}
+    if dtype in NARROW_FLOATS[:2]:
+        assert fused >= {"abs", "round", "reciprocal", "relu", "exp", "log2", "frexp", "signbit"}
+    elif dtype in NARROW_INTEGERS[1:-1]:
+        assert fused >= {"abs", "sign", "bitwise_not", "reciprocal", "relu", "pow 2"}
+    else:
+        assert "clone" in fused
+
+
+def test_no_op_of_one_tensor_is_left_out():
+    def is_unary(name):
+        packet = getattr(torch.ops.aten, name.removeprefix("aten."), None)
+        op = getattr(packet, "default", None) if name.startswith("aten.") else None
+        return op and torch.Tag.pointwise in op.tags and len(op._schema.arguments) == 1
+
+    unary = {name.removeprefix("aten.") for name in _native.supported_ops() if is_unary(name)}
+    assert len(unary) > 20
+    assert unary <= UNARY.keys()

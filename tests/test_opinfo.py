@@ -1,0 +1,130 @@
+"""PyTorch's own samples of each op, bit for bit. `--long` takes all of them, and not a few of each.
+
+Every ATen call that a sample makes is run again through qfuse, if qfuse has a lowering for it.
+"""
+
+import contextlib
+import functools
+import random
+import warnings
+
+import pytest
+import torch
+from conformance import assert_identical
+from direct import Tally, one_op
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from qfuse import _native
+
+aten = torch.ops.aten
+# The rest of what is lowered gives no tensor: sizes and checks.
+LOWERED = [op[5:] for op in _native.supported_ops() if op.startswith("aten.")]
+LOWERED = [op for op in LOWERED if op not in ("sym_size", "sym_numel", "_assert_async")]
+DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
+# On a CPU these have no exact lowering, so the fast mode's is held to a tolerance.
+ONLY_FAST = ("mean", "var", "gelu", "silu")
+QUICK_SAMPLES = 4
+
+
+def _backward(info):
+    def run(x, *args, **kwargs):
+        if x.is_floating_point():
+            result = info(x.requires_grad_(), *args, **kwargs)
+            result.backward(torch.randn_like(result))
+
+    return run
+
+
+def _only_first(op):
+    return lambda _info: lambda x, *_args, **_kwargs: op(x)
+
+
+# For an op that has no samples under its own name: whose it takes, and how they are called.
+BORROWED = {
+    "__lshift__": ("bitwise_left_shift", lambda _info: aten.__lshift__),
+    "__rshift__": ("bitwise_right_shift", lambda _info: aten.__rshift__),
+    "_to_copy": ("to", None),
+    "_unsafe_view": ("view", lambda _info: aten._unsafe_view),
+    "copy": ("mul", lambda _info: aten.copy),
+    "index": ("__getitem__", None),
+    "linalg_vector_norm": ("linalg.vector_norm", None),
+    "select_backward": ("select", _backward),
+    "slice_backward": ("slice", _backward),
+    "threshold_backward": ("nn.functional.relu", _backward),
+}
+BORROWED |= {
+    op: ("clone", _only_first(getattr(aten, op)))
+    for op in ("alias", "detach", "lift_fresh_copy", "zero")
+}
+BORROWED |= {
+    op: (f"nn.functional.{op}", None) for op in ("relu", "hardtanh", "silu", "gelu", "embedding")
+}
+BORROWED["fill"] = ("fill", lambda _info: lambda x, value: aten.fill(x, value))
+
+
+@functools.cache
+def op_db():
+    # The import would forbid every later change to a back end's flags.
+    with warnings.catch_warnings(), torch.backends.__allow_nonbracketed_mutation():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import op_db
+    return op_db
+
+
+class Calls(TorchDispatchMode):
+    """Keeps each call of one op."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.seen = name, []
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        if op.overloadpacket.__name__ == self.name and not op._schema.is_mutable:
+            self.seen.append((op, args, kwargs or {}))
+        return result
+
+
+def calls_of(name, device, long):
+    source, adapt = BORROWED.get(name, (name, None))
+    calls, chooser = Calls(name), random.Random(0)
+    for info in (info for info in op_db() if info.name == source):
+        dtypes = {getattr(torch, dtype) for dtype in DTYPES} & info.supported_dtypes(device)
+        for dtype in sorted(dtypes, key=str):
+            samples = list((info.reference_inputs if long else info.sample_inputs)(device, dtype))
+            for sample in samples if long else _some(samples, chooser):
+                with calls, contextlib.suppress(RuntimeError):
+                    (adapt(info) if adapt else info)(sample.input, *sample.args, **sample.kwargs)
+    return calls.seen
+
+
+def _some(samples, chooser):
+    return chooser.sample(samples, min(QUICK_SAMPLES, len(samples)))
+
+
+def run(op, args, kwargs, fast):
+    """qfuse's results and eager's, and whether a region ran with nothing left to PyTorch."""
+    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+    program, inputs, expected = one_op(op, args, kwargs, op(*args, **kwargs), fast)
+    with Tally() as tally:
+        return program(inputs), expected, tally.regions > 0 and not tally.fallbacks
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", LOWERED)
+def test_samples(name, target, long, record_property):
+    fused = 0
+    for op, args, kwargs in calls_of(name, target, long):
+        try:
+            actual, expected, is_fused = run(op, args, kwargs, fast=False)
+            assert_identical(actual, expected)
+            if not is_fused and name in ONLY_FAST:
+                actual, expected, is_fused = run(op, args, kwargs, fast=True)
+                torch.testing.assert_close(actual, expected, equal_nan=True, rtol=0.02, atol=0.02)
+        except AssertionError as error:
+            error.add_note(f"{op} of {args} and {kwargs}")
+            raise
+        fused += is_fused
+    record_property("fused", fused)
+    assert fused, "no sample was fused"
