@@ -9,19 +9,20 @@ from qfuse._explain import record
 from qfuse._fused import Recording
 
 
-def cuda_dialect(newest):
+def dialect(cuda=True, newest=True, fast=True):
+    """That of the newest or the oldest supported release, whatever is installed."""
     return _native.Dialect(
-        cuda=True,
+        cuda=cuda,
         default_float=torch.float32,
-        division="f64",
-        other_casts_are_standard=True,
+        division="f64" if cuda else "true",
         e4m3_saturates=newest,
         e8m0_rounds_subnormals_up=not newest,
+        other_casts_are_standard=True,
         f64_rounds_once=newest,
         wide_clamp_bounds=True,
-        clamp_tie="ordered",
-        extreme_tie="ordered",
-        fast=True,
+        clamp_tie="ordered" if cuda else "first",
+        extreme_tie="ordered" if cuda else "first",
+        fast=fast,
     )
 
 
@@ -40,7 +41,7 @@ class Regions(Recording):
         for region, operands in self.seen:
             target, cpu = f"cuda sm_{architecture}", torch.device("cpu")
             plan = _native.Region(
-                region.calls, region.returned, cuda_dialect(newest), target, cpu
+                region.calls, region.returned, dialect(newest=newest), target, cpu
             ).plan(operands)
             assert plan.reason is None, plan.reason
             sources += [code for *_, code in plan.kernels()]

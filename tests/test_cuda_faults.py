@@ -1,5 +1,6 @@
 """A kernel cache, an NVRTC or a driver that is missing or broken. None of this needs a GPU."""
 
+import ctypes.util
 import shutil
 import subprocess
 
@@ -106,13 +107,13 @@ int cuModuleLoadData() { return 200; }
 # A region is compiled for a GPU but holds CPU tensors, so PyTorch can do what the GPU then can't.
 FALLING_BACK = """
 import ctypes, os, warnings
-if os.environ["STAND_IN"]:
-    ctypes.CDLL(os.environ["STAND_IN"])
 import torch, qfuse, qfuse._fused
 from benchmarks.workloads import per_token_fp8 as fn
 from conformance import assert_identical
+if os.environ["DRIVER"]:
+    ctypes.CDLL(os.environ["DRIVER"])
 torch._C._cuda_getCurrentRawStream = lambda _device: 0
-qfuse._fused.target_of = lambda _device: "cuda sm_90"
+qfuse._fused.target_of = lambda _device: os.environ["TARGET"]
 x, fused = torch.randn(9, 64), qfuse.jit(fn)
 del os.environ["QFUSE_STRICT"]
 with warnings.catch_warnings(record=True, action="always") as caught:
@@ -124,26 +125,30 @@ os.environ["QFUSE_STRICT"] = "1"
 try:
     fused(x)
 except RuntimeError as error:
-    print(warning, error, sep="\\n")
+    print(ascii(warning)[1:], ascii(str(error))[1:], sep="\\n")
 """
 
 
 @pytest.mark.parametrize(
-    ("library", "source", "message"),
+    ("driver", "architecture", "message"),
     [
-        (None, None, "can't load the CUDA driver: "),
-        ("libcuda.so.1", OLD_DRIVER, "invalid kernel image. The CUDA driver may be older than"),
-        ("libnvrtc.so.13", "int nothing;", "can't load NVRTC: "),
+        (None, 90, "can't load the CUDA driver: "),
+        (OLD_DRIVER, 90, "invalid kernel image. The CUDA driver may be older than NVRTC"),
+        (None, 990, "NVRTC failed: "),
     ],
-    ids=["no driver", "an old driver", "no NVRTC"],
+    ids=["no driver", "an old driver", "an NVRTC older than the GPU"],
 )
-def test_pytorch_runs_what_cuda_cannot(library, source, message, tmp_path):
-    if torch.cuda.is_available() or shutil.which("cc") is None:
-        pytest.skip("standing in for a library takes a C compiler and no GPU")
-    if library:
-        build = ["cc", "-xc", "-shared", "-fPIC", f"-Wl,-soname,{library}", "-o", library, "-"]
-        subprocess.run(build, input=source, text=True, cwd=tmp_path, check=True)
-    printed = run_python(FALLING_BACK, STAND_IN=tmp_path / library if library else "")
+def test_pytorch_runs_what_cuda_cannot(driver, architecture, message, tmp_path):
+    """PyTorch brings its own NVRTC, so `crates/qfuse/tests/plans.rs` tests the want of one."""
+    if ctypes.util.find_library("cuda") or shutil.which("cc") is None:
+        pytest.skip("this takes a C compiler, and a machine with no CUDA driver")
+    library = tmp_path / "libcuda.so.1"
+    if driver:
+        build = ["cc", "-xc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library, "-"]
+        subprocess.run(build, input=driver, text=True, check=True)
+    printed = run_python(
+        FALLING_BACK, DRIVER=library if driver else "", TARGET=f"cuda sm_{architecture}"
+    )
     warning, error = printed.splitlines()
     assert warning.startswith("qfuse runs a region in PyTorch: ") and message in warning
     assert error.startswith("qfuse can't compile a region: ") and message in error

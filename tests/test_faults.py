@@ -14,7 +14,7 @@ from processes import run_python
 import qfuse
 from benchmarks import growth
 from benchmarks.workloads import per_token_fp8
-from qfuse import _calls, _fused, _native, _program, _rewrites
+from qfuse import _native, _program, _rewrites
 
 ROUTES = {
     "compile": lambda fn: torch.compile(fn, backend="qfuse", dynamic=False),
@@ -27,13 +27,14 @@ def quantize(x):
     return per_token_fp8(x.exp())
 
 
-def _panic_in_rust(monkeypatch):
-    """A call reads a value that doesn't exist, which the lowering takes on trust."""
+@pytest.fixture(autouse=True)
+def _no_planted_panic():
+    yield
+    _native.plant_panic(False)
 
-    def describe(node, _position, first):
-        return _calls.describe(node, lambda _: 999, first)
 
-    monkeypatch.setattr(_fused, "describe", describe)
+def _panic_in_rust(_monkeypatch):
+    _native.plant_panic(True)
 
 
 def _fault_in_partition(monkeypatch):

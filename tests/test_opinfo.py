@@ -60,6 +60,8 @@ BORROWED |= {
 BORROWED |= {
     op: (f"nn.functional.{op}", None) for op in ("relu", "hardtanh", "silu", "gelu", "embedding")
 }
+# Only this form is fused, and PyTorch has no sample of it.
+BORROWED["index_put"] = ("clone", _only_first(lambda x: x.index_put([x > 0], x.new_ones(()))))
 BORROWED["fill"] = ("fill", lambda _info: lambda x, value: aten.fill(x, value))
 
 
@@ -94,7 +96,7 @@ def calls_of(name, device, long):
         for dtype in sorted(dtypes, key=str):
             samples = list((info.reference_inputs if long else info.sample_inputs)(device, dtype))
             for sample in samples if long else _some(samples, chooser):
-                with calls, contextlib.suppress(RuntimeError):
+                with calls, contextlib.suppress(RuntimeError, IndexError):
                     (adapt(info) if adapt else info)(sample.input, *sample.args, **sample.kwargs)
     return calls.seen
 

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import op_table
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -83,3 +84,9 @@ def test_the_manuals_snippets_run(page, tmp_path):
                 pytest.skip(f"{package} isn't installed")
         (path := tmp_path / f"snippet{number}.py").write_text(snippet)
         runpy.run_path(str(path), run_name="__main__")
+
+
+def test_the_table_of_ops_is_current():
+    page = op_table.page()
+    assert page == op_table.PAGE.read_text(), "run `python tests/op_table.py`"
+    assert "| none | none |" not in page, "an op needs its arguments in tests/op_table.py"

@@ -1,6 +1,7 @@
 """Describes the nodes of an ATen graph to the compiler, and asks which it can fuse."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,6 +56,8 @@ def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect
         if op in ("aten._local_scalar_dense", "aten.equal", "tolist"):
             return "Python reads this value"
         return "qfuse has no lowering for this op"
+    if op == "aten.copy" and any(user.op == "output" for user in node.users) and _has_gaps(node):
+        return "its result has gaps in memory"
     device, inputs = device_of(node) or _CPU, node.all_input_nodes
     operands = [_operand(source, device) for source in inputs]
     if None in operands:
@@ -68,6 +71,12 @@ def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect
     except _native.Fault as fault:
         _faults.report(op, str(fault), _FAULTS)
         return str(fault)
+
+
+def _has_gaps(node: Node) -> bool:
+    (tensor,) = tensors_of(node)
+    dims = zip(tensor.shape, tensor.strides or [], strict=False)
+    return sum((size - 1) * stride for size, stride in dims) + 1 != math.prod(tensor.shape)
 
 
 def _operand(node: Node, device: torch.device) -> Any:

@@ -12,7 +12,20 @@ pyo3::create_exception!(
     "qfuse or the machine is at fault, and not the program, so PyTorch can do the work."
 );
 
-thread_local!(static PLACE: Cell<String> = Cell::default());
+thread_local! {
+    static PLACE: Cell<String> = Cell::default();
+    static PLANTED: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Makes this thread's compilations panic, which is how a test sees that a panic is contained.
+#[pyo3::pyfunction]
+pub fn plant_panic(planted: bool) {
+    PLANTED.set(planted);
+}
+
+pub fn panic_if_planted() {
+    assert!(!PLANTED.get(), "a planted panic");
+}
 
 /// A panic becomes a message with its place, and is printed only if `RUST_BACKTRACE` is set.
 pub fn quieten_panics() {

@@ -18,7 +18,7 @@ mod _native {
     #[pymodule_export]
     use crate::arguments::Dialect;
     #[pymodule_export]
-    use crate::faults::Fault;
+    use crate::faults::{Fault, plant_panic};
     #[pymodule_export]
     use crate::jit::{Key, Trace, Traces, add_observers};
     #[pymodule_export]

@@ -277,6 +277,7 @@ impl Region {
                 let lowered = region
                     .lower(&signature.operands(), dialect)
                     .map_err(|reason| refusal(reason, false))?;
+                crate::faults::panic_if_planted();
                 let program =
                     qfuse::compile(&lowered.graph, target).map_err(|cause| refusal(cause, true))?;
                 Ok((lowered, program))

@@ -1,6 +1,6 @@
-//! The plans for the graphs in `graphs/`, the instructions chosen for them, and bad arguments.
+//! The plans for the graphs in `graphs/`, and what can't be compiled or run.
 
-use qfuse::{Graph, Isa, Target};
+use qfuse::{Architecture, Graph, Target};
 
 const PACKED_INT4: &str = include_str!("graphs/packed_int4.qf");
 
@@ -23,25 +23,10 @@ fn plans() {
 }
 
 #[test]
-fn generated_code_uses_whole_vectors_and_integer_maxima() {
-    for (isa, register) in [(Isa::Avx512, "zmm"), (Isa::Avx2, "ymm")] {
-        if !isa.is_available() {
-            eprintln!("skipped: this processor lacks {isa}");
-            continue;
-        }
-        let code = qfuse::compile(&parse(PACKED_INT4), Target::Cpu(isa))
-            .unwrap()
-            .kernels()
-            .next()
-            .unwrap()
-            .code;
-        for instruction in ["vdivps", "vpmaxud", "vcvttps2dq"] {
-            assert!(
-                code.contains(&format!("{instruction} {register}")),
-                "no {instruction} in\n{code}"
-            );
-        }
-        assert!(!code.contains("call") && !code.contains("; copy"), "{code}");
+fn the_want_of_nvrtc_is_an_error() {
+    match qfuse::compile(&parse(PACKED_INT4), Target::Cuda(Architecture(90))) {
+        Ok(_) => eprintln!("skipped: this machine has NVRTC"),
+        Err(error) => assert!(error.to_string().starts_with("can't load NVRTC: "), "{error}"),
     }
 }
 

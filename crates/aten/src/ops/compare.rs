@@ -50,7 +50,7 @@ fn compare(cx: &mut Lowering, args: &Args, op: Op, swapped: bool) -> Result<Valu
 fn test(
     cx: &mut Lowering,
     args: &Args,
-    holds: fn(&mut Lowering, NodeId) -> Result<NodeId>,
+    holds: impl FnOnce(&mut Lowering, NodeId) -> Result<NodeId>,
 ) -> Result<Value> {
     let e = Elementwise::new(cx, &[&args["self"]])?;
     let x = e.operand(cx, &args["self"])?;
@@ -62,8 +62,7 @@ fn is_number(cx: &mut Lowering, args: &Args, number: f64) -> Result<Value> {
     if !args.this()?.dtype.is_float() {
         return decline("the op is fused only for floats");
     }
-    let number = Value::Number(Number::Float(number));
-    compare(cx, &Args(vec![("self", args["self"].clone()), ("other", number)]), Op::Eq, false)
+    test(cx, args, |cx, x| cx.with(Op::Eq, x, number))
 }
 
 /// Eager compares the absolute value with a number, and gives zeros for integers.

@@ -7,7 +7,7 @@ use super::elementwise::Elementwise;
 use super::lookup::take;
 use crate::convert::{compute_type, float_type};
 use crate::lowering::{Args, Lowering, Value};
-use crate::{Result, decline};
+use crate::{Result, decline, strides};
 
 /// The exponent of the least subnormal `F32`.
 const LEAST_EXPONENT: f64 = -149.0;
@@ -67,7 +67,8 @@ fn is_ordinary(cx: &mut Lowering, x: NodeId) -> Result<NodeId> {
 }
 
 fn frexp(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let e = Elementwise::new(cx, &[&args["self"]])?;
+    let layout = strides::preserved(&args.this()?.layout);
+    let e = Elementwise { layout, ..Elementwise::new(cx, &[&args["self"]])? };
     if !e.common.is_float() {
         return decline("the op takes only floats");
     }

@@ -1,0 +1,119 @@
+"""Writes docs/ops.md by asking the compiler: `python tests/op_table.py`."""
+
+import itertools
+from pathlib import Path
+
+import torch
+from cuda_without_gpu import dialect
+
+from qfuse import _native
+
+PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
+GROUPS = {
+    "bool": ["bool"],
+    "ints": ["uint8", "int8", "int16", "int32", "int64"],
+    "u16": ["uint16"],
+    "fp8": [f"float8_{name}" for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")],
+    "f16": ["float16"],
+    "bf16": ["bfloat16"],
+    "f32": ["float32"],
+    "f64": ["float64"],
+}
+# Operands by position: a 4 x 4 matrix, a vector and a 0-d tensor of the dtype, then others.
+MATRIX, VECTOR, SINGLE, MASK, INDICES, ROWS = ((n,) for n in range(6))
+# An argument for each name that a lowering may ask for. One that it doesn't ask for does no harm.
+USUAL = {
+    "self": MATRIX,
+    "other": MATRIX,
+    "src": MATRIX,
+    "alpha": 1,
+    "dim": 0,
+    "size": [4, 4],
+    "fill_value": 1,
+    "value": 1,
+    "condition": MASK,
+    "mask": MASK,
+    "index": INDICES,
+}
+UNUSUAL = {
+    "arange": {"end": 4},
+    "bucketize": {"boundaries": VECTOR},
+    "cat stack": {"tensors": [MATRIX, MATRIX]},
+    "clamp clamp_min clamp_max": {"min": 0, "max": 1},
+    "constant_pad_nd": {"pad": [1, 1]},
+    "embedding": {"weight": MATRIX, "indices": INDICES},
+    "gelu": {"approximate": "none"},
+    "hardtanh": {"min_val": -1, "max_val": 1},
+    "index": {"indices": [INDICES]},
+    "index_put": {"indices": [MASK], "values": SINGLE},
+    "index_select": {"index": ROWS},
+    "ldexp": {"other": INDICES},
+    "lerp": {"end": MATRIX, "weight": 0.5},
+    "linalg_vector_norm": {"ord": float("inf")},
+    "bitwise_not max min": {"other": None},
+    "permute": {"dims": [1, 0]},
+    "pow": {"exponent": 2},
+    "repeat": {"repeats": [2, 2]},
+    "scalar_tensor": {"s": 1},
+    "searchsorted": {"sorted_sequence": VECTOR},
+    "select select_scatter": {"index": 0, "src": VECTOR},
+    "select_backward": {"grad_output": VECTOR, "input_sizes": [4, 4], "index": 0},
+    "slice slice_scatter": {"step": 1},
+    "slice_backward": {"grad_output": MATRIX, "input_sizes": [4, 4], "step": 1},
+    "split": {"split_size": 2},
+    "split_with_sizes": {"split_sizes": [1, 3]},
+    "threshold_backward": {"grad_output": MATRIX, "threshold": 0},
+    "transpose": {"dim0": 0, "dim1": 1},
+    "_assert_async": {"self": SINGLE, "assert_msg": "failed"},
+}
+MAKERS = "arange full ones scalar_tensor zeros".split()
+
+INTRODUCTION = """\
+# Ops
+
+`python tests/op_table.py` writes this page by asking the compiler. Don't edit it.
+
+These are the ATen ops that qfuse lowers, with the dtypes of their first operand. *Ints* are uint8
+and int8 to int64, and *fp8* is `e4m3fn`, `e5m2`, their `fnuz` forms and `e8m0fnu`. What only
+`mode="fast"` fuses is in brackets. PyTorch turns other ops, such as `reshape`, `to` and
+`repeat_interleave`, into these. [Usage](usage.md#what-is-fused) has the limits on their other
+arguments, and the library functions that are fused from tables.
+
+| ops | on a CPU | on CUDA |
+| --- | --- | --- |
+"""
+
+
+def is_lowered(op, dtype, cuda, fast):
+    args = USUAL | next((more for ops, more in UNUSUAL.items() if op in ops.split()), {})
+    args |= {"dtype": dtype, "self": None} if op in MAKERS else {}
+    kinds = [(dtype, [4, 4]), (dtype, [4]), (dtype, []), (torch.bool, [4, 4])]
+    kinds += [(torch.int64, [4, 4]), (torch.int64, [4])]
+    operands = [(kind, shape, [4, 1][2 - len(shape) :], False) for kind, shape in kinds]
+    call = f"aten.{op}", [(name, arg) for name, arg in args.items() if arg is not None]
+    return _native.why_declined([call], operands, dialect(cuda=cuda, fast=fast)) is None
+
+
+def cell(op, cuda):
+    def groups(fast):
+        return [
+            name
+            for name, dtypes in GROUPS.items()
+            if all(is_lowered(op, getattr(torch, dtype), cuda, fast) for dtype in dtypes)
+        ]
+
+    exact, fast = groups(False), [name for name in groups(True) if name not in groups(False)]
+    parts = ["all"] if len(exact) == len(GROUPS) else exact
+    return " ".join([*parts, f"[{' '.join(fast)}]"] if fast else parts) or "none"
+
+
+def page():
+    ops = sorted(op[5:] for op in _native.supported_ops() if op.startswith("aten."))
+    cells = {op: (cell(op, False), cell(op, True)) for op in ops if not op.startswith("sym_")}
+    rows = itertools.groupby(sorted(cells, key=cells.get), key=cells.get)
+    lines = sorted(f"| `{' '.join(ops)}` | {cpu} | {cuda} |\n" for (cpu, cuda), ops in rows)
+    return INTRODUCTION + "".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
