@@ -6,7 +6,7 @@ export PYO3_PYTHON := $(BIN)/python
 # AMD Quark looks for ninja there.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-gpu lint format bench develop wheel
+.PHONY: demo test test-gpu exhaustive opinfo fuzz-graphs fuzz-parsers lint format bench develop wheel
 
 demo: develop
 	$(BIN)/python -m benchmarks.demo
@@ -18,6 +18,17 @@ test: lint develop
 # The CUDA half of the suite. It fails where `make test` would skip it for want of a GPU.
 test-gpu: develop
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --gpu
+
+# The long forms of the checks in docs/testing.md.
+exhaustive opinfo: develop
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --long tests/test_$@.py
+
+fuzz-graphs: develop
+	$(BIN)/python tests/fuzz.py $(ARGS)
+
+fuzz-parsers:
+	fuzz/run logs
+	fuzz/run ir
 
 lint: .venv/installed
 	cargo fmt --check

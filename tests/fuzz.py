@@ -13,7 +13,6 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 from conformance import assert_identical
@@ -162,22 +161,16 @@ def run(seeds, device, targets=(None,)):
         grown = RandomGraph(seed, device, 600_000 if seed % 20 == 19 else 20_000)
         case = Case(grown.graph, grown.inputs)
         counts.update(graphs=1, mutating=case.mutates)
-        for target in targets:
-            with mock.patch.dict(os.environ, {"QFUSE_CPU": target} if target else {}):
-                try:
-                    reasons = compare(case)
-                except Exception:
-                    small = shrink(case)
-                    failures.append(
-                        Failure(
-                            seed,
-                            target or device,
-                            repr(failure(small)),
-                            [*map(op_name, small.calls)],
-                            str(small),
-                        )
-                    )
-                    break
+        # What is new in a write is the front end's work, which is the same for every target.
+        for target in [targets[seed % len(targets)]] if case.mutates else targets:
+            os.environ.update({"QFUSE_CPU": target} if target else {})
+            try:
+                reasons = compare(case)
+            except Exception:
+                small = shrink(case)
+                error, ops = repr(failure(small)), [*map(op_name, small.calls)]
+                failures.append(Failure(seed, target or device, error, ops, str(small)))
+                break
         else:
             counts.update(set(reasons) or ["wholly fused"])
     return counts, failures

@@ -71,7 +71,7 @@ MAKERS = "arange full ones scalar_tensor zeros".split()
 INTRODUCTION = """\
 # Ops
 
-`python tests/op_table.py` writes this page by asking the compiler. Don't edit it.
+`tests/op_table.py` writes this page by asking the compiler.
 
 These are the ATen ops that qfuse lowers, with the dtypes of their first operand. *Ints* are uint8
 and int8 to int64, and *fp8* is `e4m3fn`, `e5m2`, their `fnuz` forms and `e8m0fnu`. What only

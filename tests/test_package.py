@@ -90,3 +90,9 @@ def test_the_table_of_ops_is_current():
     page = op_table.page()
     assert page == op_table.PAGE.read_text(), "run `python tests/op_table.py`"
     assert "| none | none |" not in page, "an op needs its arguments in tests/op_table.py"
+
+
+def test_the_rust_that_the_manual_quotes_is_the_source():
+    source = "".join(path.read_text() for path in ROOT.glob("crates/*/src/**/*.rs"))
+    quoted = re.findall(r"```rust\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    assert quoted and [snippet for snippet in quoted if snippet not in source] == []

@@ -2,24 +2,7 @@
 
 use qfuse_ir::{DType, Graph, Layout};
 
-const EVERY_KIND: &str = "\
-%0: bf16[4,6] = input strides=[1,4] align=16
-%1: f64[] = input strides=[] host
-%2: f32[4,6] = cast %0
-%3: f32[4,1] = reduce maximum %2
-%4: f32[4,6] = expand %3
-%5: f32[4,6] = const -0.1
-%6: f32[4,6] = fma %2 %4 %5
-%7: f32[6,4] = permute %6 order=[1,0]
-%8: f32[3,4] = slice %7 dim=0 start=1 step=2
-%9: f32[9,4] = concat %7 %8 dim=0
-%10: f32[36] = reshape %9
-%11: i32[36] = iota
-%12: i32[36] = bitcast %10
-%13: bool[36] = ne %11 %12
-check %13 the bits must differ
-output %9 strides=[1,9]
-";
+const EVERY_KIND: &str = include_str!("graphs/every_kind.qf");
 
 #[test]
 fn prints_as_it_was_parsed() {
