@@ -77,7 +77,7 @@ These are the ATen ops that qfuse lowers, with the dtypes of their first operand
 and int8 to int64, and *fp8* is `e4m3fn`, `e5m2`, their `fnuz` forms and `e8m0fnu`. What only
 `mode="fast"` fuses is in brackets. PyTorch turns other ops, such as `reshape`, `to` and
 `repeat_interleave`, into these. [Usage](usage.md#what-is-fused) has the limits on their other
-arguments, and the library functions that are fused from tables.
+arguments, and the library functions that are fused from tables. What eager itself refuses raises.
 
 | ops | on a CPU | on CUDA |
 | --- | --- | --- |

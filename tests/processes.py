@@ -9,18 +9,8 @@ from pathlib import Path
 TESTS = Path(__file__).parent
 
 
-def start_python(script, **variables):
+def run_python(script, **variables):
     search = os.pathsep.join([str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"PYTHONPATH": search} | {k: str(v) for k, v in variables.items()}
     command = [sys.executable, "-c", textwrap.dedent(script)]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
-
-
-def printed_by(process):
-    printed, _ = process.communicate(timeout=300)
-    assert process.returncode == 0
-    return printed
-
-
-def run_python(script, **variables):
-    return printed_by(start_python(script, **variables))
+    return subprocess.check_output(command, env=environment, text=True, timeout=300)

@@ -73,7 +73,8 @@ class RandomGraph:
         growers = [self.unary, self.cast, self.clamp, self.choose, self.join, self.reinterpret]
         growers += 3 * [self.binary, self.view] + 2 * [self.reduce, self.normalize]
         growers += [self.look_up, self.exponent, self.rearrange]
-        growers += 5 * [self.mutate] if self.random.random() < 0.2 else []
+        self.mutates = self.random.random() < 0.2
+        growers += 5 * [self.mutate] if self.mutates else []
         for _ in range(self.random.randint(1, 14)):
             try:
                 self.random.choice(growers)(self.recent())
@@ -371,13 +372,14 @@ class RandomGraph:
                 lambda: self.call(aten.frexp.Tensor, x),
                 lambda: self.call(aten.signbit.default, x),
                 lambda: self.call(aten.exp2.default, self.call(aten.floor.default, x)),
+                lambda: self.call(aten.pow.Scalar, 2, self.call(aten.round.default, x)),
+                lambda: self.call(aten.ldexp.Tensor, x, self.call(aten.trunc.default, x)),
                 lambda: self.call(aten.ceil.default, self.call(aten.log2.default, x)),
             ]
         )()
 
     def rearrange(self, x):
         r, dim = self.random, self.dim(x)
-        every_other = dim, r.choice([0, 1]), None, 2
         return r.choice(
             [
                 lambda: self.call(aten.unbind.int, x, dim),
@@ -385,14 +387,15 @@ class RandomGraph:
                     aten.repeat.default, x, r.choices([1, 2, 3], k=x.meta["val"].dim())
                 ),
                 lambda: self.call(aten.transpose.int, x, dim, self.dim(x)),
-                lambda: self.call(
-                    aten.slice_scatter.default,
-                    x,
-                    self.unary(self.call(aten.slice.Tensor, x, *every_other)),
-                    *every_other,
-                ),
+                lambda: self.scatter(x, dim, r.choice([0, 1]), None, r.choice([1, 2])),
             ]
         )()
+
+    def scatter(self, x, *where):
+        part = self.unary(self.call(aten.slice.Tensor, x, *where))
+        return self.call(
+            aten.slice_scatter.default, x, self.cast(part, x.meta["val"].dtype), *where
+        )
 
     def mutate(self, x):
         """Writes in place to a value or a view of it, which may be an input's memory."""
@@ -424,7 +427,11 @@ class RandomGraph:
     def reinterpret(self, x):
         if x.meta["val"].is_floating_point() and x.meta["val"].float().isnan().any():
             raise Unspecified
-        return self.call(aten.view.dtype, x, self.random.choice(FLOATS + INTEGERS[:-1] + FP8))
+        # A write could leave a NaN that is read as an integer, or a bool that is neither 0 nor 1.
+        if self.mutates and x.meta["val"].dtype not in INTEGERS[:-1]:
+            raise Unspecified
+        dtypes = INTEGERS[:-1] + ([] if self.mutates else FLOATS + FP8)
+        return self.call(aten.view.dtype, x, self.random.choice(dtypes))
 
 
 def _broadcasts(a, b):

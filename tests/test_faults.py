@@ -189,6 +189,32 @@ def test_a_write_to_an_input_that_another_aliases(route, device):
             assert_identical((fused(*split(ours)), ours), (fn(*split(eagers)), eagers))
 
 
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("first", [(0, 20), (0, 1)])
+def test_an_overlap_other_than_the_one_that_was_traced(first, context, device):
+    def fn(a, b):
+        a.mul_(2)
+        return a + b
+
+    fused = ROUTES["compile"](fn)
+    with context():
+        for starts in (first, (0, 2), (3, 0), (0, 20)):
+            ours, eagers = (torch.arange(40.0, device=device) for _ in range(2))
+            results = [f(*(x[n : n + 9] for n in starts)) for f, x in ((fused, ours), (fn, eagers))]
+            assert_identical((results[0], ours), (results[1], eagers))
+        assert not qfuse.explain(fused, ours[:9], ours[2:11]).kernels
+        call_fused(fused, ours[:9], ours[9:18])
+
+
+def test_after_a_write_an_input_still_has_its_gaps():
+    def fn(x):
+        return torch.nn.functional.gelu(x.round_()) * 2, x[:, :1] + 1
+
+    fused, base = qfuse.jit(fn), torch.randn(17, 2, 512).bfloat16() * 3
+    fused(base.clone()[..., ::2])
+    assert_identical(call_fused(fused, base.clone()[..., ::2]), fn(base.clone()[..., ::2]))
+
+
 @by_both_routes
 def test_a_write_to_an_input_that_overlaps_itself_is_refused(route):
     with pytest.raises(RuntimeError, match="more than one element of the written-to tensor"):
@@ -237,6 +263,36 @@ def test_flushing_subnormals(route, compiled_first):
     assert_identical(results, [flushed] * 2)
     assert ["set_flush_denormal" in reason for reason in reasons] == [True]
     assert_identical(call_fused(fused, x), kept)
+
+
+def test_flushing_changes_no_cuda_kernel_and_no_table():
+    run_python("""
+        import torch, qfuse
+        from conformance import assert_identical, call_fused
+        from cuda_without_gpu import regions_of
+
+        torch.set_num_threads(2)
+        fn = qfuse.jit(lambda x: (x.abs().clamp(max=1e-20) * 1e-20) > 0)
+        regions = regions_of(fn, torch.randn(8, 8))
+        sources = lambda: regions.compile_for(90) if torch.version.cuda else None
+        kept = sources()
+        torch.set_flush_denormal(True)
+        assert sources() == kept
+        # The workers start now, and go on flushing.
+        torch.randn(2**20).exp()
+        torch.set_flush_denormal(False)
+        x = torch.tensor([-90.0, -88.0] * 32).bfloat16()
+        fn = lambda x: x.exp().abs()
+        assert_identical(call_fused(torch.compile(fn, backend="qfuse"), x), fn(x))
+    """)
+
+
+@by_both_routes
+@pytest.mark.parametrize("name", "CPU DISABLE LOG STRICT PERF_MAP CACHE_MIB REUSE_MIB".split())
+def test_a_setting_that_means_nothing_is_named(name, route, monkeypatch):
+    monkeypatch.setenv(f"QFUSE_{name}", "true")
+    with pytest.raises(Exception, match=f"QFUSE_{name}: .true. is n"):
+        ROUTES[route](lambda x: x * 17 + 4)(torch.ones(3))
 
 
 @pytest.mark.parametrize("graph", growth.GRAPHS)

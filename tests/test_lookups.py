@@ -1,9 +1,12 @@
 """Ops whose indices are data, and ops on exponents."""
 
+import random
+
 import pytest
 import torch
 import torch.nn.functional as F
 from conformance import assert_identical, call_fused, every_value
+from direct import one_op, traced
 
 import qfuse
 from qfuse._measure.compare import is_identical
@@ -192,3 +195,34 @@ def test_what_only_looks_whole_or_alike_is_not():
         (lambda n: [torch.pow(0.0, n) * 2, torch.pow(-0.0, n) * 2], n),
     ):
         assert_identical(torch.compile(fn, backend="qfuse")(x), fn(x))
+
+
+def test_a_number_to_a_power_is_row_major(device):
+    x = torch.randn(5, 3, device=device).t()
+    check(lambda x: (2 ** x.round() * 3, 3 ** x.half() + 1, torch.ldexp(x, x.round())), x)
+
+
+def test_a_16_bit_rsqrt_of_no_dimensions_is_eagers():
+    x = torch.tensor(9.8125).bfloat16()
+    fused = traced(lambda x: x.rsqrt() * 2, x)
+    for value in torch.linspace(9, 10, 17).bfloat16():
+        assert_identical(fused(value), value.rsqrt() * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_the_strides_of_indexing(dtype, device):
+    chooser = random.Random(0)
+
+    def laid_out(shape):
+        order = chooser.sample(range(len(shape)), len(shape))
+        return torch.empty_permuted(shape, order, dtype=dtype, device=device).zero_()
+
+    for _ in range(300):
+        table = laid_out(chooser.choices([1, 1, 3], k=chooser.randint(1, 3)))
+        shape = chooser.choices([0, 1, 1, 1, 2, 3], k=chooser.randint(0, 3))
+        first = chooser.randrange(table.dim())
+        count = chooser.randint(1, table.dim() - first)
+        indices = [laid_out(shape[chooser.choice([0, 0, 1]) :]) for _ in range(count)]
+        op, args = torch.ops.aten.index.Tensor, (table, [None] * first + indices)
+        program, inputs, expected = one_op(op, args, {}, op(*args))
+        assert_identical(program(inputs), expected)

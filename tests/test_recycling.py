@@ -22,7 +22,7 @@ def test_a_freed_result_is_used_again_and_is_an_ordinary_tensor(filled):
     address = filled(1).data_ptr()
     other, again = torch.empty(SIZE), filled(2)
     assert again.data_ptr() == address != other.data_ptr()
-    assert again._base is None and (again == 2).all()
+    assert again._base is None and again._version == 0 and (again == 2).all()
     assert again.resize_(SIZE + 5)[SIZE - 1] == 2
 
 
@@ -60,7 +60,6 @@ def test_what_is_kept_is_bounded(filled, monkeypatch):
     monkeypatch.setenv("QFUSE_REUSE_MIB", "70")
     assert [x[0] for x in [filled(n) for n in range(5)]] == [*range(5)]
     assert len(_recycling._blocks) == 2
-    _recycling._blocks.clear()
     monkeypatch.setenv("QFUSE_REUSE_MIB", "0")
     assert filled(1)[0] == 1 and not _recycling._blocks
     monkeypatch.setenv("QFUSE_REUSE_MIB", "lots")

@@ -10,7 +10,7 @@ from direct import traced
 from torch import bfloat16 as bf16
 from torch import float8_e4m3fn as e4m3
 from torch import int8, uint8, where
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from qfuse import _native
 from qfuse._fused import Recording
@@ -22,6 +22,11 @@ def peak(x):
 
 def power_of_two(x, lowest, highest):
     return ((peak(x).view(torch.int32) >> 23).clamp(lowest, highest) << 23).view(torch.float32)
+
+
+def dropping_nan(x, low, high):
+    x = where(x < high, x, high)
+    return where(low < x, x, low)
 
 
 def restored(x):
@@ -135,6 +140,10 @@ EDGES = {
         lambda x, n: [(x * by).round().clamp(-8, 7).to(int8) for by in (0.5, 2.0**100, 3)],
         lambda x, n: [x.abs().clamp(max=top).round() for top in (2**23 - 1, 2**23, 2**23 + 1)],
         lambda x, n: x.double().round().clamp(-128, 127).to(int8),
+        lambda x, n: dropping_nan(x.round(), -8.0, 7.0).to(int8),
+        lambda x, n: dropping_nan(x.to(bf16).float().round(), 0.0, 15.0).to(uint8),
+        lambda x, n: where(x.abs() < 4, (x * 2).round().clamp(-8, 8), 9.0).to(int8),
+        lambda x, n: (x.round() + n.clamp(-3, 3)).clamp(-128, 127).to(int8),
     ],
     "clamp_as_integer": [
         lambda x, n: x.round().clamp(-128, 127).to(int8),
@@ -163,6 +172,19 @@ def operands(device):
     return x.to(device), (n + torch.randint(-2, 3, x.shape, generator=generator)).to(device)
 
 
+class NanWatch(TorchDispatchMode):
+    """Sees whether a NaN becomes an integer, by a cast or through its bits."""
+
+    is_unspecified = False
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        converts = op in (torch.ops.aten._to_copy.default, torch.ops.aten.view.dtype)
+        if converts and not result.is_floating_point() and result.dtype != torch.bool:
+            self.is_unspecified |= bool(args[0].isnan().any())
+        return result
+
+
 def test_every_rewrite_has_its_edges():
     assert sorted(EDGES) == sorted(_native.rewrites())
 
@@ -172,20 +194,14 @@ def test_at_the_edges(name, target, monkeypatch):
     x, n = operands(target)
     with_nan = where(n % 61 == 0, torch.nan, x)
     for fn in EDGES[name]:
-        expected = tree_leaves(fn(x, n))
-        # A NaN cast to an integer is unspecified.
-        takes_nan = all(e.is_floating_point() or e.dtype == torch.bool for e in expected)
-        cases = [(x, expected), *[(with_nan, fn(with_nan, n))] * (takes_nan and not _casts(fn))]
+        with NanWatch() as watch:
+            cases = [(given, fn(given, n)) for given in (x, with_nan)]
+        cases = cases[:1] if watch.is_unspecified else cases
         for disabled in ("", name, "all"):
             monkeypatch.setenv("QFUSE_DISABLE", disabled)
             fused = traced(fn, x[:4], n[:4])
             for given, wanted in cases:
                 assert_identical(call_fused(fused, given, n), wanted)
-
-
-def _casts(fn):
-    """Whether a NaN may become an integer on the way, or have its bits read."""
-    return bool({"int", "long", "power_of_two"} & set(fn.__code__.co_names))
 
 
 @pytest.mark.parametrize("name", EDGES)

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from qfuse import _capture, _cuda_graphs, _program
+from qfuse import _capture, _cuda_graphs, _overlap, _program
 from qfuse._report import GraphBreak, SourceLine
 
 MODES = (*_program.MODES, "reduce-overhead")
@@ -27,8 +28,13 @@ def compile_graph(
     if options:
         raise ValueError(f"qfuse takes no options, but was given {', '.join(options)}")
     breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
+    writes = False
 
     def build(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal writes
+        context = TracingContext.try_get()
+        traced = context and context.fw_metadata
+        writes = writes or not traced or any(each.mutates_data for each in traced.input_info)
         attributes = graph.graph.find_nodes(op="get_attr", sort=False)
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
         program = _program.Program(graph.graph, constants, fast=mode == "fast")
@@ -45,7 +51,8 @@ def compile_graph(
     )
     _capture.retrace_if_rewritten(module)
     with _capture.faithful_tracing():
-        return trace(module, example_inputs)
+        compiled = trace(module, example_inputs)
+    return _overlap.guarded(compiled, module, example_inputs) if writes else compiled
 
 
 def graph_breaks(reasons: Sequence[Any]) -> list[GraphBreak]:

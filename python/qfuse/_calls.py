@@ -9,12 +9,13 @@ import torch
 from torch.fx import Node
 
 from qfuse import _definitions, _faults, _native
-from qfuse._nodes import device_of, hint, is_tensor, op_name, tensors_of
+from qfuse._nodes import device_of, hint, is_tensor, op_name, tensors_of, viewed
 from qfuse._tracer import Call
 
 _SUPPORTED = frozenset(_native.supported_ops())
 # These say where a result goes or how it is tracked, and `_why_misplaced` looks at the result.
 _PLACEMENT = frozenset({"device", "layout", "pin_memory", "non_blocking", "implicit"})
+_WRITES = frozenset({"aten.copy", "aten.copy_", "aten.slice_scatter", "aten.select_scatter"})
 _CPU = torch.device("cpu")
 _FAULTS: set[str] = set()
 
@@ -56,8 +57,8 @@ def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect
         if op in ("aten._local_scalar_dense", "aten.equal", "tolist"):
             return "Python reads this value"
         return "qfuse has no lowering for this op"
-    if op == "aten.copy" and any(user.op == "output" for user in node.users) and _has_gaps(node):
-        return "its result has gaps in memory"
+    if op == "aten.copy" and _has_gaps(node) and _strides_are_seen(node):
+        return "it writes to a tensor with gaps, whose strides a later op sees"
     device, inputs = device_of(node) or _CPU, node.all_input_nodes
     operands = [_operand(source, device) for source in inputs]
     if None in operands:
@@ -73,10 +74,25 @@ def why_unfused(node: Node, dialect_on: Callable[[torch.device], _native.Dialect
         return str(fault)
 
 
+def _strides_are_seen(root: Node) -> bool:
+    """Whether a value is put to any use but being written into another tensor."""
+    waiting, found = [root], {root}
+    while waiting:
+        node = waiting.pop()
+        for user in node.users.keys() - found:
+            is_written = op_name(user) in _WRITES
+            if viewed(user) is node or (is_written and user.args[0] is node):
+                waiting.append(user)
+                found.add(user)
+            elif not is_written and user.kwargs.get("memory_format") != torch.contiguous_format:
+                return True
+    return False
+
+
 def _has_gaps(node: Node) -> bool:
     (tensor,) = tensors_of(node)
     dims = zip(tensor.shape, tensor.strides or [], strict=False)
-    return sum((size - 1) * stride for size, stride in dims) + 1 != math.prod(tensor.shape)
+    return sum((size - 1) * stride for size, stride in dims) >= math.prod(tensor.shape) > 0
 
 
 def _operand(node: Node, device: torch.device) -> Any:

@@ -1,11 +1,8 @@
 """What happens when qfuse or the machine is at fault: PyTorch does the work, with one warning."""
 
-import os
 import warnings
 
-
-def is_strict() -> bool:
-    return os.environ.get("QFUSE_STRICT") == "1"
+from qfuse._settings import is_strict
 
 
 def report(part: str, reason: str, reported: set[str]) -> None:

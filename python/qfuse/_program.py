@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from qfuse import _faults, _native
+from qfuse import _faults, _native, _settings
 from qfuse._calls import why_unfused
 from qfuse._definitions import split_sums
 from qfuse._dialect import dialect_of
@@ -101,12 +100,12 @@ class Program:
         self._boxed_call = True
         self.graph_breaks: list[GraphBreak] = []
         # A wrong setting is the user's error, and no fault.
-        _native.check_settings()
+        _settings.check()
         constants, as_traced = dict(constants), _remember(graph)
         try:
             steps, self.unfused = _fused(graph, constants, fast)
         except Exception as error:
-            if _faults.is_strict():
+            if _settings.is_strict():
                 raise
             reason = f"a fault in the compiler: {describe(error)}"
             _faults.report("a graph", reason, set())
@@ -177,5 +176,5 @@ class Program:
 
 
 def _log(stage: str, text: Callable[[], str]) -> None:
-    if {"1", "all", stage} & {item.strip() for item in os.environ.get("QFUSE_LOG", "").split(",")}:
+    if _settings.is_logged(stage):
         print(f"=== qfuse: {stage} ===", text(), sep="\n", file=sys.stderr)

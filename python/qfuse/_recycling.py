@@ -4,7 +4,6 @@ The C allocator does that for blocks under 32 MiB. A larger one goes back to the
 freed, and faulting its pages in again takes longer than most kernels.
 """
 
-import os
 import sys
 import threading
 import weakref
@@ -13,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-_DEFAULT_MIB = 256
+from qfuse._settings import reused_bytes
 
 
 @dataclass(eq=False)
@@ -41,20 +40,13 @@ _blocks: list[_Block] = []
 _lock = threading.Lock()
 
 
-def _limit() -> int:
-    setting = os.environ.get("QFUSE_REUSE_MIB") or str(_DEFAULT_MIB)
-    if not setting.isdecimal():
-        raise ValueError(f"QFUSE_REUSE_MIB: {setting!r} is not a whole number of MiB")
-    return int(setting) << 20
-
-
 def _take(size: int, limit: int) -> _Block:
     """An unused block of this size, or a new one. Either leaves room for itself in the list."""
+    _blocks[:] = [block for block in _blocks if block.is_as_new()]
     unused = [block for block in _blocks if block.references() == _UNUSED]
     for block in reversed([block for block in unused if block.size == size]):
         _blocks.remove(block)
-        if block.is_as_new():
-            return block
+        return block
     # Those in use go first, since forgetting one costs nothing until its result is freed.
     for block in sorted(_blocks, key=unused.__contains__):
         if size + sum(kept.size for kept in _blocks) > limit:
@@ -68,16 +60,22 @@ def allocate(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, size: int
 ) -> Tensor | None:
     """An uninitialised tensor on `size` bytes, or `None` if it should be allocated as usual."""
-    limit = _limit()
+    limit = reused_bytes()
     # A thread never waits here, so nor does a child that was forked while another held the lock.
-    if size > limit or not _lock.acquire(blocking=False):
+    if not _lock.acquire(blocking=False):
         return None
     try:
+        if sum(block.size for block in _blocks) > limit:
+            _blocks.clear()
+        if size > limit:
+            return None
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             block = _take(size, limit)
             tensor = torch.empty(0, dtype=dtype, device="cpu").set_(
                 block.storage, 0, shape, strides
             )
+        if not tensor.is_inference():
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (0,))
         _blocks.append(block)
         return tensor
     finally:

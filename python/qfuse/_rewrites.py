@@ -117,11 +117,11 @@ class _Rewriter:
     def tabulate(self, node: Node) -> None:
         if (function := _as_function(node)) is None:
             return
-        (x,) = tensors_of(node.all_input_nodes[0])
+        (x,), layout = tensors_of(node.all_input_nodes[0]), _layout_of(node)
         if x.dtype in _NARROW and (table := _tables.of_every_value(function, x.dtype, x.device)):
             node.target, node.args = function, tuple(node.all_input_nodes)
             values = self._constant(node, table.values)
-            node.kwargs = {"table": values, "dense_only": table.dense_only}
+            node.kwargs = {"table": values, "dense_only": table.dense_only, **layout}
 
     def round_logarithm(self, node: Node) -> None:
         """The logarithm that only a rounding reads is replaced by what that rounding gives."""
@@ -155,7 +155,8 @@ class _Rewriter:
             return
         if n.dtype != torch.bool and _tables.gives_powers_of_two(function, n.dtype, n.device):
             sources = node.all_input_nodes
-            node.target, node.args, node.kwargs = function, (exponent,), {"whole": True}
+            node.kwargs = {"whole": True} | _layout_of(node)
+            node.target, node.args = function, (exponent,)
             for unread in (source for source in sources if not source.users):
                 self.graph.erase_node(unread)
 
@@ -190,6 +191,11 @@ class _Rewriter:
         )
         moved.kwargs = {key: arg for key, arg in node.kwargs.items() if key != "dtype"}
         node.target, node.args, node.kwargs = aten.view.dtype, (moved, torch.float4_e2m1fn_x2), {}
+
+
+def _layout_of(node: Node) -> dict[str, Any]:
+    """A number to the power of a tensor is row-major, unlike other elementwise results."""
+    return {"row_major": True} if node.target is aten.pow.Scalar else {}
 
 
 def _is_two(base: Any, result: Traced, exponent: Traced) -> bool:

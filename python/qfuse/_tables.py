@@ -14,6 +14,14 @@ Function = Callable[[Tensor], Tensor]
 
 # The floats on each side of a step that are tried, to see that there is just one.
 _NEIGHBOURS = 48
+# The least grain of eager's parallel loops.
+_UNSHARED = 2048
+
+
+def _on_this_thread(function: Function, x: Tensor) -> Tensor:
+    """A worker thread may flush subnormals, so on a CPU no piece is large enough to be shared."""
+    pieces = x.split(max(1, _UNSHARED // x[0].numel())) if x.is_cpu else [x]
+    return torch.cat([function(piece) for piece in pieces])
 
 
 class Table(NamedTuple):
@@ -27,10 +35,10 @@ def of_every_value(function: Function, dtype: torch.dtype, device: torch.device)
     """For a 16-bit dtype, by an input's bits. It is `None` if an element's position matters."""
     with really_running():
         x = torch.arange(2**16, device=device).to(torch.int16).view(dtype)
-        values = function(x)
+        values = _on_this_thread(function, x)
         # Rows this short are all tail, and have no vector loop.
-        tails = function(x.view(-1, 4).repeat(1, 2)[:, :4]).flatten()
-        strided = function(x.repeat_interleave(2)[::2])
+        tails = _on_this_thread(function, x.view(-1, 4).repeat(1, 2)[:, :4]).flatten()
+        strided = _on_this_thread(function, x.repeat_interleave(2)[::2])
         if values.dtype != dtype or not is_identical(tails, values):
             return None
         unlike = (strided.view(torch.int16) != values.view(torch.int16)) & ~values.isnan()
@@ -54,7 +62,7 @@ def log2_steps(rounding: Function, device: torch.device) -> Tensor | None:
 
         def excess(bits: Tensor) -> Tensor:
             x = bits.clamp(first, end - 1).view(torch.float32).to(device)
-            return rounding(x.log2()).cpu() - exponents[:, None]
+            return rounding(_on_this_thread(torch.log2, x)).cpu() - exponents[:, None]
 
         below, step = first - 1, end
         for _ in range(24):

@@ -44,6 +44,15 @@ fn order_by_strides(shape: &[i64], operands: &[Vec<i64>]) -> Vec<usize> {
     order
 }
 
+/// The strides of an operand that is broadcast to `shape`.
+pub fn broadcast(operand: &Layout, shape: &[i64]) -> Vec<i64> {
+    let mut strides = vec![0; shape.len() - operand.shape.len()];
+    for (size, stride) in operand.dims() {
+        strides.push(if size == shape[strides.len()] { stride } else { 0 });
+    }
+    strides
+}
+
 /// The layout of an elementwise result of this shape.
 pub fn elementwise(shape: &[i64], operands: &[Layout]) -> Layout {
     if operands.iter().all(|operand| operand.shape == shape) {
@@ -62,14 +71,8 @@ pub fn elementwise(shape: &[i64], operands: &[Layout]) -> Layout {
             return operands[0].clone();
         }
     }
-    let broadcast = |operand: &Layout| {
-        let mut strides = vec![0; shape.len() - operand.shape.len()];
-        for (size, stride) in operand.dims() {
-            strides.push(if size == shape[strides.len()] { stride } else { 0 });
-        }
-        strides
-    };
-    let order = order_by_strides(shape, &operands.iter().map(broadcast).collect::<Vec<_>>());
+    let strides: Vec<_> = operands.iter().map(|operand| broadcast(operand, shape)).collect();
+    let order = order_by_strides(shape, &strides);
     if order.iter().rev().is_sorted() { Layout::contiguous(shape) } else { packed(shape, &order) }
 }
 

@@ -23,7 +23,7 @@ use qfuse_plan::{Buffer, Kernel, Limits};
 
 use chunk::{Chunk, Chunks};
 pub use pages::advise_huge_pages;
-pub use subnormals::flushes_subnormals;
+pub use subnormals::{flushes_subnormals, keeping_subnormals};
 
 /// A tile stays in the second-level cache. Pieces don't depend on the number of threads, so
 /// neither do results.

@@ -10,7 +10,7 @@ pub fn flushes_subnormals() -> bool {
 /// Runs `job` with subnormals kept. A worker inherits the mode of the thread that started it, and
 /// keeps that after the other has left it.
 #[cfg(target_arch = "x86_64")]
-pub fn keeping(job: &dyn Fn()) {
+pub fn keeping_subnormals<T>(job: impl FnOnce() -> T) -> T {
     use std::arch::asm;
 
     /// Flush-to-zero and denormals-are-zero.
@@ -39,11 +39,11 @@ pub fn keeping(job: &dyn Fn()) {
     }
     let _restored = Mode(found);
     std::mem::ManuallyDrop::new(Mode(found & !FLUSHING)).set();
-    job();
+    job()
 }
 
-/// Runs `job`. Only x86 workers have their mode reset.
+/// Runs `job`. The mode is reset only on x86.
 #[cfg(not(target_arch = "x86_64"))]
-pub fn keeping(job: &dyn Fn()) {
-    job();
+pub fn keeping_subnormals<T>(job: impl FnOnce() -> T) -> T {
+    job()
 }

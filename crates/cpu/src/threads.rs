@@ -56,7 +56,7 @@ extern "C" fn enter(shared: *mut c_void) {
 
 /// Calls `job` on at least one thread and at most `threads`, and waits for them.
 pub fn run(threads: usize, job: &(dyn Fn() + Sync)) {
-    let (pool, job) = (pool(), &|| crate::subnormals::keeping(job));
+    let (pool, job) = (pool(), &|| crate::keeping_subnormals(job));
     if threads <= 1 || pool.process != std::process::id() {
         return job();
     }

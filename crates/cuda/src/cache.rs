@@ -35,10 +35,7 @@ impl Binary {
         if let Some(known) = loaded.iter().find(|known| known.0 == context.device) {
             return Ok(known.1);
         }
-        let function = context.load(self.cubin()?).map_err(|cause| {
-            let [major, minor] = nvrtc::get().map_or([0, 0], |nvrtc| nvrtc.version);
-            Error::Load { cause: cause.to_string(), nvrtc: format!("{major}.{minor}") }
-        })?;
+        let function = context.load(self.cubin()?)?;
         loaded.push((context.device, function));
         Ok(function)
     }

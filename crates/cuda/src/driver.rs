@@ -9,9 +9,13 @@ use std::sync::{LazyLock, Mutex, PoisonError};
 use libloading::Library;
 
 use crate::Error;
+use crate::nvrtc::{self, Nvrtc};
 
 /// The name of the function in every module.
 pub const ENTRY: &CStr = c"qfuse_kernel";
+
+/// The statuses for an invalid image, no binary for this GPU, and a newer toolchain's code.
+const UNREADABLE: [c_int; 3] = [200, 209, 222];
 
 /// A driver object. It is a pointer that only the driver follows, from any thread.
 type Handle = usize;
@@ -138,8 +142,13 @@ impl Context {
         let (mut module, mut function) = (0, 0);
         // SAFETY: the image is whole, as the cache has checked, and each call writes one local.
         unsafe {
-            self.driver
-                .check("cuModuleLoadData", (self.driver.load)(&mut module, cubin.as_ptr()))?;
+            let status = (self.driver.load)(&mut module, cubin.as_ptr());
+            self.driver.check("cuModuleLoadData", status).map_err(|cause| match nvrtc::get() {
+                Ok(&Nvrtc { version: [major, minor], .. }) if UNREADABLE.contains(&status) => {
+                    Error::Load { cause: cause.to_string(), nvrtc: format!("{major}.{minor}") }
+                }
+                _ => cause,
+            })?;
             self.driver.check(
                 "cuModuleGetFunction",
                 (self.driver.function)(&mut function, module, ENTRY.as_ptr()),

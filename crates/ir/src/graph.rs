@@ -226,7 +226,8 @@ impl Graph {
     /// Adds a check.
     pub fn check(&mut self, node: NodeId, message: &str) -> Result<(), Invalid> {
         require(self.get(node)?.dtype == DType::Bool, || "a check takes a bool tensor".into())?;
-        self.checks.push(Check { node, message: message.replace(char::is_control, " ") });
+        self.checks
+            .push(Check { node, message: message.replace(char::is_control, " ").trim().into() });
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 macro_rules! rewrites {
     ($($variant:ident = $name:literal,)*) => {
-        /// An exact rewrite. Its function has the same name, and states its precondition.
+        /// An exact rewrite. The code that asks for it states its precondition.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[allow(missing_docs)]
         pub enum Rewrite {

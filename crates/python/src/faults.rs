@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::PyRuntimeError;
 
@@ -12,9 +13,12 @@ pyo3::create_exception!(
     "qfuse or the machine is at fault, and not the program, so PyTorch can do the work."
 );
 
-thread_local! {
-    static PLACE: Cell<String> = Cell::default();
-    static PLANTED: Cell<bool> = const { Cell::new(false) };
+/// Where the latest panic was. It may have been on a worker thread.
+static PLACE: Mutex<String> = Mutex::new(String::new());
+thread_local!(static PLANTED: Cell<bool> = const { Cell::new(false) });
+
+fn place() -> MutexGuard<'static, String> {
+    PLACE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Makes this thread's compilations panic, which is how a test sees that a panic is contained.
@@ -31,7 +35,7 @@ pub fn panic_if_planted() {
 pub fn quieten_panics() {
     let print = panic::take_hook();
     panic::set_hook(Box::new(move |info| {
-        PLACE.set(info.location().map(|place| format!(" at {place}")).unwrap_or_default());
+        *place() = info.location().map(|place| format!(" at {place}")).unwrap_or_default();
         if std::env::var_os("RUST_BACKTRACE").is_some_and(|setting| setting != "0") {
             print(info);
         }
@@ -43,6 +47,6 @@ pub fn contained<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {
         let message = payload.downcast_ref::<String>().map(String::as_str);
         let message = message.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        format!("a fault in the compiler{}: {message}", PLACE.take())
+        format!("a fault in the compiler{}: {message}", std::mem::take(&mut *place()))
     })
 }

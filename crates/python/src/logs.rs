@@ -22,16 +22,18 @@ fn interruptibly<T: Send>(
     let mut signalled = Ok(());
     let result = py.detach(|| {
         let mut checked = Instant::now();
-        read(&mut || {
-            if checked.elapsed() >= SIGNAL_INTERVAL {
-                signalled = Python::attach(|py| py.check_signals());
-                checked = Instant::now();
-            }
-            signalled.is_ok()
+        crate::faults::contained(|| {
+            read(&mut || {
+                if checked.elapsed() >= SIGNAL_INTERVAL {
+                    signalled = Python::attach(|py| py.check_signals());
+                    checked = Instant::now();
+                }
+                signalled.is_ok()
+            })
         })
     });
     signalled?;
-    result.map_err(|error| LogError::new_err(error.to_string()))
+    result.map_err(LogError::new_err)?.map_err(|error| LogError::new_err(error.to_string()))
 }
 
 /// An iterator over the distinct graphs of a file, a folder or standard input, each as JSON.

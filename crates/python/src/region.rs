@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use qfuse::Target;
 use qfuse_aten::{Device, Number, Operand, TensorType};
@@ -133,11 +133,11 @@ impl BoundRegion {
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         match &*self.outcome {
             _ if self.ordinal < 0 && qfuse_cpu::flushes_subnormals() => {
-                Err(PyValueError::new_err(FLUSHING))
+                Err(PyRuntimeError::new_err(FLUSHING))
             }
             // SAFETY: the caller vouches for the tensors.
             Ok(compiled) => unsafe { compiled.run(py, addresses, self.ordinal, self.bytes) },
-            Err(refusal) => Err(PyValueError::new_err(refusal.reason.clone())),
+            Err(refusal) => Err(PyRuntimeError::new_err(refusal.reason.clone())),
         }
     }
 }
@@ -204,7 +204,7 @@ impl Region {
 impl Region {
     fn read(&self, operands: &[Bound<PyAny>]) -> PyResult<Result<Signature, &'static str>> {
         // Eager's bits then depend on which of its threads an element falls to.
-        if self.ordinal < 0 && qfuse_cpu::flushes_subnormals() {
+        if matches!(self.target, Target::Cpu(_)) && qfuse_cpu::flushes_subnormals() {
             return Ok(Err(FLUSHING));
         }
         let mut signature = Signature::default();

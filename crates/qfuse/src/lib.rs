@@ -53,8 +53,14 @@ impl Error {
     }
 }
 
-/// Compiles a graph. This is the whole pipeline, after a front end has made the graph.
+/// Compiles a graph.
 pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
+    // Constants and ranges are worked out with this thread's arithmetic.
+    qfuse_cpu::keeping_subnormals(|| pipeline(graph, target))
+}
+
+/// The whole pipeline, after a front end has made the graph.
+fn pipeline(graph: &Graph, target: Target) -> Result<Program, Error> {
     log::show(Stage::Ir, || graph.to_string());
 
     // Simplify and fuse: the same for every target, within the target's limits.

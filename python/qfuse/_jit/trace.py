@@ -13,7 +13,6 @@ from torch.autograd import forward_ad
 
 from qfuse import _native
 from qfuse._errors import describe
-from qfuse._faults import is_strict
 from qfuse._jit.gradient import Interrupted
 from qfuse._jit.limits import Obstacle, Unrecordable
 from qfuse._jit.passes import compile_passes
@@ -24,6 +23,7 @@ from qfuse._jit.state import Place, State
 from qfuse._jit.tape import Tape, restore
 from qfuse._measure.compare import is_identical
 from qfuse._nodes import PLAIN, is_op, op_name, tensors_of, viewed
+from qfuse._settings import is_strict
 
 _Guard = tuple[str, Any, Any, Any]
 

@@ -144,5 +144,8 @@ pub fn whole_power(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let e = Elementwise::in_type(cx, &[&args["self"]], DType::F32)?;
     let x = e.operand(cx, &args["self"])?;
     let power = exp2_of_whole(cx, x)?;
+    if args["row_major"].is_true() {
+        return Ok(cx.fresh_contiguous(power));
+    }
     e.finish(cx, power)
 }

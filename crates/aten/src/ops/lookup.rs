@@ -139,16 +139,32 @@ fn index(cx: &mut Lowering, args: &Args) -> Result<Value> {
         return decline("the indexed dimensions aren't neighbours");
     }
     let tensors = indices.iter().map(|index| index.tensor()).collect::<Result<Vec<_>>>()?;
-    // A lookup in a vector is laid out like an elementwise op on the indices.
-    if let ([only], 1) = (&tensors[..], this.rank()) {
-        let layout = strides::elementwise(only.shape(), &[Layout::default(), only.layout.clone()]);
-        let picked = rows(cx, this, first, &indices, true)?.tensor()?.node;
-        return Ok(cx.fresh(picked, layout));
-    }
-    if !tensors.into_iter().chain([this]).all(|tensor| tensor.layout.is_contiguous()) {
+    let is_vector = this.rank() == 1;
+    if !is_vector && !tensors.iter().chain([&this]).all(|tensor| tensor.layout.is_contiguous()) {
         return decline("eager's strides vary for operands that aren't contiguous");
     }
-    rows(cx, this, first, &indices, true)
+    let picked = rows(cx, this, first, &indices, true)?.tensor()?.node;
+    let layout = indexed_layout(this, first, &tensors, &cx.graph[picked].shape);
+    Ok(cx.fresh(picked, layout))
+}
+
+/// Eager iterates elementwise over the indices, reshaped to the result's rank, and over the tensor,
+/// which doesn't move along them.
+fn indexed_layout(this: &Tensor, first: usize, indices: &[&Tensor], shape: &[i64]) -> Layout {
+    let (before, after) =
+        (&this.layout.strides[..first], &this.layout.strides[first + indices.len()..]);
+    let middle = &shape[first..shape.len() - after.len()];
+    let strides = [before, &vec![0; middle.len()], after].concat();
+    let padded = [&vec![1; first], middle, &vec![1; after.len()]].concat();
+    let reshaped = indices.iter().filter_map(|index| {
+        let expanded =
+            Layout { shape: middle.to_vec(), strides: strides::broadcast(&index.layout, middle) };
+        let wide = if index.dtype == DType::I64 { expanded } else { strides::preserved(&expanded) };
+        wide.reshape(&padded)
+    });
+    let operands: Vec<Layout> =
+        [Layout { shape: shape.to_vec(), strides }].into_iter().chain(reshaped).collect();
+    strides::elementwise(shape, &operands)
 }
 
 /// Eager's binary search, step by step, so that NaN and unsorted boundaries give the same.
@@ -212,11 +228,14 @@ fn scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
 /// A function of a 16-bit float, from a table of what eager gives for each of them.
 pub fn tabulated(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let this = args.this()?;
-    if args["dense_only"].is_true() && !this.layout.is_dense() {
+    if args["dense_only"].is_true() && (this.rank() == 0 || !this.layout.is_dense()) {
         return decline("eager rounds it differently where the inner stride isn't 1");
     }
     let code = cx.apply(Op::Bitcast(DType::U16), &[this.node])?;
     let code = cx.widen(code)?;
     let result = take(cx, args["table"].tensor()?.node, code)?;
+    if args["row_major"].is_true() {
+        return Ok(cx.fresh_contiguous(result));
+    }
     Ok(cx.fresh(result, strides::elementwise(this.shape(), std::slice::from_ref(&this.layout))))
 }

@@ -1,6 +1,6 @@
 //! One recording: the guards that say whether it holds, and the way to run it.
 
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
@@ -197,13 +197,17 @@ impl Trace {
         if call.words != self.words {
             return Ok(Served::Not(None));
         }
-        let made = self.direct.as_ref().filter(|_| directly).and_then(|direct| {
+        let run = self.direct.as_ref().filter(|_| directly).map(|direct| {
             let addresses: Vec<usize> =
                 direct.operands.iter().map(|&n| call.addresses[n]).collect();
             // SAFETY: the words are those of the tensors that the region was bound to, and they
             // hold all that a region's signature does. `call` keeps the tensors alive.
-            Some((direct, unsafe { direct.region.run(py, &addresses) }.ok()?))
+            unsafe { direct.region.run(py, &addresses) }.map(|made| (direct, made))
         });
+        let made = match run.transpose() {
+            Err(error) if error.is_instance_of::<PyRuntimeError>(py) => None,
+            other => other?,
+        };
         // A run that fails has changed nothing. The replay fails again, with eager's own error.
         let Some((direct, made)) = made else {
             let result = self.replay.bind(py).call1((PyList::new(py, &call.tensors)?,))?;
