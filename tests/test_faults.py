@@ -15,6 +15,7 @@ import qfuse
 from benchmarks import growth
 from benchmarks.workloads import per_token_fp8
 from qfuse import _native, _program, _rewrites
+from qfuse._fused import Recording
 
 ROUTES = {
     "compile": lambda fn: torch.compile(fn, backend="qfuse", dynamic=False),
@@ -202,8 +203,10 @@ def test_an_overlap_other_than_the_one_that_was_traced(first, context, device):
             ours, eagers = (torch.arange(40.0, device=device) for _ in range(2))
             results = [f(*(x[n : n + 9] for n in starts)) for f, x in ((fused, ours), (fn, eagers))]
             assert_identical((results[0], ours), (results[1], eagers))
-        assert not qfuse.explain(fused, ours[:9], ours[2:11]).kernels
-        call_fused(fused, ours[:9], ours[9:18])
+        with Recording() as seen:
+            fused(ours[:9], ours[2:11])
+        assert ["overlap" in each.reason for each in seen.fallbacks] == [True]
+        call_fused(fused, *(ours[n : n + 9] for n in first))
 
 
 def test_after_a_write_an_input_still_has_its_gaps():

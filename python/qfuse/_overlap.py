@@ -1,4 +1,4 @@
-"""Leaves to PyTorch a call in which a graph writes to an input that another input overlaps.
+"""Leaves to PyTorch a call whose written inputs overlap others in a way that wasn't traced.
 
 AOTAutograd makes writes functional for the overlap that it traced, and doesn't notice another.
 """
@@ -14,7 +14,7 @@ from qfuse._fused import RECORDING
 from qfuse._nodes import PLAIN
 from qfuse._report import Fallback
 
-_REASON = "it writes to a tensor that shares memory with another input"
+_REASON = "it writes to an input, and the inputs overlap otherwise than when it was traced"
 
 
 def guarded(
@@ -31,7 +31,8 @@ def guarded(
         return compiled
     written = [n for n in plain if _may_be_written(traced[n])]
 
-    def run(*args: Any) -> Any:
+    def overlap(args: Sequence[Any]) -> list[tuple[int, int, int]]:
+        """Nothing, or for each input the last on its storage, and its offset."""
         storages = {n: args[n].untyped_storage()._cdata for n in plain}
         if len({*storages.values()}) == len(plain) or not any(
             compute_overlapping_tensors([args[n], args[other]], symbolic=False)
@@ -39,6 +40,14 @@ def guarded(
             for other in plain
             if other != n and storages[other] == storages[n]
         ):
+            return []
+        last = {storage: n for n, storage in storages.items()}
+        return [(n, last[storages[n]], args[n].storage_offset()) for n in plain]
+
+    as_traced = overlap(inputs)
+
+    def run(*args: Any) -> Any:
+        if overlap(args) == as_traced:
             return compiled(*args)
         if (recording := RECORDING.get()) is not None:
             recording.fallbacks.append(Fallback(op="graph", source_line=None, reason=_REASON))
