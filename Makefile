@@ -6,7 +6,7 @@ export PYO3_PYTHON := $(BIN)/python
 # AMD Quark looks for ninja there.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-gpu exhaustive opinfo fuzz-graphs fuzz-parsers lint format bench develop wheel
+.PHONY: demo test test-gpu exhaustive opinfo fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
 
 demo: develop
 	$(BIN)/python -m benchmarks.demo
@@ -36,6 +36,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+
+# The compiler with its x86 code left out. It takes `rustup target add aarch64-unknown-linux-gnu`.
+lint-arm:
+	cargo clippy --locked --target aarch64-unknown-linux-gnu -p qfuse -p qfuse-aten -- --deny warnings
 
 format: .venv/installed
 	cargo fmt

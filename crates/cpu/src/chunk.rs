@@ -46,6 +46,7 @@ pub struct Destination {
 
 impl Destination {
     /// An access that every chunk makes, with steps that count elements.
+    #[cfg(all(target_arch = "x86_64", unix))]
     pub fn plain(access: &Access) -> Destination {
         Destination { access: access.clone(), per: Vec::new(), repeated: AxisSet::EMPTY }
     }
@@ -122,6 +123,7 @@ impl Chunks {
 
     /// The axes along which the last chunk is short. The outermost is the one that varies with the
     /// batch, so it always counts, and its extent is never built into code.
+    #[cfg(all(target_arch = "x86_64", unix))]
     pub fn ragged(&self) -> AxisSet {
         let is_ragged = |&axis: &usize| axis == 0 || self.extents[axis] % self.shape[axis] != 0;
         (0..self.shape.len()).filter(is_ragged).collect()

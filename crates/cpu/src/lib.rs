@@ -5,7 +5,6 @@
 //! targets `prepare` it, `schedule` it as a few loops for each chunk, and generate those (`x86`).
 
 mod chunk;
-mod copy;
 mod pages;
 mod portable;
 #[cfg(all(target_arch = "x86_64", unix))]

@@ -4,6 +4,7 @@
 //! generated code, or of a plain routine such as a strided copy. Steps pass values through
 //! scratch memory, which stays in the cache. So each scale is computed once, many to a vector.
 
+mod copy;
 mod loops;
 mod low_bits;
 mod prepare;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use qfuse_plan::{Affine, AxisSet};
 
+use super::copy::{Grid, copy};
 use super::loops::{Loop, Memory, nest};
 use crate::chunk::{Chunk, Chunks};
-use crate::copy::{Grid, copy};
 use crate::x86::Code;
 use crate::{Addresses, FailedCheck};
 

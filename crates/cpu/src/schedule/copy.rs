@@ -51,7 +51,6 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
             }
             return;
         }
-        #[cfg(target_arch = "x86_64")]
         if to.col == size && from.row == size {
             let side = 16 / SIZE;
             let (block_rows, block_cols) = (rows / side * side, cols / side * side);
@@ -91,10 +90,8 @@ unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
 }
 
 /// The rows of a transposed copy are short and far apart, so the hardware doesn't foresee them.
-#[cfg(target_arch = "x86_64")]
 const ROWS_AHEAD: usize = 16;
 
-#[cfg(target_arch = "x86_64")]
 fn prefetch(row: Grid, bytes: usize) {
     use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
     for offset in (0..bytes).step_by(64) {
@@ -105,7 +102,6 @@ fn prefetch(row: Grid, bytes: usize) {
 
 /// Copies a row of squares. They are gathered into whole cache lines first, because rows that are a
 /// power of two apart share a cache set, and would evict each other between one square and the next.
-#[cfg(target_arch = "x86_64")]
 unsafe fn transpose_band<const SIZE: usize>(to: Grid, from: Grid, cols: usize) {
     const LINE: usize = 64;
     let (side, per_line) = (16 / SIZE, LINE / SIZE);
@@ -127,7 +123,6 @@ unsafe fn transpose_band<const SIZE: usize>(to: Grid, from: Grid, cols: usize) {
 }
 
 /// Copies a square of 16 bytes a side, whose rows are contiguous in `to` and columns in `from`.
-#[cfg(target_arch = "x86_64")]
 #[inline(always)]
 unsafe fn transpose<const SIZE: usize>(to: Grid, from: Grid) {
     use std::arch::x86_64::*;
