@@ -131,7 +131,15 @@ def test_a_process_that_reaches_its_memory_limit():
     assert printed.split() == ["True", "True"]
 
 
-def test_ctrl_c_during_a_long_call_interrupts_and_the_next_call_is_right():
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a job in the background with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield signal.SIGINT
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_during_a_long_call_interrupts_and_the_next_call_is_right(ctrl_c):
     def fn(x):
         return (x * 3).round().amax(-1)
 
@@ -140,25 +148,24 @@ def test_ctrl_c_during_a_long_call_interrupts_and_the_next_call_is_right():
     large, launches = torch.randn(2**11, 2**14), _native.kernels_run()
 
     def interrupt():
-        # The caller gives up the interpreter only inside a kernel.
         while _native.kernels_run() == launches:
             pass
-        os.kill(os.getpid(), signal.SIGINT)
+        os.kill(os.getpid(), ctrl_c)
 
     thread = threading.Thread(target=interrupt)
     with pytest.raises(KeyboardInterrupt):
         thread.start()
-        for _ in range(10_000):
+        for _ in range(1000):
             fused(large)
     thread.join()
     assert_identical(call_fused(fused, x), fn(x))
 
 
-def test_ctrl_c_during_compilation_is_no_fault(monkeypatch):
+def test_ctrl_c_during_compilation_is_no_fault(ctrl_c, monkeypatch):
     monkeypatch.delenv("QFUSE_STRICT")
     fused, x = qfuse.jit(quantize), torch.randn(7, 33).bfloat16()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_program, "partition", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(_program, "partition", lambda *_: signal.raise_signal(ctrl_c))
         fused(x)
     assert_identical([fused(x), call_fused(fused, x)], [quantize(x)] * 2)
 

@@ -50,7 +50,7 @@ def train(model, steps, call=None):
     """The losses, and the state at the end."""
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=1e-3), []
     for step in range(steps):
-        losses.append((call or model)(tokens(step)).square().mean())
+        losses.append((model if call is None else call)(tokens(step)).square().mean())
         optimizer.zero_grad()
         losses[-1].backward()
         optimizer.step()

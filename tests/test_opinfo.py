@@ -62,6 +62,9 @@ BORROWED |= {
 }
 # Only this form is fused, and PyTorch has no sample of it.
 BORROWED["index_put"] = ("clone", _only_first(lambda x: x.index_put([x > 0], x.new_ones(()))))
+# Few of their samples have a form that is fused, so each is also called in one.
+BORROWED["pow"] = ("pow", lambda info: lambda x, n: (x**2, info(x, n)))
+BORROWED["ldexp"] = ("ldexp", lambda info: lambda x, n: (info(x, n), info(x, n.int())))
 BORROWED["fill"] = ("fill", lambda _info: lambda x, value: aten.fill(x, value))
 
 
