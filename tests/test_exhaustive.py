@@ -1,10 +1,11 @@
 """Every cast and every op of one tensor, over all 8- and 16-bit inputs, against eager.
 
-With `--long`, also every cast from all 2^32 values of f32.
+Casts from f32 take a few blocks of values, and with `--long` all 2^32.
 """
 
 import functools
 import operator
+import random
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ NARROW_FLOATS = [torch.bfloat16, torch.float16, *FP8]
 NARROW_INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16]
 NARROW = NARROW_FLOATS + NARROW_INTEGERS
 DTYPES = [*NARROW, torch.int32, torch.int64, torch.float32, torch.float64]
+BLOCK = 2**18
 
 UNARY = {
     name: getattr(torch, name)
@@ -63,19 +65,19 @@ def test_casts_around_every_tie(target, dtype):
 
 @pytest.mark.parametrize("to", [dtype for dtype in DTYPES if dtype != torch.float32], ids=str)
 def test_casts_from_every_f32(target, to, long):
-    if not long:
-        pytest.skip("all 2^32 values take --long")
-    bits = torch.arange(-(2**31), -(2**31) + 2**20, device=target).int()
-    fused = traced(cast_to(to), bits.view(torch.float32))
-    for _ in range(2**12):
-        x = bits.view(torch.float32)
-        # A block has one exponent, so one look at its ends finds those that need care.
-        ends = x[[0, -1]]
-        x = x if torch.equal(castable(ends, to), ends) else castable(x, to)
-        actual, expected = call_fused(fused, x), x.to(to)
-        if not torch.equal(actual.view(torch.uint8).view(torch.int64), expected.view(torch.int64)):
+    starts = range(-(2**31), 2**31, BLOCK)
+    steps = torch.arange(BLOCK, dtype=torch.int32, device=target)
+    fused, compared = traced(cast_to(to), steps.view(torch.float32)), 0
+    for start in starts if long else random.Random(0).sample(starts, 12):
+        x = (steps + start).view(torch.float32)
+        # A block has one exponent, so its casts are all specified or none is.
+        if start % 2**31 and not castable(x[:1], to).view(torch.int32):
+            continue
+        (actual,), expected = call_fused(fused, x), x.to(to)
+        if not torch.equal(actual.view(torch.int64), expected.view(torch.int64)):
             assert_identical(actual, expected)
-        bits += 2**20
+        compared += 1
+    assert compared > (len(starts) / 2 if long else 3)
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
