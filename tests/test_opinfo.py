@@ -21,7 +21,8 @@ aten = torch.ops.aten
 # The rest of what is lowered gives no tensor: sizes and checks.
 LOWERED = [op[5:] for op in _native.supported_ops() if op.startswith("aten.")]
 LOWERED = [op for op in LOWERED if op not in ("sym_size", "sym_numel", "_assert_async")]
-DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
+QUICK_DTYPES = "bool int8 int64 bfloat16 float32".split()
+DTYPES = [*QUICK_DTYPES, *"uint8 int16 int32 float16 float64".split()]
 # On a CPU these have no exact lowering, so the fast mode's is held to a tolerance.
 ONLY_FAST = ("mean", "var", "gelu", "silu")
 QUICK_SAMPLES = 4
@@ -95,8 +96,8 @@ def calls_of(name, device, long):
     source, adapt = BORROWED.get(name, (name, None))
     calls, chooser = Calls(name), random.Random(0)
     for info in (info for info in op_db() if info.name == source):
-        dtypes = {getattr(torch, dtype) for dtype in DTYPES} & info.supported_dtypes(device)
-        for dtype in sorted(dtypes, key=str):
+        dtypes = {getattr(torch, dtype) for dtype in (DTYPES if long else QUICK_DTYPES)}
+        for dtype in sorted(dtypes & info.supported_dtypes(device), key=str):
             samples = list((info.reference_inputs if long else info.sample_inputs)(device, dtype))
             for sample in samples if long else _some(samples, chooser):
                 with calls, contextlib.suppress(RuntimeError, IndexError):

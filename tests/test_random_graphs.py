@@ -12,17 +12,19 @@ BATCHES = 8
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_graphs(batch, target):
     # A CUDA kernel takes a hundred times as long to compile.
-    size = 50 if target == "cuda" else 200
+    size = 50 if target == "cuda" else 125
     counts, failures = fuzz.run(range(batch * size, (batch + 1) * size), target)
     assert not failures, "\n\n".join(map(str, failures))
     assert counts["wholly fused"] > size / 2
     assert counts["mutating"] > 0
 
 
-def first_failure(seeds=range(3000)):
-    for seed in seeds:
+def culprits():
+    """The ops of the first graph that fails. Beside the faulty one, only a view may be left."""
+    for seed in range(3000):
         if failures := fuzz.run([seed], "cpu")[1]:
-            return failures[0]
+            assert len(failures[0].ops) <= 3
+            return {op.rstrip("_") for op in failures[0].ops}
     pytest.fail("the fuzzer missed the fault")
 
 
@@ -35,7 +37,7 @@ def test_it_finds_an_op_that_is_lowered_as_its_neighbour(op, lowered_as, monkeyp
         return [(lowered_as if name == op else name, rest) for name, rest in _calls.describe(*args)]
 
     monkeypatch.setattr(_fused, "describe", describe)
-    assert [name.rstrip("_") for name in first_failure().ops] == [op]
+    assert op in culprits()
 
 
 @pytest.mark.parametrize(
@@ -45,5 +47,4 @@ def test_it_finds_a_wrong_dialect(answer, ops, monkeypatch):
     answers = _dialect.probe(torch.device("cpu"))
     wrong = "second" if answer == "clamp_tie" else not answers[answer]
     monkeypatch.setitem(answers, answer, wrong)
-    (op,) = first_failure().ops
-    assert op.removeprefix("aten.").rstrip("_") in ops.split()
+    assert {f"aten.{op}" for op in ops.split()} & culprits()

@@ -12,6 +12,7 @@ from torch import float8_e4m3fn as e4m3
 from torch import int8, uint8, where
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks.workloads import WORKLOADS
 from qfuse import _native
 from qfuse._fused import Recording
 
@@ -197,7 +198,7 @@ def test_at_the_edges(name, target, monkeypatch):
         with NanWatch() as watch:
             cases = [(given, fn(given, n)) for given in (x, with_nan)]
         cases = cases[:1] if watch.is_unspecified else cases
-        for disabled in ("", name, "all"):
+        for disabled in ("", name):
             monkeypatch.setenv("QFUSE_DISABLE", disabled)
             fused = traced(fn, x[:4], n[:4])
             for given, wanted in cases:
@@ -216,6 +217,13 @@ def test_switching_one_off_changes_the_code(name, monkeypatch):
         is_cuda = name in ONLY_ON_CUDA
         listings.append(seen.compile_for(90) if is_cuda else [k.code for k in seen.kernels])
     assert listings[0] and listings[0] != listings[1]
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads_with_every_rewrite_off(name, device, monkeypatch):
+    monkeypatch.setenv("QFUSE_DISABLE", "all")
+    fn, args = WORKLOADS[name].fn, WORKLOADS[name].inputs(128, 256, device)
+    assert_identical(call_fused(traced(fn, *args), *args), fn(*args))
 
 
 def test_an_unknown_rewrite_is_named(monkeypatch):
