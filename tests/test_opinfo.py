@@ -49,7 +49,6 @@ BORROWED = {
     "_unsafe_view": ("view", lambda _info: aten._unsafe_view),
     "copy": ("mul", lambda _info: aten.copy),
     "index": ("__getitem__", None),
-    "linalg_vector_norm": ("linalg.vector_norm", None),
     "select_backward": ("select", _backward),
     "slice_backward": ("slice", _backward),
     "threshold_backward": ("nn.functional.relu", _backward),
@@ -66,6 +65,10 @@ BORROWED["index_put"] = ("clone", _only_first(lambda x: x.index_put([x > 0], x.n
 # Few of their samples have a form that is fused, so each is also called in one.
 BORROWED["pow"] = ("pow", lambda info: lambda x, n: (x**2, info(x, n)))
 BORROWED["ldexp"] = ("ldexp", lambda info: lambda x, n: (info(x, n), info(x, n.int())))
+BORROWED["linalg_vector_norm"] = (
+    "linalg.vector_norm",
+    lambda info: lambda x, *args, **kwargs: (info(x, *args, **kwargs), info(x, torch.inf)),
+)
 BORROWED["fill"] = ("fill", lambda _info: lambda x, value: aten.fill(x, value))
 
 

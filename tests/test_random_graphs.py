@@ -1,9 +1,9 @@
 """The quick form of `fuzz.py`, and faults planted to show that it finds and shrinks them."""
 
-import fuzz
 import pytest
 import torch
 
+import fuzz
 from qfuse import _calls, _dialect, _fused
 
 BATCHES = 8
