@@ -226,3 +226,11 @@ def test_the_strides_of_indexing(dtype, device):
         op, args = torch.ops.aten.index.Tensor, (table, [None] * first + indices)
         program, inputs, expected = one_op(op, args, {}, op(*args))
         assert_identical(program(inputs), expected)
+
+
+def test_the_strides_of_empty_results(device):
+    shapes = torch.empty(3, 0, 1, 0, device=device), torch.empty(1, 0, 6, device=device)[..., ::2]
+    for op in (torch.ops.aten.isposinf.default, torch.ops.aten.frexp.Tensor):
+        for x in shapes:
+            program, inputs, expected = one_op(op, (x,), {}, op(x))
+            assert_identical(program(inputs), expected)

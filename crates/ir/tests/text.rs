@@ -54,3 +54,9 @@ fn a_reshape_keeps_strides_only_within_even_runs() {
     assert_eq!(rows_with_gaps.reshape(&[2, 2, 3, 2]).unwrap().strides, [16, 8, 2, 1]);
     assert_eq!(rows_with_gaps.reshape(&[24]), None);
 }
+
+#[test]
+fn a_message_that_ends_in_a_control_character_prints_as_it_parses() {
+    let printed = "%x: bool[] = input\ncheck %x oh no\0".parse::<Graph>().unwrap().to_string();
+    assert!(printed.ends_with("check %0 oh no\n"), "{printed:?}");
+}
