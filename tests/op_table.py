@@ -102,7 +102,8 @@ def cell(op, cuda):
             if all(is_lowered(op, getattr(torch, dtype), cuda, fast) for dtype in dtypes)
         ]
 
-    exact, fast = groups(False), [name for name in groups(True) if name not in groups(False)]
+    exact = groups(False)
+    fast = [name for name in groups(True) if name not in exact]
     parts = ["all"] if len(exact) == len(GROUPS) else exact
     return " ".join([*parts, f"[{' '.join(fast)}]"] if fast else parts) or "none"
 

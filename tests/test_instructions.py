@@ -1,7 +1,6 @@
 """The instructions that x86 kernels are meant to get, and their names in `perf`."""
 
 import re
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -38,7 +37,7 @@ def inner_loops(name):
 
 
 def mnemonics(loop):
-    return Counter(text.split()[0] for text in loop)
+    return {text.split()[0] for text in loop}
 
 
 @pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if not each.inexact])
@@ -73,7 +72,7 @@ def test_inner_loops_are_whole_vectors_with_no_call(name, isa):
     ],
 )
 def test_the_intended_instructions(name, stage, wanted, unwanted, isa):
-    found = mnemonics(inner_loops(name)[stage]).keys()
+    found = mnemonics(inner_loops(name)[stage])
     assert set(wanted.split()) <= found and not set(unwanted.split()) & found
 
 

@@ -44,9 +44,9 @@ def _take(size: int, limit: int) -> _Block:
     """An unused block of this size, or a new one. Either leaves room for itself in the list."""
     _blocks[:] = [block for block in _blocks if block.is_as_new()]
     unused = [block for block in _blocks if block.references() == _UNUSED]
-    for block in reversed([block for block in unused if block.size == size]):
-        _blocks.remove(block)
-        return block
+    if fitting := [block for block in unused if block.size == size]:
+        _blocks.remove(fitting[-1])
+        return fitting[-1]
     # Those in use go first, since forgetting one costs nothing until its result is freed.
     for block in sorted(_blocks, key=unused.__contains__):
         if size + sum(kept.size for kept in _blocks) > limit:
