@@ -102,7 +102,7 @@ int cuModuleLoadData() { return 200; }
 """ + "".join(
     f"int cu{name}() {{ return 0; }}\n"
     for name in """Init DeviceGet DevicePrimaryCtxRetain CtxGetCurrent CtxPushCurrent_v2
-    CtxPopCurrent_v2 ModuleGetFunction LaunchKernel""".split()
+    CtxPopCurrent_v2 ModuleGetFunction LaunchKernelEx DriverGetVersion""".split()
 )
 # A region is compiled for a GPU but holds CPU tensors, so PyTorch can do what the GPU then can't.
 FALLING_BACK = """

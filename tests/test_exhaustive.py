@@ -103,6 +103,27 @@ def test_functions_of_every_value(target, dtype):
         assert "clone" in fused
 
 
+@pytest.mark.parametrize("dtype", NARROW_FLOATS[:2], ids=str)
+def test_arithmetic_on_every_pair(device, dtype, long):
+    """A GPU does these in 16 bits, and divides with one product."""
+
+    def arithmetic(x, y):
+        return x + y, x - y, x * y, torch.maximum(x, y).abs(), x / y, (x / y.abs()).round()
+
+    x = every_value(dtype, device)
+    blocks = x[torch.randperm(len(x)), None].split(512 if device == "cuda" else 32)
+    fused = [traced(lambda x, y, n=n: arithmetic(x, y)[n], x, blocks[0]) for n in range(6)]
+    for y in blocks if long and device == "cuda" else blocks[:2]:
+        assert_identical([call_fused(each, x, y) for each in fused], arithmetic(x, y))
+
+
+def test_division_by_every_significand(device):
+    """A GPU refines an approximate reciprocal, and a wrong last bit would show in 1 over it."""
+    by = (torch.arange(2**23, dtype=torch.int32, device=device) | 0x3F800000).view(torch.float32)
+    args = torch.tensor([1, 3, 1 - 2**-24, 1.2345678], device=device), by[:, None]
+    assert_identical(call_fused(traced(torch.div, *args), *args), torch.div(*args))
+
+
 def test_no_op_of_one_tensor_is_left_out():
     def is_unary(name):
         packet = getattr(torch.ops.aten, name.removeprefix("aten."), None)

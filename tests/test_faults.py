@@ -106,8 +106,10 @@ def test_memory_that_cannot_be_made_executable():
 def test_running_out_of_memory_is_pytorchs_error_and_nothing_is_lost(route, device):
     fused = ROUTES[route](lambda a, b: (a * b).round())
     a, b = torch.randn(1, 1, device=device), torch.randn(1, 1, device=device)
+    # More than a CPU can address, or than a GPU has but not more than a grid covers.
+    side = 2**20 if device == "cuda" else 2**26
     with pytest.raises(RuntimeError, match=r"allocate|out of memory"):
-        fused(a.expand(2**26, 1), b.expand(1, 2**26))
+        fused(a.expand(side, 1), b.expand(1, side))
     assert_identical(call_fused(fused, a, b), (a * b).round())
 
 

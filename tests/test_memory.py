@@ -12,6 +12,7 @@ import torch
 from conformance import assert_identical, call_fused
 
 from benchmarks.workloads import WORKLOADS
+from qfuse._measure.compare import RAW
 
 RAGGED = {
     "per_channel_int8_rows",
@@ -75,6 +76,22 @@ def test_under_compute_sanitizer(tool, device, monkeypatch):
     ran = subprocess.run(command, capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout[-3000:] + ran.stderr[-3000:]
     assert f"ran {len(WORKLOADS)} workloads" in ran.stdout
+
+
+@pytest.mark.parametrize("name", ["per_tensor_fp8", "per_token_int8", "mxfp4", "mxfp8_both_ways"])
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_more_than_two_billion_elements(name, device, long):
+    """Its rows repeat, so eager needs only the first of them."""
+    if not long:
+        pytest.skip("this takes --long, and 12 GB on the GPU")
+    fn, (part,) = WORKLOADS[name].fn, WORKLOADS[name].inputs(384, 8192, device)
+    whole, repeats = part.repeat(700, 1), 700
+    assert whole.numel() > 2**31
+    results = call_fused(torch.compile(fn, backend="qfuse", dynamic=False), whole)
+    for actual, expected in zip(results, fn(part), strict=True):
+        counts = [repeats if a != e else 1 for a, e in zip(actual.shape, expected.shape, strict=True)]
+        raw = RAW[actual.itemsize]
+        assert torch.equal(actual.view(raw), expected.view(raw).repeat(counts))
 
 
 if __name__ == "__main__":

@@ -34,6 +34,22 @@ def restored(x):
     return x + (x.round() - x)
 
 
+def signs(x):
+    return x.round(), x < 0, x == 0
+
+
+def codes(x):
+    return x.round().clamp(0, 255).to(uint8)
+
+
+def chosen(x, top, step):
+    size = x.abs().clamp(max=top)
+    return where(size < 9, (size * 4).clamp(max=99).round(), (size * 0.5).round() + step)
+
+
+HALVES = (bf16, torch.float16)
+BYTE_ENDS = ((0, 15), (1, 255), (0, 256), (-1, 255), (-127, 127), (-129, 5), (-128, 128), (9, 9))
+
 # The first function of each is one that the rewrite changes. The rest stand at the edges of its
 # precondition, just inside or just outside. `x` is f32, `n` is int64, and both are in rows.
 EDGES = {
@@ -61,11 +77,13 @@ EDGES = {
         lambda x, n: where(x.abs() < 0, x, -x),
         lambda x, n: [test(x.clamp(0, 7), 7) for test in (torch.lt, torch.le, torch.gt, torch.ne)],
         lambda x, n: (x.abs() >= 0, x == x, x.nan_to_num() == x.nan_to_num()),
+        lambda x, n: (x.abs() > -1, x.double().abs() >= 0, x.abs() <= torch.inf, x * x >= 0),
         lambda x, n: (n.clamp(0, 2**53 + 1) <= 2**53, n.clamp(min=2**53) < 2**53 + 1),
     ],
     "simplify_select": [
         lambda x, n: where(x < 3, x, 3.0),
         lambda x, n: (where(x < 0, x, 0.0), where(x > 0, x, 0.0), where(x <= 0, x, 0.0)),
+        lambda x, n: (where(x > -0.0, x, -0.0), where(x == 0, 0.0, x), where(x < 0, x.double(), 0)),
         lambda x, n: (where(x < -x, x, -x), where(x < -x, -x, x), where(~(x < 1), x, 1.0)),
     ],
     "shorten_conversions": [
@@ -115,8 +133,9 @@ EDGES = {
         lambda x, n: ((x < 0).byte() << 7, (x < 0).byte() << 8, (x < 0).char() << 7),
     ],
     "flatten_extremes": [
-        lambda x, n: (x / peak(x))[:, ::2] + (x / peak(x))[:, 1::2],
+        lambda x, n: (y := x - (x.amax(-1, keepdim=True) + 0.0))[:, ::2] + y[:, 1::2],
         lambda x, n: torch.maximum(x[:, ::2], x[:, 1::2]).amax(-1) + 0.0,
+        lambda x, n: (x / peak(x))[:, ::2] + (x / peak(x))[:, 1::2],
         lambda x, n: torch.minimum(x[:, ::2], x[:, 1::2]).amax(-1) + 0.0,
         lambda x, n: torch.maximum(x.abs(), -x - 1).amax(-1) + 0.0,
     ],
@@ -145,19 +164,49 @@ EDGES = {
         lambda x, n: dropping_nan(x.to(bf16).float().round(), 0.0, 15.0).to(uint8),
         lambda x, n: where(x.abs() < 4, (x * 2).round().clamp(-8, 8), 9.0).to(int8),
         lambda x, n: (x.round() + n.clamp(-3, 3)).clamp(-128, 127).to(int8),
+        lambda x, n: [chosen(x, 60, step) for step in (2, 3, 0.5, -2, 2**23 - 32, 2**23 - 30)],
+        lambda x, n: [chosen(x, top, 0) for top in (2**24 - 2, 2**24, 2**25)],
     ],
     "clamp_as_integer": [
         lambda x, n: x.round().clamp(-128, 127).to(int8),
         lambda x, n: [x.clamp(-top, top).int() for top in (7, 7.5, 2**31 - 128)],
         lambda x, n: x.double().clamp(-(2**31) + 1, 2**31 - 1).int(),
+        lambda x, n: [(x.double().round() + step).clamp(-9, 9).char() for step in (0, 0.5)],
     ],
     "divide_by_reciprocal": [
         lambda x, n: x / peak(x),
         lambda x, n: [x / peak(x).clamp(2.0**-e, 2.0**e) for e in (59, 60, 61)],
         lambda x, n: ((x / peak(x) * 256).round(), (x / peak(x) * 2.0**60).round(), x / -peak(x)),
+        lambda x, n: [signs(x.to(bf16) / peak(x).clamp(1, 2.0**e)) for e in (11, 12, 13, 20)],
+        lambda x, n: (signs(x / peak(x)), signs(x.to(bf16) / peak(x) * 2.0**-20)),
+        lambda x, n: [x / peak(x) * by + step for by, step in ((1, 1), (256, 1), (1, 2.0**-120))],
+        lambda x, n: [x.to(t) / peak(x.to(t)) for t in HALVES],
+        lambda x, n: [(x.to(t) / (peak(x.to(t)) / 100)).round() for t in HALVES],
+        lambda x, n: (x.to(bf16).float() / peak(x.to(bf16)), (x.to(bf16) / peak(x)).to(bf16)),
+        lambda x, n: x[:, ::2] / peak(x[:, 1::2]).clamp(max=1),
+    ],
+    "compute_in_pairs": [
+        lambda x, n: x.to(bf16) * x.to(bf16).flip(0),
+        lambda x, n: [(x.to(t) - peak(x.to(t))) * x.flip(0).to(t) + 3 for t in HALVES],
+        lambda x, n: [torch.minimum(x.to(t), -x.to(t)).clamp(min=-0.0) * 0.5 for t in HALVES],
+        lambda x, n: [(x.to(t) * 0.1 + x.to(t) * x, x.to(t) * n.clamp(0, 257)) for t in HALVES],
+        lambda x, n: [(x.to(t).float() * x.to(t) + 1).to(t) for t in HALVES],
+        lambda x, n: (x.half().float() * 3).to(bf16),
+        lambda x, n: [x.to(t).view(-1, 2, 8).amin(1) + 0.0 for t in HALVES],
+        lambda x, n: [torch.maximum(x[:, ::2].to(t), -x[:, 1::2].to(t)).amax(1) + 0.0 for t in HALVES],
+    ],
+    "compute_in_bytes": [
+        lambda x, n: x.round().clamp(-128, 127).to(int8),
+        lambda x, n: [x.round().clamp(*ends).int().to(int8) for ends in BYTE_ENDS],
+        lambda x, n: [x.clamp(lo - 0.5, hi + 0.5).int().to(uint8) for lo, hi in BYTE_ENDS],
+        lambda x, n: [n.clamp(-999, 999).int().clamp(*ends).to(uint8) for ends in BYTE_ENDS],
+        lambda x, n: [codes(x)[:, ::2] ^ codes(x)[:, 1::2] << places for places in (4, 7, 8)],
+        lambda x, n: [(x.clamp(max=14.5).relu() * by).byte() for by in (1, 2)],
+        lambda x, n: (codes(x) + 200, codes(x) + n.byte() & 0xF7, (codes(x).int() << 1) >> 2),
+        lambda x, n: [codes(x) | where(x < zero, 136, 0).byte() for zero in (0.0, -0.0, 1e-45)],
     ],
 }
-ONLY_ON_CUDA = ("clamp_as_integer", "divide_by_reciprocal")
+ONLY_ON_CUDA = ("clamp_as_integer", "divide_by_reciprocal", "compute_in_pairs", "compute_in_bytes")
 
 
 @functools.cache

@@ -5,7 +5,7 @@ use qfuse_ir::{Kind, NodeId, Op};
 
 use crate::dialect::recognised;
 use crate::lowering::{Lowering, Value};
-use crate::{Number, Result, decline};
+use crate::{Device, Number, Result, decline};
 
 /// The size from which a value rounds past the largest `E4M3`.
 const E4M3_OVERFLOW: f64 = 464.0;
@@ -132,6 +132,12 @@ impl Lowering<'_> {
             {
                 let odd = self.round_to_odd(node)?;
                 self.convert(odd, to)
+            }
+            // Eager converts to an unsigned integer there, and a GPU's conversions saturate.
+            (F32 | F64, U16) if self.dialect.device == Device::Cuda => {
+                let raised = self.with(Op::Max, node, 0.0)?;
+                let whole = self.convert(raised, I32)?;
+                self.convert(whole, to)
             }
             (F32, E4M3) if !recognised(self.dialect.e4m3_saturates, "cast to e4m3")? => {
                 let size = self.apply(Op::Abs, &[node])?;

@@ -26,7 +26,14 @@ pub use subnormals::{flushes_subnormals, keeping_subnormals};
 
 /// A tile stays in the second-level cache. Pieces don't depend on the number of threads, so
 /// neither do results.
-pub const LIMITS: Limits = Limits { tile: 1 << 17, line: 64, piece: 1 << 16, piece_line: 1024 };
+pub const LIMITS: Limits = Limits {
+    tile: 1 << 17,
+    line: 64,
+    piece: 1 << 16,
+    least_piece: 1 << 16,
+    enough_pieces: 1,
+    piece_line: 1024,
+};
 
 static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
 

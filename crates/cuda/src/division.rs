@@ -9,40 +9,88 @@ use qfuse_ir::{DType, Op};
 use qfuse_plan::{Expr, Kernel, Rewrite, ValueId};
 
 pub const BOUND: f64 = (1u64 << 60) as f64;
+/// Up to this divisor, no bf16 but 0 has a quotient or a product with the reciprocal that is 0.
+const KEEPS_BF16_FROM_ZERO: f64 = (1 << 12) as f64;
 /// Where a small dividend makes the method inexact, the quotient is below 2^-40 and has the right
 /// sign. Products may grow it by this much, and still no rounding or test below tells it from 0.
 const SLACK: f64 = 256.0;
 
-/// The tests that a division needs on its dividends.
-pub struct Guards {
+pub struct Method {
+    /// Whether the product with the reciprocal needs the two FMAs.
+    pub corrected: bool,
+    pub largest_divisor: f64,
     pub large: Large,
+    /// Whether small dividends must be tested for.
     pub small: bool,
 }
 
 /// What is known of how large the dividends are.
 pub enum Large {
-    /// None is larger than all these `F32` values, or than [`BOUND`] if there are none.
+    /// None is larger than all these `F32` values. If there are none, no test is needed.
     BoundedBy(Vec<ValueId>),
     Unknown,
 }
 
-pub fn guards(kernel: &Kernel, quotient: ValueId) -> Option<Guards> {
+impl Method {
+    /// The values that its tests read, besides the operands.
+    pub fn bounds(&self) -> &[ValueId] {
+        if let Large::BoundedBy(bounds) = &self.large { bounds } else { &[] }
+    }
+}
+
+pub fn method(kernel: &Kernel, quotient: ValueId) -> Option<Method> {
     let Expr::Apply(Op::Div, operands) = &kernel[quotient].expr else { return None };
     let (x, divisor) = (kernel[operands[0]].facts, kernel[operands[1]].facts);
-    let small = match kernel[quotient].dtype {
-        _ if divisor.hi <= 0.0 || !kernel.switches.is_on(Rewrite::DivideByReciprocal) => {
-            return None;
+    if divisor.hi <= 0.0 || !kernel.switches.is_on(Rewrite::DivideByReciprocal) {
+        return None;
+    }
+    let corrected = !product_suffices(kernel, quotient);
+    let forgets = |tested_for_zero| forgets_small(kernel, quotient, SLACK, tested_for_zero);
+    let (small, largest_divisor) = match kernel[quotient].dtype {
+        DType::F32 if !corrected || x.whole || x.fits(DType::F16) || forgets(false) => {
+            (false, BOUND)
         }
-        DType::F32 => !x.whole && !x.fits(DType::F16) && !forgets_small(kernel, quotient, SLACK),
-        DType::F64 if x.fits(DType::F32) => false,
+        DType::F32 if x.fits(DType::BF16) && forgets(true) => (false, KEEPS_BF16_FROM_ZERO),
+        DType::F32 => (true, BOUND),
+        DType::F64 if x.fits(DType::F32) => (false, BOUND),
         _ => return None,
     };
-    let bounds = if x.size() <= BOUND {
+    let bounds = if x.size() <= BOUND || !corrected {
         Some(Vec::new())
     } else {
         extremes(kernel, operands[0], operands[1])
     };
-    Some(Guards { large: bounds.map_or(Large::Unknown, Large::BoundedBy), small })
+    let large = bounds.map_or(Large::Unknown, Large::BoundedBy);
+    Some(Method { corrected, largest_divisor, large, small })
+}
+
+/// Whether operands of a 16-bit type have a quotient that is only rounded to that type. It is then
+/// never as near to a tie as the product is to it, as trying every pair shows. The exception is a
+/// subnormal f16, so those must go on to be rounded to whole numbers.
+fn product_suffices(kernel: &Kernel, quotient: ValueId) -> bool {
+    let ends_in = |ops: &[Op]| kernel[quotient].dtype == DType::F32 && only(kernel, quotient, ops);
+    let fit = |dtype| kernel[quotient].expr.operands().iter().all(|&x| kernel[x].facts.fits(dtype));
+    (fit(DType::BF16) && ends_in(&[Op::Cast(DType::BF16)]))
+        || (fit(DType::F16) && ends_in(&[Op::Cast(DType::F16), Op::Cast(DType::F32), Op::Round]))
+}
+
+/// Whether all that is done with a value is these ops, one after another.
+fn only(kernel: &Kernel, id: ValueId, ops: &[Op]) -> bool {
+    let Some((next, rest)) = ops.split_first() else { return true };
+    every_user(kernel, id, |user, op, _| op == *next && only(kernel, user, rest))
+}
+
+/// Whether a value is used only by elementwise ops, for each of which `holds` is true.
+fn every_user(
+    kernel: &Kernel,
+    id: ValueId,
+    holds: impl Fn(ValueId, Op, &[ValueId]) -> bool,
+) -> bool {
+    let mut users = kernel.iter().filter(|(_, user)| user.expr.operands().contains(&id));
+    kernel.effects.iter().all(|effect| effect.value != id)
+        && users.all(|(user, value)| {
+            matches!(&value.expr, Expr::Apply(op, operands) if holds(user, *op, operands))
+        })
 }
 
 /// Reductions that bound the dividends and are ready with the divisor, as in most quantizers.
@@ -57,8 +105,11 @@ fn extremes(kernel: &Kernel, dividend: ValueId, divisor: ValueId) -> Option<Vec<
             let Expr::Reduce(op, operand, _) = value.expr else { return false };
             let ready =
                 value.phase <= kernel[divisor].phase && value.axes.within(kernel[divisor].axes);
-            let source = if of_sizes { beneath(operand, Op::Abs) } else { Some(operand) };
-            op == wanted && source == Some(x) && value.dtype == DType::F32 && ready
+            let is_x = |part| Some(x) == if of_sizes { beneath(part, Op::Abs) } else { Some(part) };
+            op == wanted
+                && value.dtype == DType::F32
+                && ready
+                && kernel.leaves(op, operand).into_iter().any(is_x)
         });
         found.map(|entry| entry.0)
     };
@@ -66,36 +117,38 @@ fn extremes(kernel: &Kernel, dividend: ValueId, divisor: ValueId) -> Option<Vec<
     find(Op::Maximum, true).map(|peak| vec![peak]).or_else(both)
 }
 
-/// Whether all that the kernel does with a value is the same for any tiny one of a given sign.
-fn forgets_small(kernel: &Kernel, id: ValueId, slack: f64) -> bool {
-    let mut users = kernel.iter().filter(|(_, user)| user.expr.operands().contains(&id));
-    kernel.effects.iter().all(|effect| effect.value != id)
-        && users.all(|(user, value)| {
-            let Expr::Apply(op, operands) = &value.expr else { return false };
-            let other = operands
-                .iter()
-                .rev()
-                .find(|&&operand| operand != id)
-                .map(|&operand| kernel[operand].facts);
-            let apart = other.is_some_and(|other| other.lo > 1e-6 || other.hi < -1e-6);
-            match op {
-                Op::Round
-                | Op::Trunc
-                | Op::Cast(DType::I32 | DType::I64 | DType::F16 | DType::E4M3 | DType::E5M2) => {
-                    true
-                }
-                Op::Ne if other.is_none() => true,
-                Op::Lt | Op::Le | Op::Eq | Op::Ne => apart,
-                Op::Neg | Op::Abs | Op::Select | Op::Cast(DType::BF16 | DType::F32) => {
-                    forgets_small(kernel, user, slack)
-                }
-                Op::Min | Op::Max | Op::Minimum | Op::Maximum => {
-                    apart && forgets_small(kernel, user, slack)
-                }
-                Op::Mul => other.is_some_and(|by| {
-                    by.size() <= slack && forgets_small(kernel, user, slack / by.size().max(1.0))
-                }),
-                _ => false,
+/// Whether all that the kernel does with a value is the same for any tiny one of a given sign,
+/// apart from comparing it with 0 if it may be `tested_for_zero`.
+fn forgets_small(kernel: &Kernel, id: ValueId, slack: f64, tested_for_zero: bool) -> bool {
+    every_user(kernel, id, |user, op, operands| {
+        let other = operands.iter().rev().find(|&&x| x != id).map(|&x| kernel[x].facts);
+        let apart = other.is_some_and(|other| other.lo > 1e-6 || other.hi < -1e-6);
+        let is_zero = other.is_some_and(|other| other.size() == 0.0);
+        match op {
+            Op::Round
+            | Op::Trunc
+            | Op::Cast(DType::I32 | DType::I64 | DType::F16 | DType::E4M3 | DType::E5M2) => true,
+            Op::Ne if other.is_none() => true,
+            Op::Lt | Op::Le | Op::Eq | Op::Ne => apart || (is_zero && tested_for_zero),
+            Op::Neg | Op::Abs | Op::Select => forgets_small(kernel, user, slack, tested_for_zero),
+            Op::Cast(DType::BF16 | DType::F32) => forgets_small(kernel, user, slack, false),
+            Op::Min | Op::Max | Op::Minimum | Op::Maximum => {
+                apart && forgets_small(kernel, user, slack, tested_for_zero)
             }
-        })
+            Op::Mul => other.is_some_and(|by| {
+                by.size() <= slack && forgets_small(kernel, user, slack / by.size().max(1.0), false)
+            }),
+            Op::Add | Op::Fma => is_lost_in_the_sum(kernel, id, operands, slack),
+            _ => false,
+        }
+    })
+}
+
+/// Whether a sum or an FMA adds a tiny value, or a small multiple of it, to a constant of 1 or more.
+fn is_lost_in_the_sum(kernel: &Kernel, id: ValueId, operands: &[ValueId], slack: f64) -> bool {
+    let (addend, factors) =
+        (&kernel[operands[operands.len() - 1]], &operands[..operands.len() - 1]);
+    matches!(addend.expr, Expr::Const(_))
+        && addend.facts.size() >= 1.0
+        && factors.iter().all(|&x| x == id || kernel[x].facts.size() <= slack)
 }

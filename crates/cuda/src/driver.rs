@@ -23,19 +23,40 @@ type Handle = usize;
 #[derive(Clone, Copy)]
 pub struct Function(Handle);
 
-type Launch = unsafe extern "C" fn(
-    Handle,
-    c_uint,
-    c_uint,
-    c_uint,
-    c_uint,
-    c_uint,
-    c_uint,
-    c_uint,
-    Handle,
-    *mut *mut c_void,
-    *mut *mut c_void,
-) -> c_int;
+/// The first driver whose stream capture takes overlapping launches, which is CUDA 12.3's.
+const CAPTURES_OVERLAP: c_int = 12030;
+/// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`.
+const OVERLAP: c_uint = 6;
+
+/// How a kernel is launched.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub grid: [u32; 3],
+    pub threads: u32,
+    /// Whether its code waits for the kernel before it, and so may start while that one runs.
+    pub waits: bool,
+}
+
+/// `CUlaunchAttribute`, whose value is a union of 64 bytes.
+#[repr(C)]
+struct Attribute {
+    id: c_uint,
+    value: [u64; 8],
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+struct Configuration {
+    grid: [c_uint; 3],
+    block: [c_uint; 3],
+    shared_bytes: c_uint,
+    stream: Handle,
+    attributes: *const Attribute,
+    attribute_count: c_uint,
+}
+
+type Launch =
+    unsafe extern "C" fn(&Configuration, Handle, *mut *mut c_void, *mut *mut c_void) -> c_int;
 
 struct Driver {
     describe: unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int,
@@ -48,6 +69,7 @@ struct Driver {
     load: unsafe extern "C" fn(*mut Handle, *const u8) -> c_int,
     function: unsafe extern "C" fn(*mut Handle, Handle, *const c_char) -> c_int,
     launch: Launch,
+    version: c_int,
     /// Each device that has been used, with its primary context.
     contexts: Mutex<Vec<(i32, Handle)>>,
     _library: Library,
@@ -58,6 +80,10 @@ fn load() -> Result<Driver, libloading::Error> {
     // cuda.h, and the library lives as long as the pointers into it.
     unsafe {
         let library = Library::new("libcuda.so.1")?;
+        let mut version = 0;
+        library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>("cuDriverGetVersion")?(
+            &mut version,
+        );
         Ok(Driver {
             describe: *library.get("cuGetErrorString")?,
             init: *library.get("cuInit")?,
@@ -68,7 +94,8 @@ fn load() -> Result<Driver, libloading::Error> {
             pop: *library.get("cuCtxPopCurrent_v2")?,
             load: *library.get("cuModuleLoadData")?,
             function: *library.get("cuModuleGetFunction")?,
-            launch: *library.get("cuLaunchKernel")?,
+            launch: *library.get("cuLaunchKernelEx")?,
+            version,
             contexts: Mutex::default(),
             _library: library,
         })
@@ -162,29 +189,24 @@ impl Context {
     pub unsafe fn launch(
         &self,
         function: Function,
-        grid: [u32; 3],
-        threads: u32,
+        shape: Shape,
         stream: usize,
         parameters: &mut [*mut c_void],
     ) -> Result<(), Error> {
-        let [x, y, z] = grid;
+        let overlap = Attribute { id: OVERLAP, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let configuration = Configuration {
+            grid: shape.grid,
+            block: [shape.threads, 1, 1],
+            shared_bytes: 0,
+            stream,
+            attributes: &overlap,
+            attribute_count: (shape.waits && self.driver.version >= CAPTURES_OVERLAP).into(),
+        };
         // SAFETY: the caller vouches for the function and its parameters, which the driver copies.
         let status = unsafe {
-            (self.driver.launch)(
-                function.0,
-                x,
-                y,
-                z,
-                threads,
-                1,
-                1,
-                0,
-                stream,
-                parameters.as_mut_ptr(),
-                null_mut(),
-            )
+            (self.driver.launch)(&configuration, function.0, parameters.as_mut_ptr(), null_mut())
         };
-        self.driver.check("cuLaunchKernel", status)
+        self.driver.check("cuLaunchKernelEx", status)
     }
 }
 

@@ -1,7 +1,7 @@
 //! The CUDA target: CUDA C for each kernel, compiled by NVRTC and launched through the driver.
 //!
 //! A kernel is rewritten for the architecture (`prepare`), spread over blocks, threads and
-//! registers (`schedule`), and written out (`emit`). Compiling needs NVRTC but no GPU. Both
+//! registers (`schedule`), matched with instructions (`select`), and written out (`emit`). Compiling needs NVRTC but no GPU. Both
 //! libraries are loaded at run time, so nothing links against CUDA.
 
 mod cache;
@@ -12,6 +12,7 @@ mod emit;
 mod nvrtc;
 mod prepare;
 mod schedule;
+mod select;
 mod streams;
 
 use std::ffi::c_void;
@@ -19,16 +20,37 @@ use std::sync::{Arc, OnceLock};
 
 use qfuse_ir::Graph;
 use qfuse_plan::{Buffer, Kernel, Limits};
+use rustc_hash::FxHashMap;
 
 pub use cache::compilations;
 use emit::{Parameter, Source};
 
 /// A tile stays in the registers of one block.
-pub const LIMITS: Limits = Limits { tile: 1 << 15, line: 16, piece: 1 << 15, piece_line: 128 };
+pub const LIMITS: Limits = Limits {
+    tile: 1 << 15,
+    line: 16,
+    piece: 1 << 15,
+    least_piece: 1 << 12,
+    enough_pieces: 512,
+    piece_line: 128,
+};
 
 /// A compute capability, such as 90 for an H100.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Architecture(pub u32);
+
+impl Architecture {
+    /// The first with bf16 conversions and arithmetic, and with minima that keep NaN.
+    const AMPERE: Architecture = Architecture(80);
+    /// The first with FP8 conversions.
+    const ADA: Architecture = Architecture(89);
+    /// The first where a kernel can start while the one before it finishes.
+    const HOPPER: Architecture = Architecture(90);
+}
+
+pub(crate) fn knob(name: &str, default: i64) -> i64 {
+    std::env::var(format!("X_{name}")).map_or(default, |x| x.parse().unwrap())
+}
 
 /// A CUDA stream, and the device that it belongs to.
 #[derive(Clone, Copy, Debug)]
@@ -77,9 +99,16 @@ impl Executable {
         kernels: &[Kernel],
         architecture: Architecture,
     ) -> Result<Vec<Executable>, Error> {
-        let emit =
-            |kernel| emit::emit(graph, &prepare::prepare(kernel, architecture), architecture);
-        let sources: Vec<Source> = kernels.iter().map(emit).collect::<Result<_, _>>()?;
+        let reads = kernels.iter().enumerate();
+        let last_reader: FxHashMap<Buffer, usize> =
+            reads.flat_map(|(n, kernel)| kernel.sources().map(move |buffer| (buffer, n))).collect();
+        let emit = |(position, kernel)| {
+            let read_later = |buffer| last_reader.get(&buffer).is_some_and(|&n| n > position);
+            let kernel = prepare::prepare(kernel, architecture);
+            emit::emit(graph, &kernel, &streams::streams(graph, &kernel, read_later), architecture)
+        };
+        let sources: Vec<Source> =
+            kernels.iter().enumerate().map(emit).collect::<Result<_, _>>()?;
         let binaries = cache::binaries(
             &sources.iter().map(|source| source.text.as_str()).collect::<Vec<_>>(),
             architecture,
@@ -95,7 +124,7 @@ impl Executable {
     pub fn listing(&self) -> String {
         format!(
             "// Launched as {:?} blocks of {} threads.\n{}",
-            self.source.grid, self.source.threads, self.source.text
+            self.source.shape.grid, self.source.shape.threads, self.source.text
         )
     }
 
@@ -135,14 +164,6 @@ impl Executable {
         };
         self.first.get_or_init(|| (stream.device, function));
         // SAFETY: the parameters are those that the source declares, and the caller vouches for memory.
-        unsafe {
-            context.launch(
-                function,
-                self.source.grid,
-                self.source.threads,
-                stream.handle,
-                &mut pointers,
-            )
-        }
+        unsafe { context.launch(function, self.source.shape, stream.handle, &mut pointers) }
     }
 }

@@ -6,15 +6,14 @@ use qfuse_plan::{Builder, Expr, Facts, Kernel, Rewrite, ValueId};
 
 use crate::Architecture;
 
-/// The first architectures with bf16 conversions and NaN-keeping minima, and with FP8 conversions.
-const AMPERE: Architecture = Architecture(80);
-const ADA: Architecture = Architecture(89);
+/// A number whose last bit is worth 1, for f32 values from 0 up to it.
+const MAGIC: f64 = (1 << 23) as f64;
 
 pub fn prepare(kernel: &Kernel, architecture: Architecture) -> Kernel {
+    let native_extremes = architecture >= Architecture::AMPERE;
     kernel.map(|b, value, images| {
         let operands: Vec<ValueId> =
             value.expr.operands().iter().map(|id| images[id.index()]).collect();
-        let native_extremes = architecture >= AMPERE;
         match value.expr {
             Expr::Reduce(op @ (Op::Minimum | Op::Maximum), _, axes) if !native_extremes => {
                 Some(extremes::reduction(b, op, &operands, axes))
@@ -23,8 +22,8 @@ pub fn prepare(kernel: &Kernel, architecture: Architecture) -> Kernel {
                 Some(extremes::elementwise(b, op, operands[0], operands[1]))
             }
             Expr::Apply(Op::Cast(to), _) => convert(b, operands[0], to, architecture),
-            Expr::Apply(Op::Round, _) if b.may(Rewrite::RoundByAdding) => {
-                round_by_adding(b, operands[0])
+            Expr::Apply(Op::Select, _) if b.may(Rewrite::RoundByAdding) => {
+                round_by_adding(b, &operands)
             }
             _ => None,
         }
@@ -34,11 +33,11 @@ pub fn prepare(kernel: &Kernel, architecture: Architecture) -> Kernel {
 fn convert(b: &mut Builder, x: ValueId, to: DType, architecture: Architecture) -> Option<ValueId> {
     let (from, facts) = (b[x].dtype, b[x].facts);
     let native = match if to.is_narrow_float() { to } else { from } {
-        DType::BF16 => from == DType::BF16 || architecture >= AMPERE,
-        DType::E4M3 => architecture >= ADA,
+        DType::BF16 => from == DType::BF16 || architecture >= Architecture::AMPERE,
+        DType::E4M3 => architecture >= Architecture::ADA,
         // The instruction saturates, where this format overflows to infinity.
         DType::E5M2 => {
-            architecture >= ADA
+            architecture >= Architecture::ADA
                 && (from == DType::E5M2
                     || DType::E5M2.minifloat().is_some_and(|f| facts.size() <= f.largest() as f64))
         }
@@ -61,40 +60,66 @@ fn convert(b: &mut Builder, x: ValueId, to: DType, architecture: Architecture) -
     }
 }
 
-/// Rounds a small size by adding and subtracting a number whose last bit is worth 1. A GPU has
-/// eight times the throughput for additions that it has for roundings.
-fn round_by_adding(b: &mut Builder, x: ValueId) -> Option<ValueId> {
-    const MAGIC: f64 = (1 << 23) as f64;
-    let facts = b[x].facts;
-    (b[x].dtype == DType::F32 && facts.lo >= 0.0 && !facts.negative_zero && facts.hi <= MAGIC).then(
-        || {
-            let raised = b.with_number(Op::Add, x, MAGIC);
-            b.with_number(Op::Sub, raised, MAGIC)
-        },
-    )
+/// A choice between roundings of small sizes, as in the encoders of small floats. Each is done by
+/// adding [`MAGIC`], which is subtracted once from the one that is chosen. A GPU has eight times
+/// the throughput for additions that it has for roundings.
+fn round_by_adding(b: &mut Builder, operands: &[ValueId]) -> Option<ValueId> {
+    let chosen = [operands[0], raised(b, operands[1])?, raised(b, operands[2])?];
+    let chosen = b.apply(Op::Select, &chosen);
+    Some(b.with_number(Op::Sub, chosen, MAGIC))
+}
+
+/// A whole number plus [`MAGIC`], if it is a rounded size plus some even number, or such a choice.
+fn raised(b: &mut Builder, id: ValueId) -> Option<ValueId> {
+    let is_small = |facts: Facts| facts.lo >= 0.0 && !facts.negative_zero && facts.hi < MAGIC;
+    let Expr::Apply(op, operands) = &b[id].expr else { return None };
+    let (rounding, offset) = match (op, &operands[..]) {
+        _ if b[id].dtype != DType::F32 || !is_small(b[id].facts) => return None,
+        (Op::Sub, &[x, by]) if b.as_number(by) == Some(MAGIC) => return Some(x),
+        (Op::Add, &[x, by]) => (x, b.as_number(by).filter(|by| by % 2.0 == 0.0)?),
+        _ => (id, 0.0),
+    };
+    let x =
+        b.as_apply(rounding, Op::Round).filter(|x| is_small(b[x[0]].facts) && offset >= 0.0)?[0];
+    let addend = b.number(DType::F32, MAGIC + offset);
+    Some(match b.as_apply(x, Op::Mul) {
+        // A product with a power of two is exact wherever it is large enough to count.
+        Some(&[size, by]) if b.as_bits(by).is_some() && b[by].facts.exact_reciprocal => {
+            b.apply(Op::Fma, &[size, by, addend])
+        }
+        _ => b.apply(Op::Add, &[x, addend]),
+    })
 }
 
 /// Moves a clamp to whole bounds after the conversion, which saturates on a GPU and keeps order.
 /// A rounding before the clamp then merges with the conversion, and an f64 minimum is spared.
 fn clamp_as_integer(b: &mut Builder, x: ValueId) -> Option<ValueId> {
     let (mut inner, mut clamps) = (x, Vec::new());
-    while let Expr::Apply(op @ (Op::Minimum | Op::Maximum), operands) = &b[inner].expr
-        && b[operands[1]].facts.fits(DType::I32)
-    {
-        clamps.push((if *op == Op::Minimum { Op::Min } else { Op::Max }, operands[1]));
+    while let Expr::Apply(op, operands) = &b[inner].expr {
+        match op {
+            Op::Minimum if b[operands[1]].facts.fits(DType::I32) => {
+                clamps.push((Op::Min, operands[1]))
+            }
+            Op::Maximum if b[operands[1]].facts.fits(DType::I32) => {
+                clamps.push((Op::Max, operands[1]))
+            }
+            // This changes only the sign of a zero.
+            Op::Add if b.as_number(operands[1]) == Some(0.0) => {}
+            _ => break,
+        }
         inner = operands[0];
     }
     clamps.first()?;
-    let converted = b.cast(inner, DType::I32);
-    let clamped = clamps.into_iter().rev().fold(converted, |value, (op, bound)| {
+    let mut converted = b.cast(inner, DType::I32);
+    if b[x].dtype == DType::F64 {
+        // An f64 NaN converts to the least integer. That is unspecified, but its low bits are the 0
+        // that eager gives, where a clamp would make it the lowest code.
+        let unrounded = b.as_apply(inner, Op::Round).map_or(inner, |operands| operands[0]);
+        let arms = [b.apply(Op::Ne, &[unrounded; 2]), b.bits(DType::I32, 0), converted];
+        converted = b.apply(Op::Select, &arms);
+    }
+    Some(clamps.into_iter().rev().fold(converted, |value, (op, bound)| {
         let bound = b.cast(bound, DType::I32);
         b.apply(op, &[value, bound])
-    });
-    if b[x].dtype == DType::F32 {
-        return Some(clamped);
-    }
-    // An f64 NaN converts to the least integer. That is unspecified, but its low bits are the 0
-    // that eager gives, where a clamp would make it the lowest code.
-    let nan = b.apply(Op::Ne, &[inner, inner]);
-    Some(b.apply(Op::Select, &[nan, converted, clamped]))
+    }))
 }

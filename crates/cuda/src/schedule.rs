@@ -1,6 +1,6 @@
 //! Spreads a kernel's axes over blocks, threads and registers.
 //!
-//! Along each axis, a position is `(((block * trips + trip) * unroll + u) * threads + t) * vector + v`.
+//! Along each axis, a position is `(((trip * blocks + block) * unroll + u) * threads + t) * vector + v`.
 //! A thread holds every `u` and `v` in registers, and a block covers whole tiles, so a tile is
 //! loaded once, with all of a thread's loads in flight together.
 
@@ -10,7 +10,9 @@ use crate::LIMITS;
 use crate::streams::{Direction, Stream, WIDEST};
 
 /// The threads in a block, unless a tile needs more.
-const BLOCK: i64 = 256;
+fn block() -> i64 {
+    crate::knob("BLOCK", 256)
+}
 const LARGEST_BLOCK: i64 = 1024;
 /// The bytes that a thread has in flight.
 const BYTES_PER_THREAD: i64 = 64;
@@ -135,6 +137,23 @@ impl Scheduler<'_> {
             if tile == AxisSet::of(axis) && group * stream.unit() == SECTOR && group == 2 * vector {
                 vector = group;
             }
+            let narrowest = self
+                .large
+                .iter()
+                .filter(|other| other.contiguous_axis() == Some(axis))
+                .map(|other| other.unit())
+                .min()
+                .unwrap_or(1);
+            while vector > 1
+                && axis == inner
+                && self.large.iter().all(|o| o.contiguous_axis().is_none_or(|a| a == axis))
+                && vector * narrowest < crate::knob("NARROW", 0)
+                && vector * 2 <= divides
+                && vector * stream.unit() < 64
+                && vector * stream.unit() >= 16
+            {
+                vector *= 2;
+            }
             if !tile.has(axis) && kernel.pieces.is_none() {
                 vector = vector.min(round_down(room));
                 room /= vector;
@@ -152,11 +171,13 @@ impl Scheduler<'_> {
                 .map(|stream| stream.unit())
                 .sum::<i64>()
         };
-        let by_bytes =
-            (BYTES_PER_THREAD / bytes(Direction::Load).max(bytes(Direction::Store)).max(1)).min(32);
-        let by_work = self.kernel.axes().volume(&self.kernel.extents) / ENOUGH_THREADS;
+        let by_bytes = (crate::knob("BYTES", BYTES_PER_THREAD)
+            / bytes(Direction::Load).max(bytes(Direction::Store)).max(1))
+        .min(crate::knob("REGS", 32));
+        let by_work =
+            self.kernel.axes().volume(&self.kernel.extents) / crate::knob("ENOUGH", ENOUGH_THREADS);
         // Unrolling a long body further only costs compile time.
-        let by_code = 2048
+        let by_code = crate::knob("CODE", 2048)
             / self
                 .kernel
                 .values
@@ -179,8 +200,13 @@ impl Scheduler<'_> {
                     && (kernel.pieces.is_some()
                         || volume * LINE / stream.unit() <= LIMITS.tile / 4);
                 let wanted = round_down(
-                    if roomy && axis == inner { LINE } else { SECTOR }
-                        / (stream.unit() * self.splits[axis].vector),
+                    if roomy && (axis == inner || crate::knob("LINES", 0) > 0) {
+                        LINE
+                    } else if tile.has(axis) && tile != AxisSet::of(axis) {
+                        crate::knob("SPAN2", SECTOR)
+                    } else {
+                        crate::knob("SPAN", SECTOR)
+                    } / (stream.unit() * self.splits[axis].vector),
                 );
                 let parallel: i64 =
                     (kernel.axes() - tile).iter().map(|axis| self.splits[axis].span()).product();
@@ -192,16 +218,17 @@ impl Scheduler<'_> {
                 self.splits[axis].threads = wanted
                     .min(room)
                     .min(round_down(self.left(axis)))
-                    .min(round_down(BLOCK / self.product(|s| s.threads)));
+                    .min(round_down(block() / self.product(|s| s.threads)));
             }
         }
         let (taken, held) = (self.product(|split| split.threads), self.product(Split::registers));
         let needed: i64 = tile.iter().map(|axis| self.left(axis)).product();
         let each = registers / held;
         let mut spare = round_up(ceil_div(needed, each)).min(LARGEST_BLOCK / taken);
-        while spare * taken > BLOCK
+        while spare * taken > block()
             && spare > 1
-            && (kernel.pieces.is_some() || ceil_div(needed, spare / 2) <= each * 2)
+            && (kernel.pieces.is_some()
+                || ceil_div(needed, spare / 2) <= each * crate::knob("STRETCH", 2))
         {
             spare /= 2;
         }
@@ -243,9 +270,20 @@ impl Scheduler<'_> {
 
     fn fill_block(&mut self, registers: i64) {
         let parallel = self.kernel.axes() - self.kernel.tile();
+        // A short contiguous axis goes on in another, so a block takes some of that too.
+        for stream in self.large.clone() {
+            let Some(axis) = stream.contiguous_axis() else { continue };
+            let run = stream.unit() * self.kernel.extents[axis];
+            let next = parallel.iter().find(|&next| stream.access.at.step(next) == run);
+            if let Some(next) = next.filter(|&next| self.splits[next].threads == 1) {
+                let spare = block() / self.product(|split| split.threads);
+                self.splits[next].threads =
+                    self.growth(next, spare.min(crate::knob("RUN", LINE) / run));
+            }
+        }
         for axis in parallel.iter().rev() {
             self.splits[axis].threads *=
-                self.growth(axis, BLOCK / self.product(|split| split.threads));
+                self.growth(axis, block() / self.product(|split| split.threads));
         }
         // Unrolling shares the values that lack the axis, so the axis that fewest have goes first.
         let mut order: Vec<Axis> = parallel.iter().rev().collect();

@@ -3,6 +3,8 @@
 use qfuse_ir::{DType, Graph, Residence};
 use qfuse_plan::{Access, Axis, Buffer, Kernel, Sink, ValueId};
 
+use crate::schedule::Split;
+
 /// The widest access, and the alignment of every output and temporary.
 pub const WIDEST: i64 = 16;
 
@@ -22,6 +24,8 @@ pub struct Stream {
     pub access: Access,
     pub dtype: DType,
     pub values: Vec<ValueId>,
+    /// Whether a later kernel of the plan reads the buffer.
+    pub read_later: bool,
     /// The alignment of the buffer.
     base_align: i64,
 }
@@ -30,6 +34,16 @@ impl Stream {
     /// The bytes for each position.
     pub fn unit(&self) -> i64 {
         self.dtype.size() * self.values.len() as i64
+    }
+
+    pub fn is_written(&self) -> bool {
+        matches!(self.direction, Direction::Store | Direction::Partial)
+    }
+
+    /// The positions that a thread moves in one statement, if it moves them as whole words.
+    pub fn word_vector(&self, splits: &[Split]) -> Option<i64> {
+        let vector = self.contiguous_axis().map_or(1, |axis| splits[axis].vector);
+        (self.align(vector) >= 4 && self.unit() * vector > self.dtype.size()).then_some(vector)
     }
 
     /// The axis along which the stream has no gaps.
@@ -53,11 +67,12 @@ impl Stream {
             .iter()
             .map(step)
             .fold(self.base_align | self.access.at.offset | WIDEST, |a, b| a | b);
+        let bits = bits | (self.unit() * vector);
         1 << bits.trailing_zeros()
     }
 }
 
-pub fn streams(graph: &Graph, kernel: &Kernel) -> Vec<Stream> {
+pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bool) -> Vec<Stream> {
     let loads = kernel.loads().map(|(id, access)| (Direction::Load, id, access));
     let stores = kernel.effects.iter().filter_map(|effect| match &effect.sink {
         Sink::Store(access) => Some((Direction::Store, effect.value, access)),
@@ -91,6 +106,7 @@ pub fn streams(graph: &Graph, kernel: &Kernel) -> Vec<Stream> {
             access: access.clone(),
             dtype,
             values: vec![id],
+            read_later: read_later(access.buffer),
             base_align,
         });
     }

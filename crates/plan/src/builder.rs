@@ -79,6 +79,11 @@ impl Builder {
         if let Expr::Const(bits) = self[id].expr { Some(bits) } else { None }
     }
 
+    /// The value of `id`, if it is a constant.
+    pub fn as_number(&self, id: ValueId) -> Option<f64> {
+        Some(scalar::to_f64(self[id].dtype, self.as_bits(id)?))
+    }
+
     /// The operands of `id`, if it applies `op`.
     pub fn as_apply(&self, id: ValueId, op: Op) -> Option<&[ValueId]> {
         match &self[id].expr {

@@ -10,7 +10,10 @@ use std::ops::Index;
 
 use qfuse_ir::{DType, Op, Origin, scalar};
 
-use crate::{Affine, AxisSet, Facts, Switches};
+use crate::{Affine, AxisSet, Facts, Rewrite, Switches};
+
+/// The most that [`Kernel::leaves`] returns.
+const MOST_LEAVES: usize = 16;
 
 /// A value of a [`Kernel`]. Operands always have smaller ids than their users.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -177,6 +180,32 @@ impl Kernel {
             Expr::Reduce(_, _, axes) => Some((id, axes)),
             _ => None,
         })
+    }
+
+    /// How many times ops and effects use each value.
+    pub fn users(&self) -> Vec<u32> {
+        let mut users = vec![0; self.values.len()];
+        let operands = self.values.iter().flat_map(|value| value.expr.operands());
+        let stored = self.effects.iter().map(|effect| &effect.value);
+        operands.chain(stored).for_each(|id| users[id.index()] += 1);
+        users
+    }
+
+    /// The operands of a tree of minima or maxima under a reduction by the same `op`, which can take
+    /// them one by one. Only the sign of a zero could differ, and a reduction leaves that open.
+    pub fn leaves(&self, op: Op, root: ValueId) -> Vec<ValueId> {
+        let (mut waiting, mut leaves) = (vec![root], Vec::new());
+        let allowed = self.switches.is_on(Rewrite::FlattenExtremes);
+        while let Some(id) = waiting.pop() {
+            let has_room = waiting.len() + leaves.len() + 1 < MOST_LEAVES;
+            match &self[id].expr {
+                Expr::Apply(inner, operands) if *inner == op && allowed && has_room => {
+                    waiting.extend(operands.iter().rev())
+                }
+                _ => leaves.push(id),
+            }
+        }
+        leaves
     }
 
     /// Each load.

@@ -215,8 +215,19 @@ fn divide_by_power_of_two(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     if !b[divisor].facts.exact_reciprocal || b[x].axes.within(b[divisor].axes) {
         return None;
     }
-    let one = b.number(p.dtype, 1.0);
-    let reciprocal = b.apply(Op::Div, &[one, divisor]);
+    let reciprocal = match b.as_apply(divisor, Op::Bitcast(DType::F32)) {
+        // Only the exponent's bits are set. Inverted, they make twice the reciprocal, as they do
+        // for a zero and an infinity.
+        Some(&[bits]) if b[bits].facts.low_zeros >= 23 => {
+            let inverted = b.with_bits(Op::Xor, bits, 0x7f80_0000);
+            let twice = b.bitcast(inverted, DType::F32);
+            b.with_number(Op::Mul, twice, 0.5)
+        }
+        _ => {
+            let one = b.number(p.dtype, 1.0);
+            b.apply(Op::Div, &[one, divisor])
+        }
+    };
     Some(b.apply(Op::Mul, &[x, reciprocal]))
 }
 

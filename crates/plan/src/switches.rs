@@ -38,6 +38,8 @@ rewrites! {
     RoundByAdding = "round_by_adding",
     ClampAsInteger = "clamp_as_integer",
     DivideByReciprocal = "divide_by_reciprocal",
+    ComputeInPairs = "compute_in_pairs",
+    ComputeInBytes = "compute_in_bytes",
 }
 
 impl Rewrite {

@@ -11,10 +11,7 @@ const SMALL: f64 = 65536.0;
 const STEPS: u32 = 16;
 
 pub fn rewrite(kernel: &Kernel) -> Kernel {
-    let mut users = vec![0; kernel.values.len()];
-    let operands = kernel.values.iter().flat_map(|value| value.expr.operands());
-    let stored = kernel.effects.iter().map(|effect| &effect.value);
-    operands.chain(stored).for_each(|id| users[id.index()] += 1);
+    let users = kernel.users();
     kernel.map(|b, value, images| match &value.expr {
         Expr::Apply(Op::Cast(to), operands)
             if to.is_int() && to.size() < 4 && kernel[operands[0]].dtype == DType::I32 =>

@@ -2,7 +2,7 @@
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::expand::{casts, extremes, math};
-use qfuse_plan::{Access, Builder, Expr, Kernel, Rewrite, Sink, Value, ValueId};
+use qfuse_plan::{Access, Builder, Expr, Kernel, Sink, Value, ValueId};
 
 use super::low_bits;
 
@@ -14,7 +14,7 @@ pub fn prepare(kernel: &Kernel) -> Kernel {
     pack_stores(&kernel.map(|b, value, images| match &value.expr {
         Expr::Load(access) => load_from_word(b, kernel, value, access),
         Expr::Reduce(op @ (Op::Minimum | Op::Maximum), operand, axes) => {
-            let parts = flatten_extremes(kernel, *op, *operand);
+            let parts = kernel.leaves(*op, *operand);
             let parts: Vec<ValueId> = parts.iter().map(|part| images[part.index()]).collect();
             Some(extremes::reduction(b, *op, &parts, *axes))
         }
@@ -23,23 +23,6 @@ pub fn prepare(kernel: &Kernel) -> Kernel {
         }
         _ => None,
     }))
-}
-
-/// The operands of a tree of `op` under a reduction by it, which can take them one by one. Only the
-/// sign of a zero could differ, and a reduction leaves that open.
-fn flatten_extremes(kernel: &Kernel, op: Op, root: ValueId) -> Vec<ValueId> {
-    let (mut waiting, mut parts) = (vec![root], Vec::new());
-    let allowed = kernel.switches.is_on(Rewrite::FlattenExtremes);
-    while let Some(id) = waiting.pop() {
-        let has_room = waiting.len() + parts.len() < MOST_PHASES as usize;
-        match &kernel[id].expr {
-            Expr::Apply(inner, operands) if *inner == op && allowed && has_room => {
-                waiting.extend(operands)
-            }
-            _ => parts.push(id),
-        }
-    }
-    parts
 }
 
 fn expand(b: &mut Builder, op: Op, operands: &[ValueId]) -> Option<ValueId> {

@@ -1,11 +1,12 @@
 //! Loads and stores, as wide as each stream's layout and alignment allow.
 
-use qfuse_ir::{DType, Op};
+use qfuse_ir::DType;
 use qfuse_plan::{Axis, AxisSet, ValueId};
 
-use super::ops::{c_type, extend, memory_type};
+use super::ops::{extend, memory_type};
 use super::text::{sum, times};
 use super::{Emitter, Parameter};
+use crate::select::Lane;
 use crate::streams::{Direction, Stream};
 
 /// The elements of a stream that a thread moves in one statement.
@@ -17,29 +18,22 @@ struct Run {
     inside: Vec<String>,
     /// Its axis and the positions that it has along that, if it has several.
     along: Option<(Axis, i64)>,
-    /// The type that holds it, if it moves as words.
+    /// The count and the alignment of its words, if it moves as words.
     words: Option<String>,
 }
 
 impl Emitter<'_> {
     fn run(&mut self, number: usize, stream: &Stream) -> Run {
         let access = &stream.access;
-        let vector = stream.contiguous_axis().map_or(1, |axis| self.splits[axis].vector);
-        let (bytes, align) = (stream.unit() * vector, stream.align(vector));
-        let align = align.min(1 << bytes.trailing_zeros());
-        let words = (align >= 4 && bytes > stream.dtype.size())
-            .then(|| format!("Words<{}, {align}>", bytes / 4));
-        let along = stream
-            .contiguous_axis()
-            .filter(|_| vector > 1 && words.is_some())
-            .map(|axis| (axis, vector));
+        let vector = stream.word_vector(self.splits);
+        let words = vector
+            .map(|vector| format!("{}, {}", stream.unit() * vector / 4, stream.align(vector)));
+        let along = stream.contiguous_axis().zip(vector.filter(|&vector| vector > 1));
 
         let name = format!("{}_{number}", access.buffer);
-        let pointer = if stream.direction == Direction::Load {
-            "const char* __restrict__"
-        } else {
-            "char* __restrict__"
-        };
+        // With `__restrict__`, a load could be moved ahead of the wait for the kernel before.
+        let (clamped, pointer) =
+            if stream.is_written() { (false, "char*") } else { (true, "const char*") };
         let mut terms = vec![self.parameter(
             pointer,
             name.clone(),
@@ -54,11 +48,11 @@ impl Emitter<'_> {
             } else if along.is_some_and(|along| along.0 == axis) {
                 loops += &format!("FOR(u, {}) ", split.unroll);
                 inside.extend(self.inside(axis, "u"));
-                self.position(axis, "u")
+                self.position(axis, "u", clamped)
             } else {
                 loops += &self.each(AxisSet::of(axis));
                 inside.extend(self.inside(axis, &self.parts(axis).0));
-                self.position_in_loop(axis)
+                self.position_in_loop(axis, clamped)
             };
             // A step over the outermost axis holds that axis's extent, which varies with the batch.
             let varies = axis > 0 && (1..step).contains(&access.at.step(0));
@@ -98,7 +92,9 @@ impl Emitter<'_> {
             }
             return self.out.close();
         };
-        self.out.line(format!("const auto run = *(const {words}*)({});", run.address));
+        let is_large = stream.access.at.axes() == self.kernel.axes();
+        let mode = if is_large && !stream.read_later { crate::knob("LOAD", 1) } else { 0 };
+        self.out.line(format!("const auto run = load<{words}, {mode}>({});", run.address));
         for (phase, &id) in stream.values.iter().enumerate() {
             let n = sum([times("lane", phases), phase.to_string()]);
             let element = match dtype {
@@ -147,15 +143,17 @@ impl Emitter<'_> {
         self.out.open(format!("{}{guard}", run.loops));
         match &run.words {
             Some(words) => {
-                let lanes = 0..run.along.map_or(1, |along| along.1);
-                let elements: Vec<(ValueId, String)> = lanes
-                    .flat_map(|lane| stream.values.iter().map(move |&id| (id, lane.to_string())))
-                    .collect();
-                self.out.open(format!("*({words}*)({}) = ", run.address));
-                for word in elements.chunks((4 / stream.dtype.size()).max(1) as usize) {
-                    self.out.line(format!("{},", self.word(stream.dtype, word, &run)));
+                let is_large = stream.access.at.axes() == self.kernel.axes();
+                let mode = match crate::knob("STORE", 0) {
+                    2 => self.kernel.backwards as i64,
+                    n => n,
+                } * (is_large && !stream.read_later) as i64;
+                self.out.open(format!("store<{words}, {mode}>({}, ", run.address));
+                for word in self.selector.words(stream, run.along.map_or(1, |along| along.1)) {
+                    let element = |(id, lane): Lane| self.in_run(id, &run, &lane.to_string());
+                    self.out.line(format!("{},", word.spell(&element)));
                 }
-                self.out.close_with("};");
+                self.out.close_with("});");
             }
             None => {
                 for (phase, &id) in stream.values.iter().enumerate() {
@@ -169,36 +167,5 @@ impl Emitter<'_> {
             }
         }
         self.out.close();
-    }
-
-    /// The float that a stored value is the conversion of, if an instruction converts two at once.
-    fn converted_in_pairs(&self, id: ValueId) -> Option<ValueId> {
-        self.beneath(id).filter(|(op, _)| matches!(op, Op::Cast(_))).map(|(_, source)| source)
-    }
-
-    /// A word of a stored run, from its elements. One of 64 bits makes two words.
-    fn word(&self, dtype: DType, elements: &[(ValueId, String)], run: &Run) -> String {
-        let sources: Option<Vec<String>> = elements
-            .iter()
-            .map(|(id, lane)| Some(self.in_run(self.converted_in_pairs(*id)?, run, lane)))
-            .collect();
-        let x: Vec<String> =
-            elements.iter().map(|(id, lane)| self.in_run(*id, run, lane)).collect();
-        match (sources, dtype.size()) {
-            (Some(x), 1) => format!(
-                "pack_halves(pack_{dtype}({}), pack_{dtype}({}))",
-                x[..2].join(", "),
-                x[2..].join(", ")
-            ),
-            (Some(x), _) => format!("pack_bf16({})", x.join(", ")),
-            (None, 1) => format!("pack_bytes({})", x.join(", ")),
-            (None, 2) => format!("pack_halves({})", x.join(", ")),
-            _ if c_type(dtype) == "float" => format!("__float_as_uint({})", x[0]),
-            (None, 4) => format!("(unsigned){}", x[0]),
-            _ if dtype == DType::F64 => {
-                format!("(unsigned)__double2loint({0}), (unsigned)__double2hiint({0})", x[0])
-            }
-            _ => format!("(unsigned){0}, (unsigned)({0} >> 32)", x[0]),
-        }
     }
 }

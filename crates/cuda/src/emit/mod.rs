@@ -7,13 +7,17 @@ mod compute;
 mod memory;
 mod ops;
 mod positions;
+mod quotient;
+mod reduce;
 mod text;
 
 use qfuse_ir::Graph;
 use qfuse_plan::{Axis, AxisSet, Buffer, Kernel, Sink, ValueId};
 
+use crate::driver::Shape;
 use crate::schedule::{Split, schedule};
-use crate::streams::{Direction, Stream, streams};
+use crate::select::{Form, Lane, Selector, Term};
+use crate::streams::{Direction, Stream};
 use crate::{Architecture, Error, driver};
 use text::Text;
 
@@ -30,14 +34,18 @@ pub enum Parameter {
 pub struct Source {
     pub text: String,
     pub parameters: Vec<Parameter>,
-    pub grid: [u32; 3],
-    pub threads: u32,
+    pub shape: Shape,
 }
 
 struct Emitter<'a> {
     graph: &'a Graph,
     kernel: &'a Kernel,
-    splits: Vec<Split>,
+    splits: &'a [Split],
+    selector: Selector<'a>,
+    /// How each value is computed, or `None` if those that use it have taken it in.
+    forms: &'a [Option<Form>],
+    /// The values that each value's form reads, and then those that the effects read.
+    inputs: Vec<Vec<ValueId>>,
     /// The C type of positions and offsets.
     index: &'static str,
     /// The declaration of each parameter.
@@ -48,9 +56,15 @@ struct Emitter<'a> {
     out: Text,
 }
 
-pub fn emit(graph: &Graph, kernel: &Kernel, architecture: Architecture) -> Result<Source, Error> {
-    let streams = streams(graph, kernel);
-    let splits = schedule(kernel, &streams);
+pub fn emit(
+    graph: &Graph,
+    kernel: &Kernel,
+    streams: &[Stream],
+    architecture: Architecture,
+) -> Result<Source, Error> {
+    let splits = &schedule(kernel, streams);
+    let selector = Selector::new(kernel, splits, architecture);
+    let (forms, inputs) = select(kernel, &selector, splits, streams);
     let padded: Vec<i64> = splits.iter().map(|split| split.blocks * split.span()).collect();
     let furthest = streams
         .iter()
@@ -63,6 +77,9 @@ pub fn emit(graph: &Graph, kernel: &Kernel, architecture: Architecture) -> Resul
         graph,
         kernel,
         splits,
+        selector,
+        forms: &forms,
+        inputs,
         index,
         parameters: Vec::new(),
         local,
@@ -70,7 +87,11 @@ pub fn emit(graph: &Graph, kernel: &Kernel, architecture: Architecture) -> Resul
         out: Text::new(1),
     };
     let grid = e.find_block()?;
-    e.body(&streams);
+    let waits = architecture >= Architecture::HOPPER && crate::knob("PDL", 2) > 0;
+    if waits {
+        e.out.line(if crate::knob("PDL", 2) == 2 { "await_turn();" } else { "await_only();" });
+    }
+    e.body(streams);
 
     let threads = e.threads();
     let declarations: Vec<&str> =
@@ -80,8 +101,12 @@ pub fn emit(graph: &Graph, kernel: &Kernel, architecture: Architecture) -> Resul
     } else {
         String::new()
     };
+    let occ = match crate::knob("OCC", 0) {
+        0 => String::new(),
+        n => format!(", {}", (n / threads).clamp(1, 32)),
+    };
     let function = format!(
-        "extern \"C\" __global__ void __launch_bounds__({threads}) {}(\n    {}\n) {{\n{shared}{}}}\n",
+        "extern \"C\" __global__ void __launch_bounds__({threads}{occ}) {}(\n    {}\n) {{\n{shared}{}}}\n",
         driver::ENTRY.to_string_lossy(),
         declarations.join(",\n    "),
         e.out.finish(),
@@ -90,9 +115,39 @@ pub fn emit(graph: &Graph, kernel: &Kernel, architecture: Architecture) -> Resul
     Ok(Source {
         text,
         parameters: e.parameters.into_iter().map(|parameter| parameter.1).collect(),
-        grid,
-        threads: threads as u32,
+        shape: Shape { grid, threads: threads as u32, waits },
     })
+}
+
+/// Chooses a form for each value that is needed, starting from the effects.
+fn select(
+    kernel: &Kernel,
+    selector: &Selector,
+    splits: &[Split],
+    streams: &[Stream],
+) -> (Vec<Option<Form>>, Vec<Vec<ValueId>>) {
+    let stored =
+        streams.iter().filter(|stream| stream.is_written()).flat_map(|stream| {
+            match stream.word_vector(splits) {
+                Some(vector) => {
+                    selector.words(stream, vector).iter().flat_map(Term::inputs).collect()
+                }
+                None => stream.values.clone(),
+            }
+        });
+    let checked = kernel.effects.iter().filter(|effect| effect.access().is_none());
+    let mut inputs = vec![Vec::new(); kernel.values.len()];
+    let mut forms: Vec<Option<Form>> = kernel.values.iter().map(|_| None).collect();
+    let mut waiting: Vec<ValueId> = stored.chain(checked.map(|effect| effect.value)).collect();
+    inputs.push(waiting.clone());
+    while let Some(id) = waiting.pop() {
+        if forms[id.index()].is_none() {
+            let form = forms[id.index()].insert(selector.form(id));
+            inputs[id.index()] = selector.inputs(id, form);
+            waiting.extend(&inputs[id.index()]);
+        }
+    }
+    (forms, inputs)
 }
 
 impl Emitter<'_> {
@@ -119,7 +174,7 @@ impl Emitter<'_> {
             for (number, stream) in
                 streams.iter().enumerate().filter(|entry| phase_of(entry.1) == Some(phase))
             {
-                if matches!(stream.direction, Direction::Store | Direction::Partial) {
+                if stream.is_written() {
                     self.store(number, stream);
                 }
             }
@@ -165,15 +220,27 @@ impl Emitter<'_> {
 
     /// The heads of the loops over those positions.
     fn each(&self, axes: AxisSet) -> String {
-        self.held(axes)
-            .iter()
-            .map(|axis| format!("FOR(i{axis}, {}) ", self.splits[axis].registers()))
-            .collect()
+        self.each_pair(axes, None)
+    }
+
+    /// The same, two at a time along `paired`.
+    fn each_pair(&self, axes: AxisSet, paired: Option<Axis>) -> String {
+        let head = |axis| {
+            let name = if Some(axis) == paired { "FOR_PAIRS" } else { "FOR" };
+            format!("{name}(i{axis}, {}) ", self.splits[axis].registers())
+        };
+        self.held(axes).iter().map(head).collect()
+    }
+
+    /// The element that is some lanes along `paired` from where the enclosing loops are.
+    fn lane(&self, (id, lane): Lane, paired: Option<Axis>) -> String {
+        let offset = |axis| if Some(axis) == paired { lane } else { 0 };
+        self.element(id, |axis| text::sum([format!("i{axis}"), offset(axis).to_string()]))
     }
 
     /// The element of a value that the enclosing loops are at.
     fn value(&self, id: ValueId) -> String {
-        self.element(id, |axis| format!("i{axis}"))
+        self.lane((id, 0), None)
     }
 
     /// The element of a value with the register `register(axis)` along each axis.

@@ -67,21 +67,20 @@ pub fn expression(op: Op, operands: &[(String, &Value)], result: &Value) -> Stri
         Op::Xor => "^",
         Op::Shl => "<<",
         Op::Shr | Op::ShrU => ">>",
-        Op::Max => ">",
         Op::Eq => "==",
         Op::Ne => "!=",
-        Op::Lt | Op::Min => "<",
+        Op::Lt => "<",
         Op::Le => "<=",
         _ => "",
     };
     if first.dtype.is_float() {
-        float(op, symbol, a, b, last)
+        float(op, symbol, a, b, first, last)
     } else {
         integer(op, symbol, a, b, last, result)
     }
 }
 
-fn float(op: Op, symbol: &str, a: &str, b: &str, last: &Value) -> String {
+fn float(op: Op, symbol: &str, a: &str, b: &str, first: &Value, last: &Value) -> String {
     let suffix = if last.dtype == DType::F32 { "f" } else { "" };
     let call = |name: &str| format!("{name}{suffix}({a})");
     // `fmin` and `fmax` differ from the op only where `b` is NaN or the zero that loses a tie.
@@ -95,7 +94,10 @@ fn float(op: Op, symbol: &str, a: &str, b: &str, last: &Value) -> String {
         Op::Minimum | Op::Maximum => format!("{op}({a}, {b})"),
         Op::Min if !facts.nan && !facts.may_be_zero() => format!("fmin{suffix}({a}, {b})"),
         Op::Max if !facts.nan && !facts.negative_zero => format!("fmax{suffix}({a}, {b})"),
-        Op::Min | Op::Max => format!("{a} {symbol} {b} ? {a} : {b}"),
+        Op::Min => format!("is_lt({a}, {b}) ? {a} : {b}"),
+        Op::Max => format!("is_lt({b}, {a}) ? {a} : {b}"),
+        // NVRTC gets these right unless a side is 0 or less, and then needs fewer registers.
+        _ if op.compares() && first.facts.lo.max(facts.lo) <= 0.0 => format!("is_{op}({a}, {b})"),
         _ => format!("{a} {symbol} {b}"),
     }
 }
@@ -130,7 +132,7 @@ fn integer(op: Op, symbol: &str, a: &str, b: &str, last: &Value, result: &Value)
     }
 }
 
-fn cast(from: DType, to: DType, x: &str) -> String {
+pub fn cast(from: DType, to: DType, x: &str) -> String {
     match (from, to) {
         (_, DType::BF16 | DType::E4M3 | DType::E5M2) => format!("pack_{to}({x}, 0.0f)"),
         (_, DType::F16) => format!("to_f16({x})"),

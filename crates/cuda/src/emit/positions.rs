@@ -86,9 +86,16 @@ impl Emitter<'_> {
         let term = |present: bool, name: String, step: i64| {
             if present { times(&name, step) } else { "0".into() }
         };
+        // Blocks take turns, so that the part of a tensor that is read last is its end.
+        let trip = if split.blocked && split.trips > 1 {
+            let blocks = Parameter::Number(split.blocks);
+            format!("trip{axis} * {}", self.parameter(self.index, format!("turn{axis}"), blocks))
+        } else {
+            format!("trip{axis}")
+        };
         sum([
-            term(split.blocked, format!("block{axis}"), split.span()),
-            term(split.trips > 1, format!("trip{axis}"), split.span() / split.trips),
+            term(split.blocked, format!("block{axis}"), split.span() / split.trips),
+            term(split.trips > 1, trip, split.span() / split.trips),
             term(split.threads > 1, format!("thread{axis}"), split.vector),
             term(split.unroll > 1, unrolled.into(), split.threads * split.vector),
         ])
@@ -102,11 +109,11 @@ impl Emitter<'_> {
         )
     }
 
-    /// The first position of the vector `unrolled` along an axis.
-    pub(super) fn position(&mut self, axis: Axis, unrolled: &str) -> String {
+    /// The same, moved back inside if it is `clamped`.
+    pub(super) fn position(&mut self, axis: Axis, unrolled: &str, clamped: bool) -> String {
         let (position, index) = (self.unclamped(axis, unrolled), self.index);
         match self.splits[axis] {
-            split if split.ragged => format!(
+            split if split.ragged && clamped => format!(
                 "min(({index}){}, {} - {})",
                 bracketed(&position),
                 self.extent(axis),
@@ -134,9 +141,9 @@ impl Emitter<'_> {
     }
 
     /// The position that the loop variable of an axis is at.
-    pub(super) fn position_in_loop(&mut self, axis: Axis) -> String {
+    pub(super) fn position_in_loop(&mut self, axis: Axis, clamped: bool) -> String {
         let (unrolled, lane) = self.parts(axis);
-        sum([self.position(axis, &unrolled), lane])
+        sum([self.position(axis, &unrolled, clamped), lane])
     }
 }
 

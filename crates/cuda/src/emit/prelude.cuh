@@ -2,7 +2,49 @@
 
 #define FOR(i, n) _Pragma("unroll") for (int i = 0; i < n; ++i)
 
+#define FOR_PAIRS(i, n) _Pragma("unroll") for (int i = 0; i < n; i += 2)
+
+// The kernel may start before the one ahead of it has ended, so it touches no memory until then.
+__device__ __forceinline__ void await_turn() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+}
+
+__device__ __forceinline__ void await_only() {
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+
 template <int N, int ALIGN> struct __align__(ALIGN) Words { unsigned word[N]; };
+
+#define LD(OP) if (ALIGN == 16) asm volatile("ld.global" OP ".v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(p)); else if (ALIGN == 8) asm volatile("ld.global" OP ".v2.u32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(p)); else asm volatile("ld.global" OP ".u32 %0, [%1];" : "=r"(w[0]) : "l"(p));
+
+template <int N, int ALIGN, int MODE> __device__ __forceinline__ Words<N, ALIGN> load(const char* at) {
+    if (MODE == 0) return *(const Words<N, ALIGN>*)at;
+    Words<N, ALIGN> run;
+    FOR(n, N * 4 / ALIGN) {
+        unsigned* w = run.word + n * ALIGN / 4;
+        const char* p = at + n * ALIGN;
+        if (MODE == 1) { LD(".cs") } else if (MODE == 2) { LD(".L1::no_allocate") } else if (MODE == 3) { LD(".cs.L2::256B") } else if (MODE == 4) { LD(".L2::256B") } else { LD(".lu") }
+    }
+    return run;
+}
+
+template <int N, int ALIGN, int MODE> __device__ __forceinline__ void store(char* at, Words<N, ALIGN> run) {
+    if (MODE == 0) { *(Words<N, ALIGN>*)at = run; return; }
+    FOR(n, N * 4 / ALIGN) {
+        unsigned* w = run.word + n * ALIGN / 4;
+        char* p = at + n * ALIGN;
+        if (ALIGN == 16) asm volatile("st.global.cs.v4.u32 [%4], {%0,%1,%2,%3};" :: "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(p)); else if (ALIGN == 8) asm volatile("st.global.cs.v2.u32 [%2], {%0,%1};" :: "r"(w[0]), "r"(w[1]), "l"(p)); else asm volatile("st.global.cs.u32 [%1], %0;" :: "r"(w[0]), "l"(p));
+    }
+}
+
+__device__ __forceinline__ unsigned word_of(int x) { return x; }
+__device__ __forceinline__ unsigned word_of(long long x) { return x; }
+__device__ __forceinline__ unsigned word_of(float x) { return __float_as_uint(x); }
+__device__ __forceinline__ unsigned word_of(double x) { return __double2loint(x); }
+
+__device__ __forceinline__ unsigned top_word_of(long long x) { return x >> 32; }
+__device__ __forceinline__ unsigned top_word_of(double x) { return __double2hiint(x); }
 
 __device__ __forceinline__ int byte_of(const unsigned* words, int n) { return words[n / 4] >> n % 4 * 8 & 0xff; }
 
@@ -13,6 +55,36 @@ __device__ __forceinline__ long long long_of(const unsigned* words, int n) {
 }
 
 __device__ __forceinline__ unsigned pack_halves(int a, int b) { return __byte_perm(a, b, 0x5410); }
+
+// The compiler sees through this, where they are the halves of one word.
+__device__ __forceinline__ unsigned join_halves(int a, int b) { return a & 0xffff | (unsigned)b << 16; }
+
+__device__ __forceinline__ unsigned add_bytes(unsigned a, unsigned b) {
+    return (a & 0x7f7f7f7f) + (b & 0x7f7f7f7f) ^ (a ^ b) & 0x80808080;
+}
+
+__device__ __forceinline__ unsigned saturate_u8(int a, int b, int c, int d) {
+    unsigned word;
+    asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, 0;" : "=r"(word) : "r"(c), "r"(d));
+    asm("cvt.pack.sat.u8.s32.b32 %0, %2, %1, %0;" : "+r"(word) : "r"(a), "r"(b));
+    return word;
+}
+
+__device__ __forceinline__ unsigned saturate_i8(int a, int b, int c, int d) {
+    unsigned word;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, 0;" : "=r"(word) : "r"(c), "r"(d));
+    asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, %0;" : "+r"(word) : "r"(a), "r"(b));
+    return word;
+}
+
+__device__ __forceinline__ int nearest_int(float x) { return __float2int_rn(x); }
+__device__ __forceinline__ int nearest_int(double x) { return __double2int_rn(x); }
+
+// The product is infinite or NaN, and is clamped to 1 or 0. That spares a comparison.
+__device__ __forceinline__ int is_negative(float x) {
+    asm("mul.rn.sat.f32 %0, %0, 0fFF800000;" : "+f"(x));
+    return __float2int_rz(x);
+}
 
 __device__ __forceinline__ unsigned pack_bytes(int a, int b, int c, int d) {
     return pack_halves(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40));
@@ -30,6 +102,16 @@ __device__ __forceinline__ int to_f16(float x) {
     unsigned short bits;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
+}
+
+__device__ __forceinline__ unsigned pack_f16(float a, float b) {
+#if __CUDA_ARCH__ < 800
+    return pack_halves(to_f16(a), to_f16(b));
+#else
+    unsigned both;
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(a), "f"(b));
+    return both;
+#endif
 }
 
 __device__ __forceinline__ float from_f16(int bits) {
@@ -56,6 +138,25 @@ __device__ __forceinline__ float from_e4m3(int bits) {
     return from_f16(halves);
 }
 
+// Hides a comparison from NVRTC's optimizer. It takes `0 <= fabsf(x)` to hold for NaN, and makes
+// `x < 0 ? x : 0` a minimum, which gives -0 for -0.
+#define COMPARE(how, kind) \
+    int holds; \
+    asm("{ .reg .pred p; setp." how " p, %1, %2; selp.s32 %0, 1, 0, p; }" : "=r"(holds) : kind(a), kind(b)); \
+    return holds;
+
+__device__ __forceinline__ bool is_lt(float a, float b) { COMPARE("lt.f32", "f") }
+__device__ __forceinline__ bool is_lt(double a, double b) { COMPARE("lt.f64", "d") }
+
+__device__ __forceinline__ bool is_le(float a, float b) { COMPARE("le.f32", "f") }
+__device__ __forceinline__ bool is_le(double a, double b) { COMPARE("le.f64", "d") }
+
+__device__ __forceinline__ bool is_eq(float a, float b) { COMPARE("eq.f32", "f") }
+__device__ __forceinline__ bool is_eq(double a, double b) { COMPARE("eq.f64", "d") }
+
+__device__ __forceinline__ bool is_ne(float a, float b) { COMPARE("neu.f32", "f") }
+__device__ __forceinline__ bool is_ne(double a, double b) { COMPARE("neu.f64", "d") }
+
 __device__ __forceinline__ float minimum(float a, float b) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
@@ -67,6 +168,66 @@ __device__ __forceinline__ float maximum(float a, float b) {
     return a;
 }
 __device__ __forceinline__ double maximum(double a, double b) { return a != a ? a : b != b ? b : fmax(a, b); }
+
+__device__ __forceinline__ unsigned fma_bf16x2(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+__device__ __forceinline__ unsigned minimum_bf16x2(unsigned a, unsigned b) {
+    asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+__device__ __forceinline__ unsigned maximum_bf16x2(unsigned a, unsigned b) {
+    asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+__device__ __forceinline__ unsigned abs_bf16x2(unsigned a) {
+    asm("abs.bf16x2 %0, %0;" : "+r"(a));
+    return a;
+}
+
+__device__ __forceinline__ unsigned add_bf16x2(unsigned a, unsigned b) { return fma_bf16x2(a, 0x3f803f80, b); }
+
+__device__ __forceinline__ unsigned sub_bf16x2(unsigned a, unsigned b) { return fma_bf16x2(b, 0xbf80bf80, a); }
+
+__device__ __forceinline__ unsigned mul_bf16x2(unsigned a, unsigned b) { return fma_bf16x2(a, b, 0x80008000); }
+
+__device__ __forceinline__ unsigned fma_f16x2(unsigned a, unsigned b, unsigned c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+__device__ __forceinline__ unsigned minimum_f16x2(unsigned a, unsigned b) {
+    asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+__device__ __forceinline__ unsigned maximum_f16x2(unsigned a, unsigned b) {
+    asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+__device__ __forceinline__ unsigned abs_f16x2(unsigned a) {
+    asm("abs.f16x2 %0, %0;" : "+r"(a));
+    return a;
+}
+
+__device__ __forceinline__ unsigned add_f16x2(unsigned a, unsigned b) { return fma_f16x2(a, 0x3c003c00, b); }
+
+__device__ __forceinline__ unsigned sub_f16x2(unsigned a, unsigned b) { return fma_f16x2(b, 0xbc00bc00, a); }
+
+__device__ __forceinline__ unsigned mul_f16x2(unsigned a, unsigned b) { return fma_f16x2(a, b, 0x80008000); }
+
+// For a number far from the ends of the range, this is what `1 / x` compiles to.
+__device__ __forceinline__ float reciprocal_of(float x) {
+    float rough;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(rough) : "f"(x));
+    return fma(rough, -fma(x, rough, -1.0f), rough);
+}
+__device__ __forceinline__ double reciprocal_of(double x) { return 1 / x; }
 
 // Out of line, since it runs only for extreme operands.
 template <class T> __device__ __noinline__ void divide_all(T* values, int count, T by) {

@@ -35,7 +35,11 @@ pub struct Limits {
     pub line: i64,
     /// The size of one piece of a larger reduction. It is at most `tile`.
     pub piece: i64,
-    /// How far a piece is widened. It is at least `line`, and far below `piece`.
+    /// Pieces shrink as far as this, if there would be fewer than `enough_pieces`.
+    pub least_piece: i64,
+    /// The number of pieces that keeps the target busy.
+    pub enough_pieces: i64,
+    /// How far a piece is widened. It is at least `line`, and far below `least_piece`.
     pub piece_line: i64,
 }
 

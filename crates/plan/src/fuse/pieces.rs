@@ -47,7 +47,9 @@ pub fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
         return plan.kernels.push(kernel);
     }
     let (mut pieces, mut counts) = (kernel.extents.clone(), kernel.extents.clone());
-    let mut room = limits.piece / parallel_line(&kernel).min(limits.piece_line);
+    let share = (kernel.axes().volume(&kernel.extents) / limits.enough_pieces).max(1);
+    let piece = (1 << share.ilog2()).clamp(limits.least_piece, limits.piece);
+    let mut room = piece / parallel_line(&kernel).min(limits.piece_line);
     for axis in kernel.tile().iter().rev() {
         if pieces[axis] > room {
             pieces[axis] = 1 << room.ilog2();

@@ -1,0 +1,111 @@
+//! Reductions: through a thread's registers, then among threads.
+
+use qfuse_ir::{DType, Op, scalar};
+use qfuse_plan::{Axis, AxisSet, Expr, ValueId};
+
+use super::Emitter;
+use super::ops::{c_type, cast, expression, literal};
+use crate::select::{Form, Term};
+
+/// The most shared memory that `combine_threads` uses.
+const SHARED_BYTES: i64 = 16384;
+
+impl Emitter<'_> {
+    fn combination(&self, id: ValueId, a: &str, b: &str) -> String {
+        let Expr::Reduce(op, operand, _) = self.kernel[id].expr else { return a.into() };
+        expression(
+            op,
+            &[(a.into(), &self.kernel[id]), (b.into(), &self.kernel[operand])],
+            &self.kernel[id],
+        )
+    }
+
+    fn identity(&self, id: ValueId) -> String {
+        let value = &self.kernel[id];
+        literal(
+            value.dtype,
+            if let Expr::Reduce(op, ..) = value.expr {
+                op.identity(value.dtype).unwrap_or(0)
+            } else {
+                0
+            },
+        )
+    }
+
+    pub(super) fn start_reduction(&mut self, id: ValueId) {
+        self.declare(id);
+        self.out.line(format!(
+            "{}{} = {};",
+            self.each(self.kernel[id].axes),
+            self.value(id),
+            self.identity(id)
+        ));
+    }
+
+    /// Combines the positions that this thread holds.
+    pub(super) fn accumulate(&mut self, id: ValueId) {
+        let Expr::Reduce(op, operand, reduced) = self.kernel[id].expr else { return };
+        let total = self.value(id);
+        let next = match &self.forms[id.index()] {
+            Some(Form::Extreme(words, dtype, paired)) => {
+                return self.accumulate_pairs(id, words, *dtype, *paired);
+            }
+            Some(Form::Squares(x)) => format!("fma({0}, {0}, {total})", self.value(*x)),
+            _ => self.combination(id, &total, &self.value(operand)),
+        };
+        // A position past the end repeats the last one, which only a sum would notice.
+        let inside: Vec<String> = reduced
+            .iter()
+            .filter(|_| op == Op::Add)
+            .filter_map(|axis| self.inside(axis, &self.parts(axis).0))
+            .collect();
+        let guard = if inside.is_empty() {
+            String::new()
+        } else {
+            format!("if ({}) ", inside.join(" && "))
+        };
+        self.out.line(format!("{}{guard}{total} = {next};", self.each(self.kernel[operand].axes)));
+    }
+
+    fn accumulate_pairs(
+        &mut self,
+        id: ValueId,
+        words: &[Term],
+        dtype: DType,
+        paired: Option<Axis>,
+    ) {
+        let Expr::Reduce(op, _, reduced) = self.kernel[id].expr else { return };
+        let start = if op == Op::Minimum { f64::INFINITY } else { f64::NEG_INFINITY };
+        self.out.open(self.each_pair(self.kernel[id].axes, paired));
+        self.out.line(format!("unsigned both = {:#x};", scalar::from_f64(dtype, start) * 0x10001));
+        for word in words {
+            let word = word.spell(&|lane| self.lane(lane, paired));
+            let each = self.each_pair(reduced, paired);
+            self.out.line(format!("{each}both = {op}_{dtype}x2(both, {word});"));
+        }
+        for lane in 0..2 {
+            let total = self.lane((id, lane), paired);
+            let half = cast(dtype, DType::F32, &format!("half_of(&both, {lane})"));
+            self.out.line(format!("{total} = {};", self.combination(id, &total, &half)));
+        }
+        self.out.close();
+    }
+
+    /// Combines the threads' results, and leaves the whole in each.
+    pub(super) fn finish_reduction(&mut self, id: ValueId, reduced: AxisSet) {
+        let (value, threads) = (&self.kernel[id], self.threads());
+        let among: i64 = reduced.iter().map(|axis| self.splits[axis].thread_bits()).sum();
+        if among >= 32 {
+            let slots = if among & 31 == 31 { threads / 32 } else { threads };
+            self.shared_bytes = self
+                .shared_bytes
+                .max((slots * self.count(value.axes) * value.dtype.size()).min(SHARED_BYTES));
+        }
+        if among != 0 {
+            let (t, shared) = (c_type(value.dtype), if among >= 32 { "shared" } else { "nullptr" });
+            let op =
+                format!("[]({t} a, {t} b) -> {t} {{ return {}; }}", self.combination(id, "a", "b"));
+            self.out.line(format!("combine_threads<{threads}, {among:#x}>({id}, {shared}, {op});"));
+        }
+    }
+}
