@@ -5,8 +5,9 @@ BIN := $(CURDIR)/.venv/bin
 export PYO3_PYTHON := $(BIN)/python
 # AMD Quark looks for ninja there.
 export PATH := $(BIN):$(PATH)
+SIMULATED := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto -p simulator --gpu
 
-.PHONY: demo test test-gpu exhaustive opinfo fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
+.PHONY: demo test test-gpu test-simulated exhaustive opinfo fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
 
 demo: develop
 	$(BIN)/python -m benchmarks.demo
@@ -14,10 +15,16 @@ demo: develop
 test: lint develop
 	cargo test --locked -- --nocapture
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
+	$(SIMULATED) tests/test_simulator.py tests/test_transposes.py tests/test_workloads.py::test_hard_values
 
 # The CUDA half of the suite. It fails where `make test` would skip it for want of a GPU.
 test-gpu: develop
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --gpu
+
+# The part of that half which compares kernels with eager, with the kernels run on the CPU.
+test-simulated: develop
+	$(SIMULATED) $(ARGS) $(foreach suite,simulator transposes workloads rewrites random_graphs \
+		lookups edge_cases exhaustive functions,tests/test_$(suite).py)
 
 # The long forms of the checks in docs/testing.md.
 exhaustive opinfo: develop

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -15,8 +16,12 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="run the long form of tests that have one")
 
 
+def _is_simulated():
+    return "simulator" in sys.modules
+
+
 def pytest_configure(config):
-    if config.getoption("--gpu") and not torch.cuda.is_available():
+    if config.getoption("--gpu") and not (torch.cuda.is_available() or _is_simulated()):
         raise pytest.UsageError("--gpu: PyTorch finds no CUDA device")
 
 
@@ -54,6 +59,8 @@ def _fuse_at_any_size(monkeypatch):
 
 def _select(target, monkeypatch):
     if target == "cuda":
+        if _is_simulated():
+            return "cpu"
         if not torch.cuda.is_available():
             pytest.skip("there is no GPU")
         return "cuda"

@@ -193,7 +193,8 @@ def main():
     options = parser.parse_args()
     targets = _native.available_targets() if options.device == "cpu" else [None]
     seeds = range(options.seed, options.seed + options.graphs)
-    batches = [seeds[start : start + BATCH] for start in range(0, len(seeds), BATCH)]
+    size = min(BATCH, 1 + len(seeds) // (4 * options.jobs))
+    batches = [seeds[start : start + size] for start in range(0, len(seeds), size)]
     total, failed = Counter(), 0
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     spawn = multiprocessing.get_context("spawn")

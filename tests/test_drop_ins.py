@@ -73,7 +73,8 @@ def test_bench_all_has_a_row_for_each_back_end_and_mode(device, monkeypatch):
     )
     model, precision = model_on(device)[0], torch.get_float32_matmul_precision()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    table = qfuse.bench_all(model, torch.randn(4, 8, device=device), 2, optimizer, torch.sum)
+    # A plain sum's gradient is a broadcast. Capture makes it dense, and cuBLAS then adds otherwise.
+    table = qfuse.bench_all(model, torch.randn(4, 8, device=device), 2, optimizer, torch.norm)
     head, _, *rows = [
         [cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()
     ]

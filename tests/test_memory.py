@@ -89,7 +89,9 @@ def test_more_than_two_billion_elements(name, device, long):
     assert whole.numel() > 2**31
     results = call_fused(torch.compile(fn, backend="qfuse", dynamic=False), whole)
     for actual, expected in zip(results, fn(part), strict=True):
-        counts = [repeats if a != e else 1 for a, e in zip(actual.shape, expected.shape, strict=True)]
+        counts = [
+            repeats if a != e else 1 for a, e in zip(actual.shape, expected.shape, strict=True)
+        ]
         raw = RAW[actual.itemsize]
         assert torch.equal(actual.view(raw), expected.view(raw).repeat(counts))
 

@@ -10,9 +10,9 @@ BATCHES = 8
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))
-def test_random_graphs(batch, target):
+def test_random_graphs(batch, target, long):
     # A CUDA kernel takes a hundred times as long to compile.
-    size = 50 if target == "cuda" else 125
+    size = 250 if long else 50 if target == "cuda" else 125
     counts, failures = fuzz.run(range(batch * size, (batch + 1) * size), target)
     assert not failures, "\n\n".join(map(str, failures))
     assert counts["wholly fused"] > size / 2

@@ -78,6 +78,7 @@ EDGES = {
         lambda x, n: [test(x.clamp(0, 7), 7) for test in (torch.lt, torch.le, torch.gt, torch.ne)],
         lambda x, n: (x.abs() >= 0, x == x, x.nan_to_num() == x.nan_to_num()),
         lambda x, n: (x.abs() > -1, x.double().abs() >= 0, x.abs() <= torch.inf, x * x >= 0),
+        lambda x, n: (-x.abs() < 1, where(x.abs() > -1, -1.0, x.abs()), x.abs() != -1),
         lambda x, n: (n.clamp(0, 2**53 + 1) <= 2**53, n.clamp(min=2**53) < 2**53 + 1),
     ],
     "simplify_select": [
@@ -193,7 +194,9 @@ EDGES = {
         lambda x, n: [(x.to(t).float() * x.to(t) + 1).to(t) for t in HALVES],
         lambda x, n: (x.half().float() * 3).to(bf16),
         lambda x, n: [x.to(t).view(-1, 2, 8).amin(1) + 0.0 for t in HALVES],
-        lambda x, n: [torch.maximum(x[:, ::2].to(t), -x[:, 1::2].to(t)).amax(1) + 0.0 for t in HALVES],
+        lambda x, n: [
+            torch.maximum(x[:, ::2].to(t), -x[:, 1::2].to(t)).amax(1) + 0.0 for t in HALVES
+        ],
     ],
     "compute_in_bytes": [
         lambda x, n: x.round().clamp(-128, 127).to(int8),

@@ -105,10 +105,10 @@ def test_passes_over_memory(name, device):
     outputs = sum(x.nbytes for x in tree_leaves(workload.fn(*args)))
     assert report.fallbacks == []
     assert len(report.kernels) == (1 if workload.passes == 1 else 3)
-    assert sum(k.bytes_read for k in report.kernels) == pytest.approx(
-        workload.passes * inputs, rel=0.01
-    )
-    assert sum(k.bytes_written for k in report.kernels) == pytest.approx(outputs, rel=0.01)
+    # Partial results add a little.
+    slack = inputs * 0.01 * workload.passes
+    assert abs(sum(k.bytes_read for k in report.kernels) - workload.passes * inputs) <= slack
+    assert abs(sum(k.bytes_written for k in report.kernels) - outputs) <= min(slack, outputs * 0.1)
 
 
 @every_workload

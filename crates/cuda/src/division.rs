@@ -64,6 +64,16 @@ pub fn method(kernel: &Kernel, quotient: ValueId) -> Option<Method> {
     Some(Method { corrected, largest_divisor, large, small })
 }
 
+/// The most divisions on a path from memory to each value. Quotients of one depth are independent.
+pub fn depths(kernel: &Kernel) -> Vec<u32> {
+    let mut depths = Vec::with_capacity(kernel.values.len());
+    for value in &kernel.values {
+        let before = value.expr.operands().iter().map(|id| depths[id.index()]).max().unwrap_or(0);
+        depths.push(before + u32::from(matches!(value.expr, Expr::Apply(Op::Div, _))));
+    }
+    depths
+}
+
 /// Whether operands of a 16-bit type have a quotient that is only rounded to that type. It is then
 /// never as near to a tie as the product is to it, as trying every pair shows. The exception is a
 /// subnormal f16, so those must go on to be rounded to whole numbers.

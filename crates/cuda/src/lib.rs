@@ -1,8 +1,9 @@
 //! The CUDA target: CUDA C for each kernel, compiled by NVRTC and launched through the driver.
 //!
 //! A kernel is rewritten for the architecture (`prepare`), spread over blocks, threads and
-//! registers (`schedule`), matched with instructions (`select`), and written out (`emit`). Compiling needs NVRTC but no GPU. Both
-//! libraries are loaded at run time, so nothing links against CUDA.
+//! registers (`schedule`, `staging`), matched with instructions (`select`), and written out (`emit`).
+//! Compiling needs NVRTC but no GPU. It and the driver are loaded at run time, so nothing links
+//! against CUDA.
 
 mod cache;
 mod disk;
@@ -13,6 +14,7 @@ mod nvrtc;
 mod prepare;
 mod schedule;
 mod select;
+mod staging;
 mod streams;
 
 use std::ffi::c_void;
@@ -46,10 +48,6 @@ impl Architecture {
     const ADA: Architecture = Architecture(89);
     /// The first where a kernel can start while the one before it finishes.
     const HOPPER: Architecture = Architecture(90);
-}
-
-pub(crate) fn knob(name: &str, default: i64) -> i64 {
-    std::env::var(format!("X_{name}")).map_or(default, |x| x.parse().unwrap())
 }
 
 /// A CUDA stream, and the device that it belongs to.

@@ -7,20 +7,20 @@
 use qfuse_plan::{Axis, AxisSet, Buffer, Kernel};
 
 use crate::LIMITS;
-use crate::streams::{Direction, Stream, WIDEST};
+use crate::streams::{Direction, LINE, SECTOR, Stream, WIDEST};
 
 /// The threads in a block, unless a tile needs more.
-fn block() -> i64 {
-    crate::knob("BLOCK", 256)
-}
+const BLOCK: i64 = 128;
+/// The same where streams run along two axes, and the most before a tile's threads hold twice as much.
+const LARGE_BLOCK: i64 = 256;
 const LARGEST_BLOCK: i64 = 1024;
 /// The bytes that a thread has in flight.
 const BYTES_PER_THREAD: i64 = 64;
+/// The most positions that a thread holds by choice, and the most ops that it is unrolled to.
+const POSITIONS_PER_THREAD: i64 = 32;
+const UNROLLED_OPS: i64 = 2048;
 /// Below this many threads in all, a thread takes less so that more of the GPU has work.
 const ENOUGH_THREADS: i64 = 1 << 16;
-/// The bytes that memory moves at the least, and the bytes in a cache line.
-const SECTOR: i64 = 32;
-const LINE: i64 = 128;
 
 /// How one axis is split. All but `unroll`, `trips` and `blocks` are powers of two.
 #[derive(Clone, Copy, Debug)]
@@ -94,8 +94,9 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
     if let Some(inner) = kernel.axes().iter().next_back() {
         s.choose_vectors(inner);
         let registers = s.registers_wanted();
-        s.cover_tile(inner, registers);
-        s.fill_block(registers);
+        s.large.clone().into_iter().for_each(|stream| s.share_run(stream, inner));
+        s.cover_tile(registers);
+        s.fill_block(inner, registers);
         s.finish(inner);
     }
     s.splits
@@ -137,23 +138,6 @@ impl Scheduler<'_> {
             if tile == AxisSet::of(axis) && group * stream.unit() == SECTOR && group == 2 * vector {
                 vector = group;
             }
-            let narrowest = self
-                .large
-                .iter()
-                .filter(|other| other.contiguous_axis() == Some(axis))
-                .map(|other| other.unit())
-                .min()
-                .unwrap_or(1);
-            while vector > 1
-                && axis == inner
-                && self.large.iter().all(|o| o.contiguous_axis().is_none_or(|a| a == axis))
-                && vector * narrowest < crate::knob("NARROW", 0)
-                && vector * 2 <= divides
-                && vector * stream.unit() < 64
-                && vector * stream.unit() >= 16
-            {
-                vector *= 2;
-            }
             if !tile.has(axis) && kernel.pieces.is_none() {
                 vector = vector.min(round_down(room));
                 room /= vector;
@@ -171,64 +155,50 @@ impl Scheduler<'_> {
                 .map(|stream| stream.unit())
                 .sum::<i64>()
         };
-        let by_bytes = (crate::knob("BYTES", BYTES_PER_THREAD)
-            / bytes(Direction::Load).max(bytes(Direction::Store)).max(1))
-        .min(crate::knob("REGS", 32));
-        let by_work =
-            self.kernel.axes().volume(&self.kernel.extents) / crate::knob("ENOUGH", ENOUGH_THREADS);
-        // Unrolling a long body further only costs compile time.
-        let by_code = crate::knob("CODE", 2048)
-            / self
-                .kernel
-                .values
-                .iter()
-                .filter(|value| value.axes == self.kernel.axes())
-                .count()
-                .max(1) as i64;
-        round_down(by_bytes.min(by_work).min(by_code)).max(self.product(Split::registers))
+        let by_bytes =
+            BYTES_PER_THREAD / bytes(Direction::Load).max(bytes(Direction::Store)).max(1);
+        let by_work = self.kernel.axes().volume(&self.kernel.extents) / ENOUGH_THREADS;
+        let ops = self.kernel.values.iter().filter(|value| value.axes == self.kernel.axes());
+        let by_code = UNROLLED_OPS / ops.count().max(1) as i64;
+        round_down(POSITIONS_PER_THREAD.min(by_bytes).min(by_work).min(by_code))
+            .max(self.product(Split::registers))
     }
 
-    fn cover_tile(&mut self, inner: Axis, registers: i64) {
+    /// Neighbouring threads share a run of memory: a line if the tile leaves room, or else less.
+    fn share_run(&mut self, stream: &Stream, inner: Axis) {
         let (kernel, tile) = (self.kernel, self.kernel.tile());
-        let volume = tile.volume(kernel.tile_extents());
-        // Neighbouring threads share a run of memory: a line if the tile leaves room, or a sector.
-        for stream in self.large.clone() {
-            if let Some(axis) =
-                stream.contiguous_axis().filter(|&axis| self.splits[axis].threads == 1)
-            {
-                let roomy = !tile.has(axis)
-                    && (kernel.pieces.is_some()
-                        || volume * LINE / stream.unit() <= LIMITS.tile / 4);
-                let wanted = round_down(
-                    if roomy && (axis == inner || crate::knob("LINES", 0) > 0) {
-                        LINE
-                    } else if tile.has(axis) && tile != AxisSet::of(axis) {
-                        crate::knob("SPAN2", SECTOR)
-                    } else {
-                        crate::knob("SPAN", SECTOR)
-                    } / (stream.unit() * self.splits[axis].vector),
-                );
-                let parallel: i64 =
-                    (kernel.axes() - tile).iter().map(|axis| self.splits[axis].span()).product();
-                let room = if tile.has(axis) || kernel.pieces.is_some() {
-                    wanted
-                } else {
-                    round_down(LIMITS.tile / volume / parallel)
-                };
-                self.splits[axis].threads = wanted
-                    .min(room)
-                    .min(round_down(self.left(axis)))
-                    .min(round_down(block() / self.product(|s| s.threads)));
-            }
+        let Some(axis) = stream.contiguous_axis().filter(|&axis| self.splits[axis].threads == 1)
+        else {
+            return;
+        };
+        let (volume, in_pieces) = (tile.volume(kernel.tile_extents()), kernel.pieces.is_some());
+        let roomy =
+            !tile.has(axis) && (in_pieces || volume * LINE / stream.unit() <= LIMITS.tile / 4);
+        let run = match axis == inner {
+            true if roomy => LINE,
+            true => 2 * SECTOR,
+            false => SECTOR,
+        };
+        let mut threads = run / (stream.unit() * self.splits[axis].vector);
+        if !tile.has(axis) && !in_pieces {
+            let parallel: i64 =
+                (kernel.axes() - tile).iter().map(|axis| self.splits[axis].span()).product();
+            threads = threads.min(LIMITS.tile / volume / parallel);
         }
+        let spare = LARGE_BLOCK / self.product(|split| split.threads);
+        self.splits[axis].threads = round_down(threads.min(self.left(axis)).min(spare));
+    }
+
+    fn cover_tile(&mut self, registers: i64) {
+        let (kernel, tile) = (self.kernel, self.kernel.tile());
         let (taken, held) = (self.product(|split| split.threads), self.product(Split::registers));
         let needed: i64 = tile.iter().map(|axis| self.left(axis)).product();
         let each = registers / held;
-        let mut spare = round_up(ceil_div(needed, each)).min(LARGEST_BLOCK / taken);
-        while spare * taken > block()
+        // Threads hold an eighth more than they should, sooner than double in number.
+        let mut spare = round_up(ceil_div(needed * 8, each * 9)).min(LARGEST_BLOCK / taken);
+        while spare * taken > LARGE_BLOCK
             && spare > 1
-            && (kernel.pieces.is_some()
-                || ceil_div(needed, spare / 2) <= each * crate::knob("STRETCH", 2))
+            && (kernel.pieces.is_some() || ceil_div(needed, spare / 2) <= each * 2)
         {
             spare /= 2;
         }
@@ -268,22 +238,34 @@ impl Scheduler<'_> {
         factor
     }
 
-    fn fill_block(&mut self, registers: i64) {
-        let parallel = self.kernel.axes() - self.kernel.tile();
-        // A short contiguous axis goes on in another, so a block takes some of that too.
-        for stream in self.large.clone() {
-            let Some(axis) = stream.contiguous_axis() else { continue };
-            let run = stream.unit() * self.kernel.extents[axis];
-            let next = parallel.iter().find(|&next| stream.access.at.step(next) == run);
-            if let Some(next) = next.filter(|&next| self.splits[next].threads == 1) {
-                let spare = block() / self.product(|split| split.threads);
-                self.splits[next].threads =
-                    self.growth(next, spare.min(crate::knob("RUN", LINE) / run));
+    /// Adds threads along parallel axes, until a block has a line of a stream in a row.
+    fn lengthen_runs(&mut self, stream: &Stream, threads: i64) {
+        let mut terms = stream.access.at.terms().to_vec();
+        terms.sort_by_key(|term| term.1);
+        let mut run = stream.unit();
+        for (axis, step) in terms {
+            if step != run {
+                break;
             }
+            if !self.kernel.tile().has(axis) {
+                let spare = threads / self.product(|split| split.threads);
+                let short = LINE / (run * self.splits[axis].span());
+                self.splits[axis].threads *= self.growth(axis, spare.min(short));
+            }
+            run *= self.splits[axis].span().min(self.kernel.extents[axis]);
+        }
+    }
+
+    fn fill_block(&mut self, inner: Axis, registers: i64) {
+        let parallel = self.kernel.axes() - self.kernel.tile();
+        let crosses = |stream: &&Stream| stream.contiguous_axis().is_some_and(|axis| axis != inner);
+        let threads = if self.large.iter().any(crosses) { LARGE_BLOCK } else { BLOCK };
+        for stream in self.large.clone() {
+            self.lengthen_runs(stream, threads);
         }
         for axis in parallel.iter().rev() {
             self.splits[axis].threads *=
-                self.growth(axis, block() / self.product(|split| split.threads));
+                self.growth(axis, threads / self.product(|split| split.threads));
         }
         // Unrolling shares the values that lack the axis, so the axis that fewest have goes first.
         let mut order: Vec<Axis> = parallel.iter().rev().collect();

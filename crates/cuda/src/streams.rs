@@ -7,6 +7,9 @@ use crate::schedule::Split;
 
 /// The widest access, and the alignment of every output and temporary.
 pub const WIDEST: i64 = 16;
+/// The bytes that memory moves at the least, and the bytes in a cache line.
+pub const SECTOR: i64 = 32;
+pub const LINE: i64 = 128;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {

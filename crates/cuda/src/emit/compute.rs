@@ -1,46 +1,93 @@
 //! Elementwise values, in loops over the positions that a thread holds.
 
+use std::collections::VecDeque;
+
 use qfuse_plan::{Axis, Expr, ValueId};
 use rustc_hash::FxHashSet;
 
 use super::ops::{c_type, expression, memory_type};
+use super::positions::Origin;
 use super::text::{sum, times};
 use super::{Emitter, Parameter};
 use crate::select::{Form, Term};
 
 impl Emitter<'_> {
-    /// The values of one phase, those with fewest axes first, each run of like ones in one loop.
+    /// The values of one phase, each run of like ones in one loop.
     pub(super) fn compute(&mut self, phase: u32) {
-        let (kernel, forms) = (self.kernel, self.forms);
-        let computed = kernel.iter().filter(|(id, value)| {
-            value.phase == phase
-                && forms[id.index()].is_some()
-                && matches!(value.expr, Expr::Apply(..) | Expr::Index(_) | Expr::Lookup(..))
-        });
-        let mut order: Vec<ValueId> = computed.map(|(id, _)| id).collect();
-        order.sort_by_key(|&id| (kernel[id].axes.iter().count(), kernel[id].axes));
+        let (kernel, forms, order) = (self.kernel, self.forms, self.order(phase));
         let is_scalar =
             |id: ValueId| matches!(forms[id.index()], Some(Form::Plain | Form::Folded(_)));
         let alike = |&a: &ValueId, &b: &ValueId| {
-            kernel[a].axes == kernel[b].axes && is_scalar(a) && is_scalar(b)
+            (kernel[a].axes == kernel[b].axes && is_scalar(a) && is_scalar(b))
+                || self.divide_together(a, b)
         };
+        let groups: Vec<&[ValueId]> = order.chunk_by(alike).collect();
         // Each reduction is fed as soon as it can be, which frees its operands' registers early.
-        let mut unfed: Vec<ValueId> = kernel
-            .reductions()
-            .map(|(id, _)| id)
-            .filter(|&id| kernel[id].phase == phase + 1)
-            .collect();
+        let reductions = kernel.reductions().map(|(id, _)| id);
+        let mut unfed: Vec<ValueId> =
+            reductions.filter(|&id| kernel[id].phase == phase + 1).collect();
         let mut done = 0;
         self.feed(&mut unfed, &order);
-        for group in order.chunk_by(alike) {
+        for group in groups {
+            let quotients: Vec<_> = group
+                .iter()
+                .filter_map(|&id| Some((id, forms[id.index()].as_ref()?.method()?)))
+                .collect();
             match &forms[group[0].index()] {
-                Some(Form::Quotient(method)) => self.divide(group[0], method),
+                Some(Form::Quotient(_)) => self.divide(&quotients),
                 Some(Form::Pair(word, axis)) => self.in_pairs(group[0], word, *axis),
                 _ => self.elementwise(group),
             }
             done += group.len();
             self.feed(&mut unfed, &order[done..]);
         }
+    }
+
+    fn is_quotient(&self, id: ValueId) -> bool {
+        matches!(self.forms[id.index()], Some(Form::Quotient(_)))
+    }
+
+    /// Whether two values are quotients with one divisor, and the second needs none that is as late.
+    fn divide_together(&self, first: ValueId, second: ValueId) -> bool {
+        let key = |id: ValueId| {
+            let value = &self.kernel[id];
+            self.is_quotient(id)
+                .then(|| (value.axes, value.expr.operands()[1], self.depths[id.index()]))
+        };
+        key(first).is_some() && key(first) == key(second)
+    }
+
+    /// The values of one phase, those with fewest axes first, and those to divide together in a row.
+    fn order(&self, phase: u32) -> Vec<ValueId> {
+        let kernel = self.kernel;
+        let computed = kernel.iter().filter(|(id, value)| {
+            value.phase == phase
+                && self.forms[id.index()].is_some()
+                && matches!(value.expr, Expr::Apply(..) | Expr::Index(_) | Expr::Lookup(..))
+        });
+        let mut waiting: VecDeque<ValueId> = computed.map(|(id, _)| id).collect();
+        waiting
+            .make_contiguous()
+            .sort_by_key(|&id| (kernel[id].axes.iter().count(), kernel[id].axes));
+        let mut order = Vec::new();
+        while let Some(next) = waiting.pop_front() {
+            let mut together = vec![next];
+            if self.is_quotient(next) {
+                together.extend(waiting.iter().filter(|&&id| self.divide_together(next, id)));
+                let mut needed: FxHashSet<ValueId> = together.iter().copied().collect();
+                for id in waiting.iter().rev() {
+                    if needed.contains(id) {
+                        needed.extend(&self.inputs[id.index()]);
+                    }
+                }
+                order.extend(
+                    waiting.iter().filter(|id| needed.contains(id) && !together.contains(id)),
+                );
+                waiting.retain(|id| !needed.contains(id));
+            }
+            order.extend(together);
+        }
+        order
     }
 
     /// Accumulates the reductions that need nothing which is `waiting` to be computed.
@@ -94,7 +141,9 @@ impl Emitter<'_> {
         match (&self.forms[id.index()], &kernel[id].expr) {
             (Some(Form::Folded(term)), _) => term.spell(&|lane| self.lane(lane, None)),
             (_, Expr::Index(at)) => {
-                let term = |&(axis, step)| times(&self.position_in_loop(axis, true), step);
+                let term = |&(axis, step)| {
+                    times(&self.position_in_loop(axis, Origin::TensorClamped), step)
+                };
                 let terms: Vec<String> = at.terms().iter().map(term).collect();
                 sum(terms.into_iter().chain([at.offset.to_string()]))
             }

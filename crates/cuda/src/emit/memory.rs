@@ -4,10 +4,15 @@ use qfuse_ir::DType;
 use qfuse_plan::{Axis, AxisSet, ValueId};
 
 use super::ops::{extend, memory_type};
-use super::text::{sum, times};
-use super::{Emitter, Parameter};
+use super::positions::Origin;
+use super::text::{guard, sum, times};
+use super::{Emitter, Parameter, stage};
 use crate::select::Lane;
 use crate::streams::{Direction, Stream};
+
+/// Results up to this size can stay in the L2 cache for whatever uses them, if what is read for the
+/// last time makes way. That costs a few percent where they can't.
+const CACHED_RESULTS: i64 = 24 << 20;
 
 /// The elements of a stream that a thread moves in one statement.
 struct Run {
@@ -18,29 +23,39 @@ struct Run {
     inside: Vec<String>,
     /// Its axis and the positions that it has along that, if it has several.
     along: Option<(Axis, i64)>,
-    /// The count and the alignment of its words, if it moves as words.
+    /// The type that holds it, if it moves as words.
     words: Option<String>,
 }
 
 impl Emitter<'_> {
-    fn run(&mut self, number: usize, stream: &Stream) -> Run {
-        let access = &stream.access;
-        let vector = stream.word_vector(self.splits);
-        let words = vector
-            .map(|vector| format!("{}, {}", stream.unit() * vector / 4, stream.align(vector)));
-        let along = stream.contiguous_axis().zip(vector.filter(|&vector| vector > 1));
-
+    /// With `__restrict__`, a load could be moved ahead of the wait for the kernel before.
+    pub(super) fn pointer(&mut self, number: usize, stream: &Stream) -> String {
+        let (access, c_type) =
+            (&stream.access, if stream.is_written() { "char*" } else { "const char*" });
         let name = format!("{}_{number}", access.buffer);
-        // With `__restrict__`, a load could be moved ahead of the wait for the kernel before.
-        let (clamped, pointer) =
-            if stream.is_written() { (false, "char*") } else { (true, "const char*") };
-        let mut terms = vec![self.parameter(
-            pointer,
-            name.clone(),
-            Parameter::Address(access.buffer, access.at.offset),
-        )];
-        let (mut loops, mut inside) = (String::new(), Vec::new());
-        for &(axis, step) in access.at.terms() {
+        self.parameter(c_type, name, Parameter::Address(access.buffer, access.at.offset))
+    }
+
+    pub(super) fn stream_step(&mut self, number: usize, stream: &Stream, axis: Axis) -> String {
+        let (access, step) = (&stream.access, stream.access.at.step(axis));
+        // A step over the outermost axis holds that axis's extent, which varies with the batch.
+        let varies = axis > 0 && (1..step).contains(&access.at.step(0));
+        self.step(format!("{}_{number}_step{axis}", access.buffer), step, varies)
+    }
+
+    fn run(&mut self, number: usize, stream: &Stream) -> Run {
+        let (vector, stage) = (stream.word_vector(self.splits), &self.stages[number]);
+        let words = vector.map(|vector| {
+            format!("Words<{}, {}>", stream.unit() * vector / 4, stream.align(vector))
+        });
+        let along = stream.contiguous_axis().zip(vector.filter(|&vector| vector > 1));
+        let (origin, steps) = match stage {
+            Some(stage) => (Origin::Block, &stage.steps[..]),
+            None if stream.is_written() => (Origin::Tensor, stream.access.at.terms()),
+            None => (Origin::TensorClamped, stream.access.at.terms()),
+        };
+        let (mut loops, mut inside, mut terms) = (String::new(), Vec::new(), Vec::new());
+        for &(axis, step) in steps {
             let split = self.splits[axis];
             let position = if stream.direction == Direction::Partial && self.kernel.tile().has(axis)
             {
@@ -48,18 +63,25 @@ impl Emitter<'_> {
             } else if along.is_some_and(|along| along.0 == axis) {
                 loops += &format!("FOR(u, {}) ", split.unroll);
                 inside.extend(self.inside(axis, "u"));
-                self.position(axis, "u", clamped)
+                self.position(axis, "u", origin)
             } else {
                 loops += &self.each(AxisSet::of(axis));
                 inside.extend(self.inside(axis, &self.parts(axis).0));
-                self.position_in_loop(axis, clamped)
+                self.position_in_loop(axis, origin)
             };
-            // A step over the outermost axis holds that axis's extent, which varies with the batch.
-            let varies = axis > 0 && (1..step).contains(&access.at.step(0));
-            terms.push(times(&position, self.step(format!("{name}_step{axis}"), step, varies)));
+            terms.push(match stage {
+                Some(_) => times(&position, step),
+                None => times(&position, self.stream_step(number, stream, axis)),
+            });
         }
-        let offset = sum(terms.split_off(1));
-        Run { loops, address: format!("{} + ({offset})", terms[0]), inside, along, words }
+        let address = match stage {
+            Some(stage) => {
+                inside.clear();
+                stage::address(number, stage, &sum(terms))
+            }
+            None => format!("{} + ({})", self.pointer(number, stream), sum(terms)),
+        };
+        Run { loops, address, inside, along, words }
     }
 
     /// The element of `id` that is at `lane` of a run.
@@ -92,9 +114,12 @@ impl Emitter<'_> {
             }
             return self.out.close();
         };
-        let is_large = stream.access.at.axes() == self.kernel.axes();
-        let mode = if is_large && !stream.read_later { crate::knob("LOAD", 1) } else { 0 };
-        self.out.line(format!("const auto run = load<{words}, {mode}>({});", run.address));
+        let is_last = stream.access.at.axes() == self.kernel.axes() && !stream.read_later;
+        self.out.line(if is_last && self.kernel.bytes_written() <= CACHED_RESULTS {
+            format!("const auto run = load_once((const {words}*)({}));", run.address)
+        } else {
+            format!("const auto run = *(const {words}*)({});", run.address)
+        });
         for (phase, &id) in stream.values.iter().enumerate() {
             let n = sum([times("lane", phases), phase.to_string()]);
             let element = match dtype {
@@ -119,41 +144,34 @@ impl Emitter<'_> {
         self.out.close();
     }
 
+    /// Of the blocks that have the same element, the first writes it.
+    pub(super) fn first_block_only(&self, stream: &Stream) -> Vec<String> {
+        let others = self.kernel.axes() - stream.access.at.axes();
+        let blocked = others.iter().filter(|&axis| self.splits[axis].blocked);
+        blocked.map(|axis| format!("block{axis} == 0")).collect()
+    }
+
     pub(super) fn store(&mut self, number: usize, stream: &Stream) {
         let mut run = self.run(number, stream);
-        // Of the threads and blocks that have the same element, the first writes it.
+        // And so does the first of its threads that have it.
         let varying = if stream.direction == Direction::Partial {
             self.kernel[stream.values[0]].axes
         } else {
             stream.access.at.axes()
         };
-        for axis in (self.kernel.axes() - varying).iter() {
-            run.inside
-                .extend((self.splits[axis].threads > 1).then(|| format!("thread{axis} == 0")));
-            run.inside.extend(
-                (self.splits[axis].blocked && !stream.access.at.axes().has(axis))
-                    .then(|| format!("block{axis} == 0")),
-            );
-        }
-        let guard = if run.inside.is_empty() {
-            String::new()
-        } else {
-            format!("if ({}) ", run.inside.join(" && "))
-        };
-        self.out.open(format!("{}{guard}", run.loops));
+        let copies =
+            (self.kernel.axes() - varying).iter().filter(|&axis| self.splits[axis].threads > 1);
+        run.inside.extend(copies.map(|axis| format!("thread{axis} == 0")));
+        run.inside.extend(self.first_block_only(stream));
+        self.out.open(format!("{}{}", run.loops, guard(&run.inside)));
         match &run.words {
             Some(words) => {
-                let is_large = stream.access.at.axes() == self.kernel.axes();
-                let mode = match crate::knob("STORE", 0) {
-                    2 => self.kernel.backwards as i64,
-                    n => n,
-                } * (is_large && !stream.read_later) as i64;
-                self.out.open(format!("store<{words}, {mode}>({}, ", run.address));
+                self.out.open(format!("*({words}*)({}) = ", run.address));
                 for word in self.selector.words(stream, run.along.map_or(1, |along| along.1)) {
                     let element = |(id, lane): Lane| self.in_run(id, &run, &lane.to_string());
                     self.out.line(format!("{},", word.spell(&element)));
                 }
-                self.out.close_with("});");
+                self.out.close_with("};");
             }
             None => {
                 for (phase, &id) in stream.values.iter().enumerate() {

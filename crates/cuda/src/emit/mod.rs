@@ -9,6 +9,7 @@ mod ops;
 mod positions;
 mod quotient;
 mod reduce;
+mod stage;
 mod text;
 
 use qfuse_ir::Graph;
@@ -17,8 +18,9 @@ use qfuse_plan::{Axis, AxisSet, Buffer, Kernel, Sink, ValueId};
 use crate::driver::Shape;
 use crate::schedule::{Split, schedule};
 use crate::select::{Form, Lane, Selector, Term};
-use crate::streams::{Direction, Stream};
-use crate::{Architecture, Error, driver};
+use crate::staging::{Stage, stages};
+use crate::streams::{Direction, LINE, Stream};
+use crate::{Architecture, Error, division, driver};
 use text::Text;
 
 /// What a launch passes for a parameter.
@@ -46,6 +48,9 @@ struct Emitter<'a> {
     forms: &'a [Option<Form>],
     /// The values that each value's form reads, and then those that the effects read.
     inputs: Vec<Vec<ValueId>>,
+    /// The most divisions on a path from memory to each value.
+    depths: Vec<u32>,
+    stages: &'a [Option<Stage>],
     /// The C type of positions and offsets.
     index: &'static str,
     /// The declaration of each parameter.
@@ -80,6 +85,8 @@ pub fn emit(
         selector,
         forms: &forms,
         inputs,
+        depths: division::depths(kernel),
+        stages: &stages(kernel, streams, splits),
         index,
         parameters: Vec::new(),
         local,
@@ -87,9 +94,9 @@ pub fn emit(
         out: Text::new(1),
     };
     let grid = e.find_block()?;
-    let waits = architecture >= Architecture::HOPPER && crate::knob("PDL", 2) > 0;
+    let waits = architecture >= Architecture::HOPPER;
     if waits {
-        e.out.line(if crate::knob("PDL", 2) == 2 { "await_turn();" } else { "await_only();" });
+        e.out.line("await_turn();");
     }
     e.body(streams);
 
@@ -101,12 +108,8 @@ pub fn emit(
     } else {
         String::new()
     };
-    let occ = match crate::knob("OCC", 0) {
-        0 => String::new(),
-        n => format!(", {}", (n / threads).clamp(1, 32)),
-    };
     let function = format!(
-        "extern \"C\" __global__ void __launch_bounds__({threads}{occ}) {}(\n    {}\n) {{\n{shared}{}}}\n",
+        "extern \"C\" __global__ void __launch_bounds__({threads}) {}(\n    {}\n) {{\n{shared}{}}}\n",
         driver::ENTRY.to_string_lossy(),
         declarations.join(",\n    "),
         e.out.finish(),
@@ -155,6 +158,12 @@ impl Emitter<'_> {
         let kernel = self.kernel;
         let last_phase = kernel.values.iter().map(|value| value.phase).max().unwrap_or(0);
         let phase_of = |stream: &Stream| stream.values.iter().map(|&id| kernel[id].phase).max();
+        for (number, stage) in self.stages.iter().enumerate() {
+            if let Some(stage) = stage {
+                let bytes = (stage.bytes as u64).next_multiple_of(LINE as u64);
+                self.out.line(format!("__shared__ __align__(16) char stage{number}[{bytes}];"));
+            }
+        }
         kernel.reductions().for_each(|(id, _)| self.start_reduction(id));
         let loops = self.open_trips();
         for (number, stream) in streams
@@ -187,6 +196,14 @@ impl Emitter<'_> {
             if phase == 0 && loops > 0 {
                 (0..loops).for_each(|_| self.out.close());
             }
+        }
+        let staged =
+            self.stages.iter().enumerate().filter_map(|(n, stage)| Some((n, stage.as_ref()?)));
+        for (place, (number, stage)) in staged.enumerate() {
+            if place == 0 {
+                self.out.line("__syncthreads();");
+            }
+            self.copy_out(number, &streams[number], stage);
         }
     }
 

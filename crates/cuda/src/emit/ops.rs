@@ -94,11 +94,23 @@ fn float(op: Op, symbol: &str, a: &str, b: &str, first: &Value, last: &Value) ->
         Op::Minimum | Op::Maximum => format!("{op}({a}, {b})"),
         Op::Min if !facts.nan && !facts.may_be_zero() => format!("fmin{suffix}({a}, {b})"),
         Op::Max if !facts.nan && !facts.negative_zero => format!("fmax{suffix}({a}, {b})"),
-        Op::Min => format!("is_lt({a}, {b}) ? {a} : {b}"),
-        Op::Max => format!("is_lt({b}, {a}) ? {a} : {b}"),
-        // NVRTC gets these right unless a side is 0 or less, and then needs fewer registers.
-        _ if op.compares() && first.facts.lo.max(facts.lo) <= 0.0 => format!("is_{op}({a}, {b})"),
+        Op::Min => format!("{} ? {a} : {b}", compare(Op::Lt, "<", (a, first), (b, last))),
+        Op::Max => format!("{} ? {a} : {b}", compare(Op::Lt, "<", (b, last), (a, first))),
+        _ if op.compares() => compare(op, symbol, (a, first), (b, last)),
         _ => format!("{a} {symbol} {b}"),
+    }
+}
+
+/// A comparison of floats, written so that NVRTC 13 gets it right.
+fn compare(op: Op, symbol: &str, (a, left): (&str, &Value), (b, right): (&str, &Value)) -> String {
+    let (x, y) = (left.facts, right.facts);
+    // It would take `0 <= fabsf(x)` to hold for NaN too.
+    if (op == Op::Lt && x.hi < y.lo) || (op == Op::Le && x.hi <= y.lo) {
+        format!("(is_eq({a}, {a}) & is_eq({b}, {b}))")
+    } else if x.may_be_zero() && y.may_be_zero() {
+        format!("is_{op}({a}, {b})")
+    } else {
+        format!("{a} {symbol} {b}")
     }
 }
 

@@ -12,6 +12,15 @@ use crate::Error;
 /// The most blocks along a grid's second and third dimensions.
 const SHORT_DIMENSION: i64 = 65535;
 
+/// What a position is counted from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    Block,
+    Tensor,
+    /// And it is moved back inside the tensor.
+    TensorClamped,
+}
+
 impl Emitter<'_> {
     /// Defines `block{axis}` and `thread{axis}`, and returns the grid.
     pub(super) fn find_block(&mut self) -> Result<[u32; 3], Error> {
@@ -96,12 +105,18 @@ impl Emitter<'_> {
         sum([
             term(split.blocked, format!("block{axis}"), split.span() / split.trips),
             term(split.trips > 1, trip, split.span() / split.trips),
-            term(split.threads > 1, format!("thread{axis}"), split.vector),
-            term(split.unroll > 1, unrolled.into(), split.threads * split.vector),
+            self.in_block(axis, unrolled),
         ])
     }
 
-    fn extent(&mut self, axis: Axis) -> String {
+    fn in_block(&self, axis: Axis, unrolled: &str) -> String {
+        let split = self.splits[axis];
+        let thread = (split.threads > 1).then(|| times(&format!("thread{axis}"), split.vector));
+        let vector = (split.unroll > 1).then(|| times(unrolled, split.threads * split.vector));
+        sum(thread.into_iter().chain(vector))
+    }
+
+    pub(super) fn extent(&mut self, axis: Axis) -> String {
         self.parameter(
             self.index,
             format!("extent{axis}"),
@@ -109,11 +124,12 @@ impl Emitter<'_> {
         )
     }
 
-    /// The same, moved back inside if it is `clamped`.
-    pub(super) fn position(&mut self, axis: Axis, unrolled: &str, clamped: bool) -> String {
+    /// The same, from any origin.
+    pub(super) fn position(&mut self, axis: Axis, unrolled: &str, origin: Origin) -> String {
         let (position, index) = (self.unclamped(axis, unrolled), self.index);
         match self.splits[axis] {
-            split if split.ragged && clamped => format!(
+            _ if origin == Origin::Block => self.in_block(axis, unrolled),
+            split if split.ragged && origin == Origin::TensorClamped => format!(
                 "min(({index}){}, {} - {})",
                 bracketed(&position),
                 self.extent(axis),
@@ -141,9 +157,9 @@ impl Emitter<'_> {
     }
 
     /// The position that the loop variable of an axis is at.
-    pub(super) fn position_in_loop(&mut self, axis: Axis, clamped: bool) -> String {
+    pub(super) fn position_in_loop(&mut self, axis: Axis, origin: Origin) -> String {
         let (unrolled, lane) = self.parts(axis);
-        sum([self.position(axis, &unrolled, clamped), lane])
+        sum([self.position(axis, &unrolled, origin), lane])
     }
 }
 

@@ -7,35 +7,29 @@
 // The kernel may start before the one ahead of it has ended, so it touches no memory until then.
 __device__ __forceinline__ void await_turn() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;");
-}
-
-__device__ __forceinline__ void await_only() {
-    asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
 template <int N, int ALIGN> struct __align__(ALIGN) Words { unsigned word[N]; };
 
-#define LD(OP) if (ALIGN == 16) asm volatile("ld.global" OP ".v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(p)); else if (ALIGN == 8) asm volatile("ld.global" OP ".v2.u32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(p)); else asm volatile("ld.global" OP ".u32 %0, [%1];" : "=r"(w[0]) : "l"(p));
-
-template <int N, int ALIGN, int MODE> __device__ __forceinline__ Words<N, ALIGN> load(const char* at) {
-    if (MODE == 0) return *(const Words<N, ALIGN>*)at;
+// Loads what won't be read again, which the caches then drop first.
+template <int N, int ALIGN> __device__ __forceinline__ Words<N, ALIGN> load_once(const Words<N, ALIGN>* from) {
     Words<N, ALIGN> run;
     FOR(n, N * 4 / ALIGN) {
         unsigned* w = run.word + n * ALIGN / 4;
-        const char* p = at + n * ALIGN;
-        if (MODE == 1) { LD(".cs") } else if (MODE == 2) { LD(".L1::no_allocate") } else if (MODE == 3) { LD(".cs.L2::256B") } else if (MODE == 4) { LD(".L2::256B") } else { LD(".lu") }
+        const unsigned* at = from->word + n * ALIGN / 4;
+        if constexpr (ALIGN == 4) asm volatile("ld.global.cs.u32 %0, [%1];" : "=r"(w[0]) : "l"(at));
+        if constexpr (ALIGN == 8) asm volatile("ld.global.cs.v2.u32 {%0, %1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(at));
+        if constexpr (ALIGN == 16) asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(at));
     }
     return run;
 }
 
-template <int N, int ALIGN, int MODE> __device__ __forceinline__ void store(char* at, Words<N, ALIGN> run) {
-    if (MODE == 0) { *(Words<N, ALIGN>*)at = run; return; }
-    FOR(n, N * 4 / ALIGN) {
-        unsigned* w = run.word + n * ALIGN / 4;
-        char* p = at + n * ALIGN;
-        if (ALIGN == 16) asm volatile("st.global.cs.v4.u32 [%4], {%0,%1,%2,%3};" :: "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "l"(p)); else if (ALIGN == 8) asm volatile("st.global.cs.v2.u32 [%2], {%0,%1};" :: "r"(w[0]), "r"(w[1]), "l"(p)); else asm volatile("st.global.cs.u32 [%1], %0;" :: "r"(w[0]), "l"(p));
-    }
+template <int BIT> __device__ __forceinline__ int swizzled(int offset) { return offset ^ (offset >> BIT & 7) << 4; }
+
+template <int BYTES> __device__ __forceinline__ void copy(char* to, const char* from) {
+    if constexpr (BYTES == 1) *to = *from;
+    if constexpr (BYTES == 2) *(short*)to = *(const short*)from;
+    if constexpr (BYTES >= 4) *(Words<BYTES / 4, BYTES>*)to = *(const Words<BYTES / 4, BYTES>*)from;
 }
 
 __device__ __forceinline__ unsigned word_of(int x) { return x; }
@@ -138,8 +132,7 @@ __device__ __forceinline__ float from_e4m3(int bits) {
     return from_f16(halves);
 }
 
-// Hides a comparison from NVRTC's optimizer. It takes `0 <= fabsf(x)` to hold for NaN, and makes
-// `x < 0 ? x : 0` a minimum, which gives -0 for -0.
+// Hides a comparison from NVRTC's optimizer, which makes `x < 0 ? x : 0` a minimum. That gives -0 for -0.
 #define COMPARE(how, kind) \
     int holds; \
     asm("{ .reg .pred p; setp." how " p, %1, %2; selp.s32 %0, 1, 0, p; }" : "=r"(holds) : kind(a), kind(b)); \
@@ -228,6 +221,12 @@ __device__ __forceinline__ float reciprocal_of(float x) {
     return fma(rough, -fma(x, rough, -1.0f), rough);
 }
 __device__ __forceinline__ double reciprocal_of(double x) { return 1 / x; }
+
+// Away from the ends of the range, two FMAs make the product with the reciprocal exact.
+template <class T> __device__ __forceinline__ T exact_quotient(T x, T by, T reciprocal) {
+    const T rough = x * reciprocal;
+    return fma(-fma(by, rough, -x), reciprocal, rough);
+}
 
 // Out of line, since it runs only for extreme operands.
 template <class T> __device__ __noinline__ void divide_all(T* values, int count, T by) {

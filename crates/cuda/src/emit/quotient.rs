@@ -1,71 +1,98 @@
-//! Division by a shared divisor, in the way that [`crate::division`] has chosen.
+//! Divisions by a shared divisor, in the ways that [`crate::division`] has chosen.
 
-use qfuse_ir::DType;
-use qfuse_plan::ValueId;
+use qfuse_ir::{DType, scalar};
+use qfuse_plan::{AxisSet, ValueId};
 
 use super::Emitter;
 use super::ops::{c_type, literal};
 use crate::division::{BOUND, Large, Method};
 
 impl Emitter<'_> {
-    pub(super) fn divide(&mut self, id: ValueId, method: &Method) {
-        let (quotient, operands) = (&self.kernel[id], self.kernel[id].expr.operands());
-        let (x, s, q) = (self.value(operands[0]), self.value(operands[1]), self.value(id));
-        let (t, shared) = (c_type(quotient.dtype), self.kernel[operands[1]].axes);
-        let (along, each) = (quotient.axes - shared, self.each(quotient.axes - shared));
-        self.declare(id);
+    /// Quotients with the same axes and divisor. A thread divides truly if any operand is extreme.
+    pub(super) fn divide(&mut self, quotients: &[(ValueId, &Method)]) {
+        let first = &self.kernel[quotients[0].0];
+        let divisor = first.expr.operands()[1];
+        let (t, s, shared) = (c_type(first.dtype), self.value(divisor), self.kernel[divisor].axes);
+        let along = first.axes - shared;
+        quotients.iter().for_each(|quotient| self.declare(quotient.0));
+        self.out.open("");
+        self.test_operands(quotients);
+        self.out.open("if (ordinary) ");
         self.out.open(self.each(shared));
-        let safe = self.test_operands(id, method);
-        self.out.open(format!("if ({safe}) "));
         self.out.line(format!("const {t} reciprocal = reciprocal_of({s});"));
-        self.out.open(&each);
-        if method.corrected {
-            self.out.line("// In this range, two FMAs make the product with the reciprocal exact.");
-            self.out.line(format!("const {t} rough = {x} * reciprocal;"));
-            self.out.line(format!("{q} = fma(-fma({s}, rough, -{x}), reciprocal, rough);"));
-        } else {
-            self.out.line("// This rounds to the same 16 bits as the quotient.");
-            self.out.line(format!("{q} = {x} * reciprocal;"));
+        for &(id, method) in quotients {
+            let (x, q) = (self.dividend(id), self.value(id));
+            let right = if method.corrected {
+                format!("exact_quotient({x}, {s}, reciprocal);")
+            } else {
+                format!("{x} * reciprocal;  // It has the quotient's first 16 bits.")
+            };
+            self.out.line(format!("{}{q} = {right}", self.each(along)));
         }
         self.out.close();
         self.out.otherwise();
-        let slot = format!("slots[{}]", self.subscript(along, |axis| format!("i{axis}")));
-        self.out.line(format!("__align__(16) {t} slots[{}];", self.count(along)));
-        self.out.line(format!("{each}{slot} = {x};"));
-        self.out.line(format!("divide_all(slots, {}, {s});", self.count(along)));
-        self.out.line(format!("{each}{q} = {slot};"));
-        self.out.close();
-        self.out.close();
+        self.out.open(self.each(shared));
+        self.divide_truly(quotients, along, &s);
+        (0..3).for_each(|_| self.out.close());
     }
 
-    /// The condition under which the reciprocal serves all the dividends of one divisor.
-    fn test_operands(&mut self, id: ValueId, method: &Method) -> String {
-        let (quotient, operands) = (&self.kernel[id], self.kernel[id].expr.operands());
-        let (x, s, dtype) = (self.value(operands[0]), self.value(operands[1]), quotient.dtype);
-        let each = self.each(quotient.axes - self.kernel[operands[1]].axes);
-        let number = |value| literal(dtype, qfuse_ir::scalar::from_f64(dtype, value));
-        let mut tests = vec![
-            format!("{s} >= {}", number(1.0 / BOUND)),
-            format!("{s} <= {}", number(method.largest_divisor)),
-        ];
-        match &method.large {
-            Large::BoundedBy(bounds) => {
-                tests.extend(
-                    bounds.iter().map(|&id| format!("fabsf({}) <= {BOUND:?}f", self.value(id))),
-                );
-            }
-            Large::Unknown => {
-                let narrow = if dtype == DType::F64 { format!("(float){x}") } else { x.clone() };
-                self.out.line("float squares = 0;");
-                self.out.line(format!("{each}squares = fmaf({narrow}, {narrow}, squares);"));
-                tests.push(format!("squares <= {:?}f", BOUND * BOUND));
-            }
+    fn dividend(&self, quotient: ValueId) -> String {
+        self.value(self.kernel[quotient].expr.operands()[0])
+    }
+
+    fn divide_truly(&mut self, quotients: &[(ValueId, &Method)], along: AxisSet, divisor: &str) {
+        let (t, each) = (c_type(self.kernel[quotients[0].0].dtype), self.each(along));
+        let (count, at) = (self.count(along), self.subscript(along, |axis| format!("i{axis}")));
+        self.out.line(format!("__align__(16) {t} slots[{}][{count}];", quotients.len()));
+        for (n, quotient) in quotients.iter().enumerate() {
+            self.out.line(format!("{each}slots[{n}][{at}] = {};", self.dividend(quotient.0)));
         }
-        if method.small {
+        let total = count * quotients.len() as i64;
+        self.out.line(format!("divide_all(({t}*)slots, {total}, {divisor});"));
+        for (n, quotient) in quotients.iter().enumerate() {
+            self.out.line(format!("{each}{} = slots[{n}][{at}];", self.value(quotient.0)));
+        }
+    }
+
+    /// Defines `ordinary`, which says that the reciprocal serves all of a thread's dividends.
+    fn test_operands(&mut self, quotients: &[(ValueId, &Method)]) {
+        let first = &self.kernel[quotients[0].0];
+        let (divisor, each) = (first.expr.operands()[1], self.each(first.axes));
+        let number = |value| literal(first.dtype, scalar::from_f64(first.dtype, value));
+        let largest = quotients.iter().map(|q| q.1.largest_divisor).fold(BOUND, f64::min);
+        let (s, shared) = (self.value(divisor), self.each(self.kernel[divisor].axes));
+        self.out.line("bool ordinary = true;");
+        let (least, largest) = (number(1.0 / BOUND), number(largest));
+        self.out.line(format!("{shared}ordinary &= {s} >= {least} & {s} <= {largest};"));
+
+        let mut bounds: Vec<ValueId> =
+            quotients.iter().flat_map(|q| q.1.bounds()).copied().collect();
+        bounds.sort();
+        bounds.dedup();
+        for bound in bounds {
+            let (each, x) = (self.each(self.kernel[bound].axes), self.value(bound));
+            self.out.line(format!("{each}ordinary &= fabsf({x}) <= {BOUND:?}f;"));
+        }
+        let dividends = |wanted: fn(&Method) -> bool| -> Vec<String> {
+            quotients.iter().filter(|q| wanted(q.1)).map(|q| self.dividend(q.0)).collect()
+        };
+        let (large, small) =
+            (dividends(|m| matches!(m.large, Large::Unknown)), dividends(|m| m.small));
+        if !large.is_empty() {
+            self.out.line("float squares = 0;");
+            for x in large {
+                let x = if first.dtype == DType::F64 { format!("(float){x}") } else { x };
+                self.out.line(format!("{each}squares = fmaf({x}, {x}, squares);"));
+            }
+            self.out.line(format!("ordinary &= squares <= {:?}f;", BOUND * BOUND));
+        }
+        if !small.is_empty() {
             self.out.line("unsigned least = ~0u;  // Twice the least nonzero size's bits, less 1.");
-            self.out.line(format!("{each}least = min(least, __float_as_uint({x}) * 2 - 1);"));
-            tests.push(format!("least >= {:#x}u", ((1.0 / BOUND) as f32).to_bits() * 2));
+            for x in small {
+                self.out.line(format!("{each}least = min(least, __float_as_uint({x}) * 2 - 1);"));
+            }
+            let bits = ((1.0 / BOUND) as f32).to_bits() * 2;
+            self.out.line(format!("ordinary &= least >= {bits:#x}u;"));
         }
-        tests.join(" && ")
     }
 }

@@ -5,6 +5,7 @@ use qfuse_plan::{Axis, AxisSet, Expr, ValueId};
 
 use super::Emitter;
 use super::ops::{c_type, cast, expression, literal};
+use super::text::guard;
 use crate::select::{Form, Term};
 
 /// The most shared memory that `combine_threads` uses.
@@ -59,11 +60,7 @@ impl Emitter<'_> {
             .filter(|_| op == Op::Add)
             .filter_map(|axis| self.inside(axis, &self.parts(axis).0))
             .collect();
-        let guard = if inside.is_empty() {
-            String::new()
-        } else {
-            format!("if ({}) ", inside.join(" && "))
-        };
+        let guard = guard(&inside);
         self.out.line(format!("{}{guard}{total} = {next};", self.each(self.kernel[operand].axes)));
     }
 

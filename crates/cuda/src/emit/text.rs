@@ -52,6 +52,11 @@ pub fn times(term: &str, factor: impl Display) -> String {
     }
 }
 
+/// The head of a statement that runs only if all these hold.
+pub fn guard(tests: &[String]) -> String {
+    if tests.is_empty() { String::new() } else { format!("if ({}) ", tests.join(" && ")) }
+}
+
 /// A sum, without terms of 0.
 pub fn sum(terms: impl IntoIterator<Item = String>) -> String {
     terms

@@ -36,6 +36,12 @@ pub enum Form {
     Squares(ValueId),
 }
 
+impl Form {
+    pub fn method(&self) -> Option<&Method> {
+        if let Form::Quotient(method) = self { Some(method) } else { None }
+    }
+}
+
 pub struct Selector<'a> {
     kernel: &'a Kernel,
     splits: &'a [Split],
@@ -127,10 +133,14 @@ impl<'a> Selector<'a> {
     }
 
     fn quotient(&self, id: ValueId) -> Option<Form> {
-        let divisor = &self.kernel[self.kernel[id].expr.operands()[1]];
-        let along = self.kernel[id].axes - divisor.axes;
-        let dividends: i64 = along.iter().map(|axis| self.splits[axis].registers()).product();
-        let shared = dividends >= SHARED_BY || matches!(divisor.expr, Expr::Const(_));
+        let (quotient, divisor) = (&self.kernel[id], self.kernel[id].expr.operands()[1]);
+        let alike = self.kernel.iter().filter(|&(other, value)| {
+            matches!(self.applied(other), Some((Op::Div, &[_, by])) if by == divisor)
+                && value.axes == quotient.axes
+        });
+        let along = quotient.axes - self.kernel[divisor].axes;
+        let each: i64 = along.iter().map(|axis| self.splits[axis].registers()).product();
+        let shared = each * alike.count() as i64 >= SHARED_BY || self.number(divisor).is_some();
         shared.then(|| division::method(self.kernel, id))?.map(Form::Quotient)
     }
 
