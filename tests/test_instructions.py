@@ -13,21 +13,24 @@ from qfuse import _native
 REGISTERS = {"avx512": "zmm", "avx2": "ymm"}
 
 
-@pytest.fixture(params=REGISTERS)
-def isa(request, monkeypatch):
-    if request.param not in _native.available_targets():
-        pytest.skip(f"this processor lacks {request.param}")
-    monkeypatch.setenv("QFUSE_CPU", request.param)
-    return request.param
+@pytest.fixture
+def isa(target):
+    return _native.host_target()
+
+
+pytestmark = pytest.mark.parametrize("target", REGISTERS, indirect=True)
+
+
+def code_of(name):
+    workload = WORKLOADS[name]
+    fused = qfuse.jit(lambda *x: workload.fn(*x))
+    return "".join(k.code for k in qfuse.explain(fused, *workload.inputs(256, 4096, "cpu")).kernels)
 
 
 def inner_loops(name):
     """The first loop of each routine that reads the input, which is the unrolled one."""
-    workload, loops = WORKLOADS[name], []
-    report = qfuse.explain(
-        qfuse.jit(lambda *x: workload.fn(*x)), *workload.inputs(256, 4096, "cpu")
-    )
-    for routine in re.split("^; ", "".join(k.code for k in report.kernels), flags=re.MULTILINE):
+    loops = []
+    for routine in re.split("^; ", code_of(name), flags=re.MULTILINE):
         if routine.startswith("loops") and "in0[" in routine.partition("\n")[0]:
             lines = [(int(at, 16), text) for at, text in re.findall(r"(?m)^ *(\w+)  (.*)", routine)]
             jumps = ((at, re.fullmatch(r"jge? (\w+?)h?", text)) for at, text in lines)
@@ -74,6 +77,11 @@ def test_inner_loops_are_whole_vectors_with_no_call(name, isa):
 def test_the_intended_instructions(name, stage, wanted, unwanted, isa):
     found = mnemonics(inner_loops(name)[stage])
     assert set(wanted.split()) <= found and not set(unwanted.split()) & found
+
+
+@pytest.mark.parametrize("name", ["group_int4", "dequant_int4", "mxfp4"])
+def test_nibbles_are_packed_with_no_strided_copy(name, isa):
+    assert isa in code_of(name) and "; copy" not in code_of(name)
 
 
 def test_perf_is_told_the_names_that_explain_shows(isa):

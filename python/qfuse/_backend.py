@@ -9,7 +9,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
-from qfuse import _capture, _cuda_graphs, _overlap, _program
+from qfuse import _capture, _cuda_graphs, _overlap, _program, _shortcut
 from qfuse._report import GraphBreak, SourceLine
 
 MODES = (*_program.MODES, "reduce-overhead")
@@ -28,13 +28,14 @@ def compile_graph(
     if options:
         raise ValueError(f"qfuse takes no options, but was given {', '.join(options)}")
     breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
-    writes = False
+    # What AOTAutograd has found of the graph, and the program if it needs no gradients.
+    traced: Any = None
+    inference: Callable[..., Any] | None = None
 
     def build(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        nonlocal writes
+        nonlocal traced
         context = TracingContext.try_get()
-        traced = context and context.fw_metadata
-        writes = writes or not traced or any(each.mutates_data for each in traced.input_info)
+        traced = traced or (context and context.fw_metadata)
         attributes = graph.graph.find_nodes(op="get_attr", sort=False)
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
         program = _program.Program(graph.graph, constants, fast=mode == "fast")
@@ -43,16 +44,26 @@ def compile_graph(
             return _cuda_graphs.Graphed(program, program.graph)
         return program
 
+    def build_for_inference(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal inference
+        inference = build(graph, inputs)
+        return inference
+
     # There is no table of decompositions, since PyTorch's change bits.
     trace = aot_autograd(
         fw_compiler=build,
+        inference_compiler=build_for_inference,
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
     _capture.retrace_if_rewritten(module)
     with _capture.faithful_tracing():
         compiled = trace(module, example_inputs)
-    return _overlap.guarded(compiled, module, example_inputs) if writes else compiled
+    if not traced or any(each.mutates_data for each in traced.input_info):
+        return _overlap.guarded(compiled, module, example_inputs)
+    if isinstance(inference, _program.Program):
+        return _shortcut.shortened(compiled, module, inference, traced)
+    return compiled
 
 
 def graph_breaks(reasons: Sequence[Any]) -> list[GraphBreak]:

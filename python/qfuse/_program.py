@@ -91,6 +91,15 @@ class SoleRegion(NamedTuple):
     operands: list[int]
     results: list[int]
 
+    def run(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """The results, or `None` if the program's steps must deal with these inputs."""
+        native, operands, results = self
+        try:
+            made = native.run([inputs[n] for n in operands])
+        except RuntimeError:  # It has changed nothing.
+            return None
+        return None if made is None else [made[n] for n in results]
+
 
 class Program:
     """A function of the graph's inputs. It empties their list, so that each is freed early."""
@@ -157,14 +166,6 @@ class Program:
             recording.graph_breaks += self.graph_breaks
             for node, reason in self.unfused.items():
                 recording.note_fallback(node, reason)
-        elif sole := self.sole:
-            try:
-                made = sole.native.run([inputs[n] for n in sole.operands])
-            except RuntimeError:  # It has changed nothing, and the steps below deal with it.
-                made = None
-            if made is not None:
-                inputs.clear()
-                return [made[n] for n in sole.results]
         values = dict(zip(self.inputs, inputs, strict=True))
         values.update(self.constants)
         inputs.clear()

@@ -3,7 +3,7 @@
 `pytest -p simulator --gpu` loads this ahead of PyTorch, whose NVRTC would otherwise be found first.
 Kernels for CPU tensors are then generated for sm_90, built by `g++` with checks for misaligned
 accesses and undefined arithmetic, and compared with eager on the CPU. That tests schedules,
-indexing, barriers and the choice of instructions. It can't show a fault of NVRTC's or the hardware's.
+indexing, barriers and the choice of instructions, but not NVRTC or the hardware.
 """
 
 import ctypes

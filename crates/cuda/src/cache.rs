@@ -53,34 +53,32 @@ pub fn binaries(sources: &[&str], architecture: Architecture) -> Result<Vec<Arc<
         (key, KNOWN.lock().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().clone())
     };
     let entries: Vec<(Hash, Arc<Binary>)> = sources.iter().map(entry).collect();
-    let next = AtomicUsize::new(0);
+    let (next, folder, before) = (AtomicUsize::new(0), Folder::find(), compilations());
     let work = || {
         while let Some(((key, binary), source)) =
             entries.iter().zip(sources).nth(next.fetch_add(1, Ordering::Relaxed))
         {
             binary.cubin.get_or_init(|| {
-                let folder = Folder::find();
                 if let Some(cubin) = folder.as_ref().and_then(|folder| folder.read(key)) {
                     return Ok(cubin);
                 }
                 COMPILATIONS.fetch_add(1, Ordering::Relaxed);
                 let cubin = nvrtc.cubin(source, architecture)?;
-                let _unwritten = folder.map(|folder| folder.write(key, &cubin));
+                let _unwritten = folder.as_ref().map(|folder| folder.write(key, &cubin));
                 Ok(cubin)
             });
         }
     };
     let missing = entries.iter().filter(|entry| entry.1.cubin.get().is_none()).count();
+    let cores = || thread::available_parallelism().map_or(1, usize::from);
+    let threads = if missing > 1 { missing.min(cores()) } else { 1 };
     thread::scope(|scope| {
-        for _ in 1..missing.min(if missing > 1 {
-            thread::available_parallelism().map_or(1, usize::from)
-        } else {
-            1
-        }) {
+        for _ in 1..threads {
             // If the system has no thread to give, this one does the work alone.
             let _unspawned = thread::Builder::new().stack_size(8 << 20).spawn_scoped(scope, work);
         }
         work();
     });
+    let _untrimmed = folder.filter(|_| compilations() > before).map(|folder| folder.trim());
     entries.into_iter().map(|(_, binary)| binary.cubin().map(drop).map(|()| binary)).collect()
 }

@@ -63,11 +63,11 @@ impl Folder {
         file.write_all(blake3::keyed_hash(key.as_bytes(), cubin).as_bytes())?;
         file.write_all(cubin)?;
         file.persist(self.file(key))?;
-        self.trim()
+        Ok(())
     }
 
     /// Removes the kernels that were used longest ago, until the rest are within the limit.
-    fn trim(&self) -> io::Result<()> {
+    pub fn trim(&self) -> io::Result<()> {
         let kernel = |entry: fs::DirEntry| {
             let name = entry.file_name().into_string().ok()?;
             Hash::from_hex(name.strip_suffix(SUFFIX)?.get(..2 * OUT_LEN)?).ok()?;
@@ -156,6 +156,7 @@ mod tests {
         fs::write(folder.path.join("notes.kernel"), [0; 1000]).unwrap();
         assert!(folder.read(&key(0)).is_some());
         folder.write(&key(3), &[3; 100]).unwrap();
+        folder.trim().unwrap();
         assert_eq!([0, 1, 2, 3].map(|n| folder.read(&key(n)).is_some()), [true, false, true, true]);
         assert!(folder.path.join("notes.kernel").exists());
     }

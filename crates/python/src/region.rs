@@ -18,6 +18,11 @@ use crate::tensors::{Metadata, Torch};
 const KEPT_PLANS: usize = 256;
 const FLUSHING: &str = "this thread flushes subnormals to zero (torch.set_flush_denormal)";
 
+/// Eager's bits then depend on which of its threads an element falls to.
+fn is_flushing(target: Target) -> bool {
+    matches!(target, Target::Cpu(_)) && qfuse_cpu::flushes_subnormals()
+}
+
 /// What a region's operands are like, in a form that is quick to build and to hash.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Fact {
@@ -132,7 +137,7 @@ impl BoundRegion {
         addresses: &[usize],
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         match &*self.outcome {
-            _ if self.ordinal < 0 && qfuse_cpu::flushes_subnormals() => {
+            Ok(compiled) if is_flushing(compiled.program.target()) => {
                 Err(PyRuntimeError::new_err(FLUSHING))
             }
             // SAFETY: the caller vouches for the tensors.
@@ -203,8 +208,7 @@ impl Region {
 
 impl Region {
     fn read(&self, operands: &[Bound<PyAny>]) -> PyResult<Result<Signature, &'static str>> {
-        // Eager's bits then depend on which of its threads an element falls to.
-        if matches!(self.target, Target::Cpu(_)) && qfuse_cpu::flushes_subnormals() {
+        if is_flushing(self.target) {
             return Ok(Err(FLUSHING));
         }
         let mut signature = Signature::default();
