@@ -63,8 +63,8 @@ def test_inner_loops_are_whole_vectors_with_no_call(name, isa):
     [
         # The largest size of bf16 values is found among their bits, in 16-bit lanes.
         ("per_token_fp8", 0, "vpmaxuw", "vmaxps vpmovzxwd"),
-        # The map prefetches the next row, and its clamp is left to the cast.
-        ("per_token_fp8", -1, "vdivps prefetcht1", "vmaxps vminps"),
+        # The map prefetches the next row. Its clamp is left to the cast, which tests for no NaN.
+        ("per_token_fp8", -1, "vdivps prefetcht1", "vmaxps vcmpneqps"),
         # A power of two divides as a product.
         ("mxfp8", -1, "vmulps", "vdivps"),
         # One addition rounds and converts.

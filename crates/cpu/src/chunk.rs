@@ -19,6 +19,12 @@ const STRETCH: i64 = 1 << 18;
 /// A thread is worth waking for this many elements.
 const PER_THREAD: i64 = 1 << 15;
 
+/// A thread takes its share in a few batches, where each would have this many elements.
+const BATCH: i64 = 1 << 21;
+/// A result of this many bytes wouldn't stay in the cache, so it is written past it. That spares
+/// reading each line before it is written.
+const STREAMED: i64 = 32 << 20;
+
 /// A box in a kernel's domain.
 pub struct Chunk {
     /// The position of its first element.
@@ -42,13 +48,16 @@ pub struct Destination {
     pub access: Access,
     per: Vec<i64>,
     pub repeated: AxisSet,
+    /// Whether whole cache lines of it are best written past the cache.
+    pub streamed: bool,
 }
 
 impl Destination {
     /// An access that every chunk makes, with steps that count elements.
     #[cfg(all(target_arch = "x86_64", unix))]
     pub fn plain(access: &Access) -> Destination {
-        Destination { access: access.clone(), per: Vec::new(), repeated: AxisSet::EMPTY }
+        let (access, per) = (access.clone(), Vec::new());
+        Destination { access, per, repeated: AxisSet::EMPTY, streamed: false }
     }
 
     pub fn of(kernel: &Kernel, effect: &Effect) -> Option<Destination> {
@@ -57,7 +66,10 @@ impl Destination {
         if let Sink::Partial(_) = effect.sink {
             kernel.tile().iter().for_each(|axis| per[axis] = kernel.tile_extents()[axis]);
         }
-        Some(Destination { repeated: kernel.axes() - access.at.axes(), access, per })
+        let (axes, step) = (access.at.axes(), access.at.fastest().map_or(0, |term| term.1));
+        let streamed = matches!(effect.sink, Sink::Store(_))
+            && axes.volume(&kernel.extents).saturating_mul(step) >= STREAMED;
+        Some(Destination { repeated: kernel.axes() - axes, access, per, streamed })
     }
 
     /// The byte offset of the chunk's first element.
@@ -159,12 +171,11 @@ impl Chunks {
         work: &(dyn Fn(&Chunk) -> Result<(), FailedCheck> + Sync),
     ) -> Result<(), FailedCheck> {
         let count: i64 = self.cut().iter().map(|axis| self.count_along(axis)).product();
-        let threads = (self.extents.iter().product::<i64>() / PER_THREAD)
-            .min(count)
-            .clamp(1, threads.max(1) as i64);
+        let elements: i64 = self.extents.iter().product();
+        let threads = (elements / PER_THREAD).min(count).clamp(1, threads.max(1) as i64);
         // Batches are long enough that threads seldom fault on the same huge page, and short
         // enough that a slow thread doesn't hold up the rest.
-        let batch = (count - 1) / (threads * if count > 1024 * threads { 4 } else { 1 }) + 1;
+        let batch = (count - 1) / (threads * (elements / threads / BATCH).clamp(1, 4)) + 1;
         let (next, failure) = (AtomicI64::new(0), OnceLock::new());
         threads::run(threads as usize, &|| {
             let mut chunk = Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone() };

@@ -56,7 +56,16 @@ extern "C" fn enter(shared: *mut c_void) {
 
 /// Calls `job` on at least one thread and at most `threads`, and waits for them.
 pub fn run(threads: usize, job: &(dyn Fn() + Sync)) {
-    let (pool, job) = (pool(), &|| crate::keeping_subnormals(job));
+    let pool = pool();
+    let job = &|| {
+        crate::keeping_subnormals(job);
+        // Stores that pass the cache by aren't ordered with the one that says a thread is done.
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe {
+            std::arch::x86_64::_mm_sfence()
+        };
+    };
     if threads <= 1 || pool.process != std::process::id() {
         return job();
     }

@@ -165,8 +165,10 @@ impl Facts {
             Op::Add if dtype.is_int() => {
                 Facts::between(dtype, of.lo * count as f64, of.hi * count as f64)
             }
-            Op::Add if of.lo >= 0.0 => Facts::between(dtype, 0.0, f64::INFINITY),
-            Op::Add => Facts::of(dtype),
+            Op::Add => {
+                let lo = if of.lo >= 0.0 { 0.0 } else { f64::NEG_INFINITY };
+                Facts { lo, tidy_nan: of.tidy_nan, ..Facts::of(dtype) }
+            }
             _ => *of,
         }
     }
@@ -311,9 +313,8 @@ fn float(op: Op, dtype: DType, args: &[Facts]) -> Facts {
         Op::Sqrt => {
             Facts { lo: 0.0, nan: a.nan || a.lo < 0.0, negative_zero: a.negative_zero, ..any }
         }
-        Op::Math(Math::Exp | Math::Exp2) => {
-            Facts { lo: 0.0, negative_zero: false, ..Facts::of(dtype) }
-        }
+        Op::Math(Math::Exp | Math::Exp2) => Facts { lo: 0.0, negative_zero: false, ..any },
+        Op::Math(Math::Rsqrt) => any,
         Op::Math(_) | Op::Rem => Facts::of(dtype),
         _ => any,
     }

@@ -2,12 +2,18 @@
 //!
 //! This is the one place that deals with arbitrary strides. Generated code sees only regular ones.
 
+use std::arch::x86_64::*;
+
+const LINE: usize = 64;
+
 /// Rows and columns of elements in memory, with steps in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Grid {
     pub address: *mut u8,
     pub row: isize,
     pub col: isize,
+    /// Whether whole lines are written past the cache. A store fence must then follow.
+    pub streamed: bool,
 }
 
 impl Grid {
@@ -54,11 +60,15 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
         if to.col == size && from.row == size {
             let side = 16 / SIZE;
             let (block_rows, block_cols) = (rows / side * side, cols / side * side);
+            let is_lines =
+                (to.address as usize | to.row as usize | (cols * SIZE)).is_multiple_of(LINE);
+            let to = Grid { streamed: to.streamed && is_lines, ..to };
+            let mut lines = [[0; LINE]; 16];
             for row in (0..block_rows).step_by(side) {
                 (row + ROWS_AHEAD..rows)
-                    .take(side)
+                    .take(if to.streamed { 0 } else { side })
                     .for_each(|row| prefetch(to.from(row, 0), cols * SIZE));
-                transpose_band::<SIZE>(to.from(row, 0), from.from(row, 0), block_cols);
+                transpose_band::<SIZE>(to.from(row, 0), from.from(row, 0), block_cols, &mut lines);
             }
             one_by_one::<SIZE>(
                 to.from(0, block_cols),
@@ -93,8 +103,7 @@ unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
 const ROWS_AHEAD: usize = 16;
 
 fn prefetch(row: Grid, bytes: usize) {
-    use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-    for offset in (0..bytes).step_by(64) {
+    for offset in (0..bytes).step_by(LINE) {
         // SAFETY: every x86-64 processor has SSE, and a prefetch faults on no address.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(row.address.wrapping_add(offset).cast()) };
     }
@@ -102,10 +111,13 @@ fn prefetch(row: Grid, bytes: usize) {
 
 /// Copies a row of squares. They are gathered into whole cache lines first, because rows that are a
 /// power of two apart share a cache set, and would evict each other between one square and the next.
-unsafe fn transpose_band<const SIZE: usize>(to: Grid, from: Grid, cols: usize) {
-    const LINE: usize = 64;
+unsafe fn transpose_band<const SIZE: usize>(
+    to: Grid,
+    from: Grid,
+    cols: usize,
+    lines: &mut [[u8; LINE]; 16],
+) {
     let (side, per_line) = (16 / SIZE, LINE / SIZE);
-    let mut lines = [[0u8; LINE]; 16];
     let whole = cols / per_line * per_line;
     // SAFETY: the squares lie in the first `cols` columns of both grids, or in `lines`.
     unsafe {
@@ -114,7 +126,7 @@ unsafe fn transpose_band<const SIZE: usize>(to: Grid, from: Grid, cols: usize) {
             for col in (0..per_line).step_by(side) {
                 transpose::<SIZE>(gathered.from(0, col), from.from(0, start + col));
             }
-            (0..side).for_each(|row| *to.from(row, start).address.cast() = lines[row]);
+            (0..side).for_each(|row| write_line(to.from(row, start), &lines[row]));
         }
         (whole..cols)
             .step_by(side)
@@ -122,10 +134,27 @@ unsafe fn transpose_band<const SIZE: usize>(to: Grid, from: Grid, cols: usize) {
     }
 }
 
+/// # Safety
+/// A line from the grid's start is writable, and is aligned if the grid is streamed.
+#[inline(always)]
+unsafe fn write_line(to: Grid, line: &[u8; LINE]) {
+    // SAFETY: every x86-64 processor has SSE2, and the caller vouches for the memory.
+    unsafe {
+        if !to.streamed {
+            return *to.address.cast() = *line;
+        }
+        for at in (0..LINE).step_by(16) {
+            _mm_stream_si128(
+                to.address.add(at).cast(),
+                _mm_loadu_si128(line[at..].as_ptr().cast()),
+            );
+        }
+    }
+}
+
 /// Copies a square of 16 bytes a side, whose rows are contiguous in `to` and columns in `from`.
 #[inline(always)]
 unsafe fn transpose<const SIZE: usize>(to: Grid, from: Grid) {
-    use std::arch::x86_64::*;
     let side = 16 / SIZE;
     // SAFETY: every x86-64 processor has SSE2, and each access is one line of the square.
     unsafe {

@@ -28,6 +28,10 @@ impl Memory {
         memory
     }
 
+    pub fn is_streamed(&self) -> bool {
+        matches!(self, Memory::Buffer(destination) if destination.streamed)
+    }
+
     pub fn at(&self) -> &Affine {
         match self {
             Memory::Buffer(destination) => &destination.access.at,

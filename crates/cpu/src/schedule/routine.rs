@@ -37,6 +37,8 @@ pub struct Operand {
     pub pattern: Pattern,
     /// Whether whole vectors may be read past the last column, as they may from scratch memory.
     pub padded: bool,
+    /// Whether it is written past the cache, in a call where it is aligned for that.
+    pub streamed: bool,
 }
 
 impl Operand {

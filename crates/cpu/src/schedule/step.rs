@@ -176,6 +176,7 @@ impl Step {
                 address: frame.addresses[n] as *mut u8,
                 row: steps[row] as isize,
                 col: steps[row + 1] as isize,
+                streamed: self.streams[n].memory.is_streamed(),
             }
         };
         let mut cells =
@@ -190,9 +191,9 @@ impl Step {
                         .iter()
                         .zip(&self.streams)
                         .map(|(&address, stream)| (address, stream.steps[row]));
-                    code.arguments(rows, cols, streams, &mut frame.arguments);
                     reserve(&mut frame.spills, code.spill_bytes());
-                    code.call(frame.arguments.as_mut_ptr(), frame.spills.as_mut_ptr().cast());
+                    let work = frame.spills.as_mut_ptr().cast();
+                    code.call([rows, cols], streams, &mut frame.arguments, work);
                 }
                 Action::Copy(size) => copy(*size, grid(0), grid(1), rows as usize, cols as usize),
                 Action::Fetch(bytes) => grid(0).address.copy_from(grid(1).address, *bytes),

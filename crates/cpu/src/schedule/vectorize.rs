@@ -13,6 +13,7 @@ use crate::{Error, Isa, x86};
 
 /// The most that generated code reads past the end of an array: 16 vectors of 64-bit values.
 const PADDING: i64 = 16 * 16 * 8;
+const LINE: i64 = 64;
 /// A row is unrolled if it has at most this many vectors, and that makes at most this many nodes.
 const UNROLLED_VECTORS: i64 = 16;
 const UNROLLED_NODES: i64 = 256;
@@ -88,6 +89,13 @@ struct Shape {
 impl Shape {
     fn cols(&self) -> Loop {
         self.loops[self.loops.len() - 1]
+    }
+
+    /// Whether a port that follows the columns has long runs with no gaps.
+    fn fills_lines(&self, port: &Port) -> bool {
+        let (rows, at) = (self.loops[self.loops.len() - 2], port.memory.at());
+        let row = self.cols().count * port.dtype.size() * port.phases;
+        row * if rows.step(at) == row { rows.count } else { 1 } >= 4 * LINE
     }
 
     /// How the port meets the columns, if generated code can follow it.
@@ -183,6 +191,7 @@ impl Stage {
                 dtype: port.dtype,
                 pattern,
                 padded: matches!(port.memory, Memory::Scratch(_)),
+                streamed: port.memory.is_streamed() && shape.fills_lines(port),
             });
         }
         let memories = self.ports.into_iter().map(|port| port.memory).collect();

@@ -6,9 +6,10 @@
 use iced_x86::{Code, Encoder, IcedError, Instruction, MemoryOperand, OpKind, Register};
 use qfuse_ir::{DType, Op, scalar};
 
-use super::allocate::{Real, allocate};
+use super::allocate::{Allocated, Real, allocate};
 use super::body::{Trip, lower};
 use super::inst::{Address, Arg, Emitter, Inst, TAIL_COUNT};
+use super::opcodes::STREAMING;
 use crate::schedule::routine::{Routine, lanes, weight};
 
 const ARGUMENTS: Register = Register::RDI;
@@ -40,6 +41,9 @@ pub struct Assembled {
     /// The constant pool, and then the code.
     pub bytes: Vec<u8>,
     pub entry: usize,
+    /// A second entry, to the same code with stores that pass the cache by. Each streamed operand's
+    /// address and step between rows must be a multiple of the number beside it.
+    pub streaming: Option<(usize, i64)>,
     pub work_bytes: usize,
 }
 
@@ -51,6 +55,8 @@ struct Assembler<'a> {
     position: u64,
     /// The end of each forward jump, and its target.
     patches: Vec<(u64, u64)>,
+    /// In the streaming code, the widest store that has been streamed so far.
+    streamed: Option<i64>,
 }
 
 pub fn assemble(routine: &Routine) -> Encoded<Assembled> {
@@ -71,24 +77,23 @@ pub fn assemble(routine: &Routine) -> Encoded<Assembled> {
         encoder: Encoder::new(64),
         position: entry as u64,
         patches: Vec::new(),
+        streamed: None,
     };
     a.encoder.set_buffer(emitter.pool);
-    a.enter()?;
-    a.insts(&allocated.prologue)?;
-    let row = a.position;
-    if routine.vectors.is_none() {
-        a.put(Instruction::with2(Code::Mov_r64_rm64, COLS, argument(1))?)?;
+    a.function(&trips, &allocated)?;
+    let second = a.position as usize;
+    if routine.operands.iter().any(|operand| operand.streamed) {
+        a.streamed = Some(1);
+        a.function(&trips, &allocated)?;
     }
-    trips.iter().zip(&allocated.bodies).try_for_each(|(&trip, body)| a.trip(trip, body))?;
-    a.next_row(row)?;
-    a.leave()?;
+    let streaming = a.streamed.map(|widest| (second, widest));
 
     let mut bytes = a.encoder.take_buffer();
     for (end, target) in a.patches {
         bytes[end as usize - 4..end as usize]
             .copy_from_slice(&((target - end) as u32).to_le_bytes());
     }
-    Ok(Assembled { bytes, entry, work_bytes: emitter.work as usize })
+    Ok(Assembled { bytes, entry, streaming, work_bytes: emitter.work as usize })
 }
 
 fn at(base: Register, offset: i64) -> MemoryOperand {
@@ -159,6 +164,33 @@ impl Assembler<'_> {
         skipped(self)?;
         self.patches.push((end, self.position));
         Ok(())
+    }
+
+    fn function(&mut self, trips: &[Trip], allocated: &Allocated) -> Encoded {
+        self.enter()?;
+        self.insts(&allocated.prologue)?;
+        let row = self.position;
+        if self.routine.vectors.is_none() {
+            self.put(Instruction::with2(Code::Mov_r64_rm64, COLS, argument(1))?)?;
+        }
+        trips.iter().zip(&allocated.bodies).try_for_each(|(&trip, body)| self.trip(trip, body))?;
+        self.next_row(row)?;
+        self.leave()
+    }
+
+    /// The streaming form of a store, where that is wanted. A trip's stores cover its columns with
+    /// no gap, widest first, and trips are powers of two or whole rows. So each is aligned if its row is.
+    fn maybe_streamed(&mut self, code: Code, args: &[Arg<Real>]) -> Code {
+        if let [Arg::Memory(Address::Operand(operand, offset)), Arg::Vector(_, bytes)] = *args
+            && let Some(widest) = &mut self.streamed
+            && let Some(found) = STREAMING.iter().find(|entry| entry.0 == code)
+            && self.routine.operands[operand].streamed
+            && offset % bytes == 0
+        {
+            *widest = bytes.max(*widest);
+            return found.1;
+        }
+        code
     }
 
     fn enter(&mut self) -> Encoded {
@@ -269,7 +301,7 @@ impl Assembler<'_> {
 
     fn machine(&mut self, code: Code, args: &[Arg<Real>], mask: Option<Real>) -> Encoded {
         let mut instruction = Instruction::default();
-        instruction.set_code(code);
+        instruction.set_code(self.maybe_streamed(code, args));
         instruction.set_op_mask(mask.map_or(Register::None, |real| Register::K1 + real as u32));
         for (position, &arg) in (0..).zip(args) {
             match arg {

@@ -19,6 +19,7 @@ pub struct Code {
     routine: Arc<Routine>,
     memory: Mmap,
     entry: usize,
+    streaming: Option<(usize, i64)>,
     work_bytes: usize,
 }
 
@@ -40,6 +41,7 @@ pub fn compile(routine: Routine) -> Result<Arc<Code>, Error> {
         routine: routine.clone(),
         memory: memory.make_exec()?,
         entry: assembled.entry,
+        streaming: assembled.streaming,
         work_bytes: assembled.work_bytes,
     });
     let _unnamed = perf::announce(&code.memory[code.entry..], || routine.to_string());
@@ -57,34 +59,42 @@ impl Code {
         self.work_bytes
     }
 
-    /// Lays out a call's arguments from each operand's address and the step between its rows.
-    pub fn arguments(
+    /// Where a call on these operands starts: in the streaming code, if they are aligned for it.
+    fn entry(&self, operands: impl Iterator<Item = (i64, i64)>) -> usize {
+        let Some((entry, alignment)) = self.streaming else { return self.entry };
+        let mut streamed = operands.zip(&self.routine.operands).filter(|each| each.1.streamed);
+        let aligned = streamed.all(|((address, step), _)| (address | step) % alignment == 0);
+        if aligned { entry } else { self.entry }
+    }
+
+    /// Runs the code on each operand's address and the step between its rows. `arguments` is only
+    /// room to lay them out in.
+    ///
+    /// # Safety
+    /// There is at least one row and column, the operands' memory covers them all, and `work` is
+    /// [`Code::spill_bytes`] long. The thread has a store fence before another reads the results.
+    pub unsafe fn call(
         &self,
-        rows: i64,
-        cols: i64,
-        operands: impl Iterator<Item = (i64, i64)>,
-        out: &mut Vec<i64>,
+        [rows, cols]: [i64; 2],
+        operands: impl Iterator<Item = (i64, i64)> + Clone,
+        arguments: &mut Vec<i64>,
+        work: *mut u8,
     ) {
+        let entry = self.entry(operands.clone());
         // Only whole vectors in a loop move the cursors.
         let walked =
             if self.routine.vectors.is_some() { 0 } else { cols & -lanes(self.routine.isa) };
-        out.clear();
-        out.extend([rows, cols]);
+        arguments.clear();
+        arguments.extend([rows, cols]);
         for ((address, step), operand) in operands.zip(&self.routine.operands) {
-            out.extend([address, step - operand.advance(walked)]);
+            arguments.extend([address, step - operand.advance(walked)]);
         }
-    }
-
-    /// # Safety
-    /// `arguments` were laid out by [`Code::arguments`] for at least one row and column of valid
-    /// memory, and `work` is [`Code::spill_bytes`] long.
-    pub unsafe fn call(&self, arguments: *mut i64, work: *mut u8) {
         // SAFETY: `assemble` put a function of this signature at `entry`, for an instruction set
         // that this processor was found to have.
         unsafe {
             let function: unsafe extern "sysv64" fn(*mut i64, *mut u8) =
-                std::mem::transmute(self.memory[self.entry..].as_ptr());
-            function(arguments, work);
+                std::mem::transmute(self.memory[entry..].as_ptr());
+            function(arguments.as_mut_ptr(), work);
         }
     }
 
@@ -98,10 +108,55 @@ impl Code {
             self.entry as u64,
             DecoderOptions::NONE,
         ) {
+            if self.streaming.is_some_and(|(entry, _)| entry as u64 == instruction.ip()) {
+                text += "streaming, for aligned rows:\n";
+            }
             text += &format!("{:6X}  ", instruction.ip());
             formatter.format(&instruction, &mut text);
             text.push('\n');
         }
         text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use qfuse_ir::DType;
+
+    use super::*;
+    use crate::Isa;
+    use crate::schedule::routine::{Node, Operand, Pattern, Write};
+
+    /// Generating code takes no processor that can run it.
+    #[test]
+    fn only_aligned_rows_are_streamed() {
+        for (isa, dtype, alignment) in [
+            (Isa::Avx2, DType::U8, 32),
+            (Isa::Avx2, DType::F64, 32),
+            (Isa::Avx512, DType::U8, 16),
+            (Isa::Avx512, DType::BF16, 32),
+            (Isa::Avx512, DType::F32, 64),
+        ] {
+            let operand =
+                |streamed| Operand { dtype, pattern: Pattern::Contiguous, padded: false, streamed };
+            let write = Write { operand: 1, nodes: vec![0], combine: None, accumulates: false };
+            let code = compile(Routine {
+                isa,
+                vectors: None,
+                operands: vec![operand(false), operand(true)],
+                nodes: vec![Node::Read { operand: 0, phase: 0 }],
+                writes: vec![write],
+            })
+            .unwrap();
+            let text = code.disassembly();
+            let (plain, streaming) = text.split_once("streaming").unwrap();
+            assert!(!plain.contains("vmovntps") && streaming.contains("vmovntps"));
+            let streams = |rows| code.entry([(1, 1), rows].into_iter()) != code.entry;
+            let (whole, half) = (alignment, alignment / 2);
+            assert_eq!(
+                [(whole, whole), (half, whole), (whole, half)].map(streams),
+                [true, false, false]
+            );
+        }
     }
 }

@@ -128,3 +128,12 @@ opcodes! {
     LOAD = VEX_Vmovups_ymm_ymmm256, EVEX_Vmovups_zmm_k1z_zmmm512;
     STORE = VEX_Vmovups_ymmm256_ymm, EVEX_Vmovups_zmmm512_k1z_zmm;
 }
+
+/// Each store of 16 bytes or more, and its form that passes the cache by. That must be aligned.
+pub const STREAMING: [(Code, Code); 5] = [
+    (Code::VEX_Vmovups_xmmm128_xmm, Code::VEX_Vmovntps_m128_xmm),
+    (Code::VEX_Vmovups_ymmm256_ymm, Code::VEX_Vmovntps_m256_ymm),
+    (Code::EVEX_Vmovups_xmmm128_k1z_xmm, Code::EVEX_Vmovntps_m128_xmm),
+    (Code::EVEX_Vmovups_ymmm256_k1z_ymm, Code::EVEX_Vmovntps_m256_ymm),
+    (Code::EVEX_Vmovups_zmmm512_k1z_zmm, Code::EVEX_Vmovntps_m512_zmm),
+];

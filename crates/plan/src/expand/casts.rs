@@ -72,37 +72,52 @@ fn encode_e8m0(b: &mut Builder, x: ValueId) -> ValueId {
 }
 
 /// Adds a power of two so large that the sum's last bit is the format's step at this size. The
-/// addition does the rounding, and leaves the count of steps in the low bits.
+/// addition does the rounding, and leaves the count of steps in the low bits. One product then adds
+/// that count to the sum's exponent, at the top of the word.
 fn encode_minifloat(b: &mut Builder, x: ValueId, format: Minifloat) -> ValueId {
-    let dropped = 23 - format.mantissa as u64;
+    let (dropped, below) = (23 - format.mantissa as u64, 31 - format.sign().ilog2() as u64);
     let least_field = (128 - format.bias) as u64;
-    let top_step = format.largest() - format.decode(format.largest_code() - 1);
-    let overflow =
-        format.largest() + if format.specials == Specials::Saturating { 0.0 } else { top_step };
-
     let bits = b.bitcast(x, DType::I32);
-    let size = b.with_bits(Op::And, bits, SIZE);
-    let size = b.with_bits(Op::Min, size, overflow.to_bits() as u64);
+    let size = bounded_size(b, x, format);
     let binade = b.with_bits(Op::And, size, EXPONENT);
     let binade = b.with_bits(Op::Max, binade, least_field << 23);
     // The even offset in the low bits takes the exponent's bias out of the code at no cost.
-    let unbias = (least_field << format.mantissa).wrapping_neg() & (2 * format.sign() as u64 - 1);
+    let bias = (least_field + dropped) << format.mantissa;
+    let unbias = bias.wrapping_neg() & (2 * format.sign() as u64 - 1);
     let factor = b.bits(DType::F32, ((127 + dropped) << 23) + unbias);
     let operands = [b.bitcast(binade, DType::F32), factor, b.bitcast(size, DType::F32)];
     let sum = b.apply(Op::Fma, &operands);
-    let operands = [b.with_bits(Op::ShrU, binade, dropped), b.bitcast(sum, DType::I32)];
-    let mut code = b.apply(Op::Add, &operands);
+    let sum = b.bitcast(sum, DType::I32);
+    let raised = b.with_bits(Op::Mul, sum, (1 << below) + (1 << (below - dropped)));
 
-    let sign = b.with_bits(Op::ShrU, bits, 31 - format.sign().ilog2() as u64);
-    let mut sign = b.with_bits(Op::And, sign, format.sign() as u64);
+    let mut sign = b.with_bits(Op::And, bits, 1 << 31);
     if format.specials == Specials::UnsignedZero {
-        code = b.with_bits(Op::And, code, 2 * format.sign() as u64 - 1);
+        let code = b.with_bits(Op::ShrU, raised, below);
         let zero = b.with_bits(Op::Eq, code, 0);
         sign = select_bits(b, zero, 0, sign);
     }
-    let code = b.apply(Op::Or, &[code, sign]);
-    let nan = b.apply(Op::Ne, &[x, x]);
-    select_bits(b, nan, format.nan_code(), code)
+    let signed = b.apply(Op::Or, &[raised, sign]);
+    b.with_bits(Op::ShrU, signed, below)
+}
+
+/// The bits of `|x|`. What overflows, and NaN, become the numbers that their codes would stand for
+/// if the format's steps went on.
+fn bounded_size(b: &mut Builder, x: ValueId, format: Minifloat) -> ValueId {
+    let number = |code: u32| {
+        let steps = (code - format.largest_code()) << (23 - format.mantissa);
+        (format.largest().to_bits() + steps) as u64
+    };
+    let (overflow, nan) = (number(format.overflow_code()), number(format.nan_code()));
+    let bits = b.bitcast(x, DType::I32);
+    let mut size = b.with_bits(Op::And, bits, SIZE);
+    if !b[x].facts.nan || overflow == nan {
+        return b.with_bits(Op::Min, size, overflow);
+    }
+    // An ordered minimum keeps a NaN that comes second, and as an integer that is the greatest.
+    let operands = [b.bits(DType::F32, overflow), b.bitcast(size, DType::F32)];
+    size = b.apply(Op::Min, &operands);
+    size = b.bitcast(size, DType::I32);
+    b.with_bits(Op::Min, size, nan)
 }
 
 /// Subnormals are made by a subtraction of normal numbers, which never takes a slow path.
