@@ -1,7 +1,7 @@
 //! Decides which stores go through shared memory, and how they are laid out there.
 //!
 //! A warp's store costs about as much for each cache line that it touches. Threads are arranged for
-//! the loads, so they may write a transposed copy or a block's scales a few bytes to a line. A block
+//! the loads, so they may write a transposed result a few bytes to a line. A block
 //! gathers such a stream in the order that it has in memory, and then writes it out in whole runs.
 
 use qfuse_plan::{Axis, Kernel};
@@ -46,8 +46,10 @@ fn bytes_in_block(stream: &Stream, splits: &[Split]) -> i64 {
 
 /// The stage, and how many of its bytes in a row are next to each other in memory too.
 fn lay_out(kernel: &Kernel, stream: &Stream, splits: &[Split]) -> Option<(Stage, i64)> {
-    let written = stream.unit() * splits[stream.contiguous_axis()?].vector;
-    if stream.direction != Direction::Store || WIDEST % written != 0 {
+    let along = stream.contiguous_axis()?;
+    let is_transposed = stream.access.at.axes().iter().next_back() != Some(along);
+    let written = stream.unit() * splits[along].vector;
+    if stream.direction != Direction::Store || !is_transposed || WIDEST % written != 0 {
         return None;
     }
     let mut terms = stream.access.at.terms().to_vec();
