@@ -73,3 +73,12 @@ def test_fast_mode_is_close_to_f64(target, fn):
         x = torch.randn(shape, device=target) + 1
         exact = fn(x.double())
         assert (call_fused(compiled, x) - exact).norm() <= 3e-7 * exact.norm()
+
+
+@pytest.mark.parametrize("count", [1, 4096])
+def test_an_integer_clamp_holds_whatever_nan_was_cast_to(count, target):
+    def fn(x):
+        return x.int().clamp(1, 200).byte()
+
+    x = torch.full((count,), torch.nan, device=target)
+    assert_identical(run_fused(fn, x), fn(x))

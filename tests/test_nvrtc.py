@@ -3,9 +3,11 @@
 import pytest
 import torch
 from cuda_without_gpu import Regions, regions_of
+from direct import traced
 from edge_cases import CASES
 from random_graphs import RandomGraph
 from test_lookups import INDEXING
+from test_rewrites import EDGES, ONLY_ON_CUDA, operands
 
 import qfuse
 from benchmarks.recipes import RECIPES
@@ -14,7 +16,7 @@ from qfuse import _native, _program
 from qfuse._fused import RECORDING
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch ships no NVRTC")
-ARCHITECTURES = [80, 90, 100]
+ARCHITECTURES = [75, 80, 90, 100]
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -38,7 +40,7 @@ def test_edge_cases(name):
         assert regions.compile_for(architecture)
 
 
-@pytest.mark.parametrize("architecture", [75, *ARCHITECTURES])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_random_graphs(architecture):
     regions = Regions()
     token = RECORDING.set(regions)
@@ -49,6 +51,32 @@ def test_random_graphs(architecture):
     finally:
         RECORDING.reset(token)
     assert len(regions.compile_for(architecture)) > 30
+
+
+@pytest.mark.parametrize("name", ONLY_ON_CUDA)
+def test_rewrites_on_the_oldest_architecture(name):
+    args = [x[:64] for x in operands("cpu")]
+    with Regions() as seen:
+        for fn in EDGES[name]:
+            traced(fn, *args)(*args)
+    assert seen.compile_for(75)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"),
+    [(torch.bfloat16, lambda x: x + x * 0.5), (torch.float32, lambda x: torch.where(x > 1, x, -x))],
+    ids=["sums", "choices"],
+)
+def test_a_chain_whose_every_value_is_used_twice(dtype, step):
+    """It has 2^60 paths, so following each would never end."""
+
+    def fn(x):
+        x = x / x.amax(-1, keepdim=True)
+        for _ in range(60):
+            x = step(x)
+        return x.round()
+
+    assert regions_of(qfuse.jit(fn), torch.randn(64, 256, dtype=dtype)).compile_for(80)
 
 
 def test_fp8_casts_are_in_software_where_there_is_no_instruction():

@@ -1,5 +1,6 @@
 """The back end that `torch.compile(fn, backend="qfuse")` finds through its entry point."""
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,10 +31,10 @@ def compile_graph(
     breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
     # What AOTAutograd has found of the graph, and the program if it needs no gradients.
     traced: Any = None
-    inference: Callable[..., Any] | None = None
+    sole: _program.Program | None = None
 
-    def build(graph: GraphModule, _inputs: Sequence[Any]) -> Callable[..., Any]:
-        nonlocal traced
+    def build(graph: GraphModule, _inputs: Sequence[Any], inference: bool = False) -> Any:
+        nonlocal traced, sole
         context = TracingContext.try_get()
         traced = traced or (context and context.fw_metadata)
         attributes = graph.graph.find_nodes(op="get_attr", sort=False)
@@ -42,17 +43,13 @@ def compile_graph(
         program.graph_breaks = breaks
         if mode == "reduce-overhead" and _cuda_graphs.is_capturable(program.graph, program.unfused):
             return _cuda_graphs.Graphed(program, program.graph)
+        sole = program if inference else sole
         return program
-
-    def build_for_inference(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        nonlocal inference
-        inference = build(graph, inputs)
-        return inference
 
     # There is no table of decompositions, since PyTorch's change bits.
     trace = aot_autograd(
         fw_compiler=build,
-        inference_compiler=build_for_inference,
+        inference_compiler=functools.partial(build, inference=True),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,
     )
@@ -61,9 +58,7 @@ def compile_graph(
         compiled = trace(module, example_inputs)
     if not traced or any(each.mutates_data for each in traced.input_info):
         return _overlap.guarded(compiled, module, example_inputs)
-    if isinstance(inference, _program.Program):
-        return _shortcut.shortened(compiled, module, inference, traced)
-    return compiled
+    return _shortcut.shortened(compiled, module, sole, traced) if sole else compiled
 
 
 def graph_breaks(reasons: Sequence[Any]) -> list[GraphBreak]:

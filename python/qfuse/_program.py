@@ -166,6 +166,9 @@ class Program:
             recording.graph_breaks += self.graph_breaks
             for node, reason in self.unfused.items():
                 recording.note_fallback(node, reason)
+        elif self.sole and (results := self.sole.run(inputs)) is not None:
+            inputs.clear()
+            return results
         values = dict(zip(self.inputs, inputs, strict=True))
         values.update(self.constants)
         inputs.clear()

@@ -18,7 +18,7 @@ def shortened(
 ) -> Callable[..., Any]:
     """`compiled`, which AOTAutograd made of `module` for inference, around `program`.
 
-    `traced` is its record of what the graph does to its inputs and outputs.
+    `traced` is its record of what the graph does, which includes no write to an input.
     """
     if program.sole is None or not _only_forwards(module, program, traced):
         return compiled
@@ -40,7 +40,7 @@ def _only_forwards(module: GraphModule, program: Program, traced: Any) -> bool:
         and all(isinstance(node, Node) for node in results)
         # A tensor subclass would have to be put together again.
         and all(type(node.meta.get("example_value")) is FakeTensor for node in results)
-        and not any(each.mutates_data or each.mutates_metadata for each in traced.input_info)
+        and not any(each.mutates_metadata for each in traced.input_info)
         and all(each.output_type.name == "non_alias" for each in traced.output_info)
         # Such results are marked, so that the next graph is traced with symbolic sizes too.
         and not traced.dynamic_outputs

@@ -5,6 +5,8 @@
 //! That holds for `s` within 2^-60 and 2^60, and `|x|` zero or within the same bounds. The code
 //! tests those that aren't known, and divides truly when a test fails.
 
+use std::cell::Cell;
+
 use qfuse_ir::{DType, Op};
 use qfuse_plan::{Expr, Kernel, Rewrite, ValueId};
 
@@ -14,6 +16,8 @@ const KEEPS_BF16_FROM_ZERO: f64 = (1 << 12) as f64;
 /// Where a small dividend makes the method inexact, the quotient is below 2^-40 and has the right
 /// sign. Products may grow it by this much, and still no rounding or test below tells it from 0.
 const SLACK: f64 = 256.0;
+/// The most uses of a quotient that are followed. Paths that part and meet again can be very many.
+const FOLLOWED: u32 = 256;
 
 pub struct Method {
     /// Whether the product with the reciprocal needs the two FMAs.
@@ -45,7 +49,9 @@ pub fn method(kernel: &Kernel, quotient: ValueId) -> Option<Method> {
         return None;
     }
     let corrected = !product_suffices(kernel, quotient);
-    let forgets = |tested_for_zero| forgets_small(kernel, quotient, SLACK, tested_for_zero);
+    let forgets = |tested_for_zero| {
+        forgets_small(kernel, quotient, SLACK, tested_for_zero, &Cell::new(FOLLOWED))
+    };
     let (small, largest_divisor) = match kernel[quotient].dtype {
         DType::F32 if !corrected || x.whole || x.fits(DType::F16) || forgets(false) => {
             (false, BOUND)
@@ -129,7 +135,17 @@ fn extremes(kernel: &Kernel, dividend: ValueId, divisor: ValueId) -> Option<Vec<
 
 /// Whether all that the kernel does with a value is the same for any tiny one of a given sign,
 /// apart from comparing it with 0 if it may be `tested_for_zero`.
-fn forgets_small(kernel: &Kernel, id: ValueId, slack: f64, tested_for_zero: bool) -> bool {
+fn forgets_small(
+    kernel: &Kernel,
+    id: ValueId,
+    slack: f64,
+    tested_for_zero: bool,
+    left: &Cell<u32>,
+) -> bool {
+    let follow = |user, slack, tested_for_zero| {
+        left.replace(left.get().saturating_sub(1)) > 0
+            && forgets_small(kernel, user, slack, tested_for_zero, left)
+    };
     every_user(kernel, id, |user, op, operands| {
         let other = operands.iter().rev().find(|&&x| x != id).map(|&x| kernel[x].facts);
         let apart = other.is_some_and(|other| other.lo > 1e-6 || other.hi < -1e-6);
@@ -140,13 +156,13 @@ fn forgets_small(kernel: &Kernel, id: ValueId, slack: f64, tested_for_zero: bool
             | Op::Cast(DType::I32 | DType::I64 | DType::F16 | DType::E4M3 | DType::E5M2) => true,
             Op::Ne if other.is_none() => true,
             Op::Lt | Op::Le | Op::Eq | Op::Ne => apart || (is_zero && tested_for_zero),
-            Op::Neg | Op::Abs | Op::Select => forgets_small(kernel, user, slack, tested_for_zero),
-            Op::Cast(DType::BF16 | DType::F32) => forgets_small(kernel, user, slack, false),
+            Op::Neg | Op::Abs | Op::Select => follow(user, slack, tested_for_zero),
+            Op::Cast(DType::BF16 | DType::F32) => follow(user, slack, false),
             Op::Min | Op::Max | Op::Minimum | Op::Maximum => {
-                apart && forgets_small(kernel, user, slack, tested_for_zero)
+                apart && follow(user, slack, tested_for_zero)
             }
             Op::Mul => other.is_some_and(|by| {
-                by.size() <= slack && forgets_small(kernel, user, slack / by.size().max(1.0), false)
+                by.size() <= slack && follow(user, slack / by.size().max(1.0), false)
             }),
             Op::Add | Op::Fma => is_lost_in_the_sum(kernel, id, operands, slack),
             _ => false,

@@ -9,8 +9,9 @@ use qfuse_plan::{Axis, Kernel};
 use crate::schedule::Split;
 use crate::streams::{Direction, LINE, Stream, WIDEST};
 
-/// The most shared memory that a kernel's stages take together.
-const ROOM: i64 = 32768;
+/// The most shared memory that a kernel may declare, and the part of it that reductions may use.
+const SHARED: i64 = 48 << 10;
+pub const FOR_REDUCTIONS: i64 = 16 << 10;
 /// A stage must spare this many lines for each hundred that the block's bytes would fill.
 const LEAST_SAVING: i64 = 40;
 const WARP: i64 = 32;
@@ -27,15 +28,22 @@ pub struct Stage {
     pub swizzle: u32,
 }
 
+impl Stage {
+    /// Its bytes in whole lines, since the swizzle moves bytes within a line.
+    pub fn declared(&self) -> i64 {
+        (self.bytes + LINE - 1) / LINE * LINE
+    }
+}
+
 /// The stage of each stream that is worth one.
 pub fn stages(kernel: &Kernel, streams: &[Stream], splits: &[Split]) -> Vec<Option<Stage>> {
     let moved: i64 = streams.iter().map(|stream| bytes_in_block(stream, splits)).sum();
-    let mut room = if kernel.pieces.is_none() { ROOM } else { 0 };
+    let mut room = if kernel.pieces.is_none() { SHARED - FOR_REDUCTIONS } else { 0 };
     let worthwhile = |stream| {
         let (stage, run) = lay_out(kernel, stream, splits)?;
         let saved = lines_touched(stream, splits) - stage.bytes / run.min(LINE);
-        let pays = saved * LINE * 100 >= moved * LEAST_SAVING && stage.bytes <= room;
-        pays.then_some(stage).inspect(|stage| room -= stage.bytes)
+        let pays = saved * LINE * 100 >= moved * LEAST_SAVING && stage.declared() <= room;
+        pays.then_some(stage).inspect(|stage| room -= stage.declared())
     };
     streams.iter().map(worthwhile).collect()
 }

@@ -4,7 +4,8 @@
 
 use std::arch::x86_64::*;
 
-const LINE: usize = 64;
+/// The bytes in a cache line.
+pub const LINE: usize = 64;
 
 /// Rows and columns of elements in memory, with steps in bytes.
 #[derive(Clone, Copy, Debug)]

@@ -5,6 +5,7 @@ use qfuse_ir::{DType, Op};
 use qfuse_plan::{Affine, AxisSet, ValueId};
 use rustc_hash::FxHashMap;
 
+use super::copy::LINE;
 use super::loops::{Loop, Memory, nest};
 use super::routine::{Node, Operand, Pattern, Routine, Write, lanes, weight};
 use super::step::{Action, Step};
@@ -13,7 +14,6 @@ use crate::{Error, Isa, x86};
 
 /// The most that generated code reads past the end of an array: 16 vectors of 64-bit values.
 const PADDING: i64 = 16 * 16 * 8;
-const LINE: i64 = 64;
 /// A row is unrolled if it has at most this many vectors, and that makes at most this many nodes.
 const UNROLLED_VECTORS: i64 = 16;
 const UNROLLED_NODES: i64 = 256;
@@ -95,7 +95,7 @@ impl Shape {
     fn fills_lines(&self, port: &Port) -> bool {
         let (rows, at) = (self.loops[self.loops.len() - 2], port.memory.at());
         let row = self.cols().count * port.dtype.size() * port.phases;
-        row * if rows.step(at) == row { rows.count } else { 1 } >= 4 * LINE
+        row * if rows.step(at) == row { rows.count } else { 1 } >= 4 * LINE as i64
     }
 
     /// How the port meets the columns, if generated code can follow it.

@@ -83,15 +83,18 @@ pub fn assemble(routine: &Routine) -> Encoded<Assembled> {
     a.function(&trips, &allocated)?;
     let second = a.position as usize;
     if routine.operands.iter().any(|operand| operand.streamed) {
-        a.streamed = Some(1);
+        a.streamed = Some(0);
         a.function(&trips, &allocated)?;
     }
-    let streaming = a.streamed.map(|widest| (second, widest));
+    let streaming = a.streamed.filter(|&widest| widest > 0).map(|widest| (second, widest));
 
     let mut bytes = a.encoder.take_buffer();
     for (end, target) in a.patches {
         bytes[end as usize - 4..end as usize]
             .copy_from_slice(&((target - end) as u32).to_le_bytes());
+    }
+    if streaming.is_none() {
+        bytes.truncate(second);
     }
     Ok(Assembled { bytes, entry, streaming, work_bytes: emitter.work as usize })
 }
@@ -301,7 +304,7 @@ impl Assembler<'_> {
 
     fn machine(&mut self, code: Code, args: &[Arg<Real>], mask: Option<Real>) -> Encoded {
         let mut instruction = Instruction::default();
-        instruction.set_code(self.maybe_streamed(code, args));
+        instruction.set_code(if mask.is_none() { self.maybe_streamed(code, args) } else { code });
         instruction.set_op_mask(mask.map_or(Register::None, |real| Register::K1 + real as u32));
         for (position, &arg) in (0..).zip(args) {
             match arg {

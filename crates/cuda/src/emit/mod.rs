@@ -19,7 +19,7 @@ use crate::driver::Shape;
 use crate::schedule::{Split, schedule};
 use crate::select::{Form, Lane, Selector, Term};
 use crate::staging::{Stage, stages};
-use crate::streams::{Direction, LINE, Stream};
+use crate::streams::{Direction, Stream};
 use crate::{Architecture, Error, division, driver};
 use text::Text;
 
@@ -160,7 +160,7 @@ impl Emitter<'_> {
         let phase_of = |stream: &Stream| stream.values.iter().map(|&id| kernel[id].phase).max();
         for (number, stage) in self.stages.iter().enumerate() {
             if let Some(stage) = stage {
-                let bytes = (stage.bytes as u64).next_multiple_of(LINE as u64);
+                let bytes = stage.declared();
                 self.out.line(format!("__shared__ __align__(16) char stage{number}[{bytes}];"));
             }
         }

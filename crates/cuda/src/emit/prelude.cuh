@@ -235,8 +235,8 @@ template <class T> __device__ __noinline__ void divide_all(T* values, int count,
 }
 
 // Leaves in each thread the combination of those whose indices differ from its own only in the
-// bits of AMONG: by shuffles within a warp, and through shared memory between warps.
-template <int THREADS, int AMONG, class T, int N, class Op>
+// bits of AMONG: by shuffles within a warp, and between warps through up to BYTES of shared memory.
+template <int THREADS, int AMONG, int BYTES, class T, int N, class Op>
 __device__ __forceinline__ void combine_threads(T (&values)[N], long long* shared, Op op) {
     constexpr unsigned ACTIVE = THREADS < 32 ? (1u << THREADS % 32) - 1 : ~0u;
     FOR(n, N) FOR(bit, 5) {
@@ -244,7 +244,7 @@ __device__ __forceinline__ void combine_threads(T (&values)[N], long long* share
     }
     if constexpr (AMONG >= 32) {
         constexpr int LANES = (AMONG & 31) == 31 ? 1 : 32, WARPS = THREADS / 32;
-        constexpr int ROOM = 16384 / (WARPS * LANES * sizeof(T)), BATCH = N < ROOM ? N : ROOM;
+        constexpr int ROOM = BYTES / (WARPS * LANES * sizeof(T)), BATCH = N < ROOM ? N : ROOM;
         T* slots = (T*)shared + threadIdx.x % LANES;
         const int warp = threadIdx.x / 32, first = warp & ~(AMONG / 32);
         // SHARE lanes divide the other warps' results among them, if both are runs of bits.

@@ -25,7 +25,7 @@ impl Emitter<'_> {
             let right = if method.corrected {
                 format!("exact_quotient({x}, {s}, reciprocal);")
             } else {
-                format!("{x} * reciprocal;  // It has the quotient's first 16 bits.")
+                format!("{x} * reciprocal;  // It rounds to the same 16 bits as the quotient.")
             };
             self.out.line(format!("{}{q} = {right}", self.each(along)));
         }

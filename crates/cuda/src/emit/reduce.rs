@@ -7,9 +7,7 @@ use super::Emitter;
 use super::ops::{c_type, cast, expression, literal};
 use super::text::guard;
 use crate::select::{Form, Term};
-
-/// The most shared memory that `combine_threads` uses.
-const SHARED_BYTES: i64 = 16384;
+use crate::staging::FOR_REDUCTIONS;
 
 impl Emitter<'_> {
     fn combination(&self, id: ValueId, a: &str, b: &str) -> String {
@@ -96,13 +94,15 @@ impl Emitter<'_> {
             let slots = if among & 31 == 31 { threads / 32 } else { threads };
             self.shared_bytes = self
                 .shared_bytes
-                .max((slots * self.count(value.axes) * value.dtype.size()).min(SHARED_BYTES));
+                .max((slots * self.count(value.axes) * value.dtype.size()).min(FOR_REDUCTIONS));
         }
         if among != 0 {
             let (t, shared) = (c_type(value.dtype), if among >= 32 { "shared" } else { "nullptr" });
             let op =
                 format!("[]({t} a, {t} b) -> {t} {{ return {}; }}", self.combination(id, "a", "b"));
-            self.out.line(format!("combine_threads<{threads}, {among:#x}>({id}, {shared}, {op});"));
+            self.out.line(format!(
+                "combine_threads<{threads}, {among:#x}, {FOR_REDUCTIONS}>({id}, {shared}, {op});"
+            ));
         }
     }
 }

@@ -4,6 +4,7 @@ use qfuse_ir::{DType, Op};
 use qfuse_plan::{Rewrite, ValueId};
 
 use super::{Lane, Selector, Term};
+use crate::Architecture;
 
 /// The most levels of ops in one expression.
 const DEPTH: u32 = 16;
@@ -99,7 +100,9 @@ impl Selector<'_> {
     fn for_saturating(&self, (id, lane): Lane, byte: DType) -> Option<Term> {
         let Clamped { source, lo, hi } = self.clamped(id);
         let float = self.beneath(source, Op::Cast(DType::I32));
-        let float = float.filter(|&x| self.kernel[x].dtype == DType::F32);
+        // The clamp moves ahead of the conversion, where a NaN passes it and then becomes 0.
+        let keeps_nan = self.architecture >= Architecture::AMPERE && lo <= 0.0 && hi >= 0.0;
+        let float = float.filter(|&x| keeps_nan && self.kernel[x].dtype == DType::F32);
         (float.is_some() || source != id).then_some(())?;
         let facts = self.kernel[float.unwrap_or(source)].facts;
         let (least, most) = (byte.int_range().0 as f64, byte.int_range().1 as f64);

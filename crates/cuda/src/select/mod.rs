@@ -122,7 +122,7 @@ impl<'a> Selector<'a> {
         let (op, operands) = self.applied(id)?;
         let (name, x) = match (op, self.applied(operands[0])?) {
             (Op::Cast(DType::F32), (Op::Cast(DType::BF16), x))
-                if self.pair(operands[0]).is_none() =>
+                if self.paired(operands[0]).is_none() =>
             {
                 ("round_bf16", x[0])
             }

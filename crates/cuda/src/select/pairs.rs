@@ -24,17 +24,22 @@ impl Selector<'_> {
         self.kernel[id].axes.iter().rev().find(|&axis| self.splits[axis].vector > 1)
     }
 
-    /// A rounding to 16 bits, if the arithmetic before it can be done in pairs.
-    pub(super) fn pair(&self, id: ValueId) -> Option<Form> {
+    /// For a rounding to 16 bits of arithmetic that can be done in pairs, its lanes and their axis.
+    pub(super) fn paired(&self, id: ValueId) -> Option<([Lane; 2], Axis)> {
         let dtype = self.kernel[id].dtype;
         let x = self.beneath(id, Op::Cast(dtype)).filter(|_| self.has_pairs(dtype))?;
-        let axis = self.pair_axis(id)?;
-        Some(Form::Pair(self.arithmetic([(x, 0), (x, 1)], dtype, DEPTH)?, axis))
+        let lanes = [(x, 0), (x, 1)];
+        self.narrow_op(lanes, dtype).and(self.pair_axis(id)).map(|axis| (lanes, axis))
+    }
+
+    pub(super) fn pair(&self, id: ValueId) -> Option<Form> {
+        let (lanes, axis) = self.paired(id)?;
+        Some(Form::Pair(self.arithmetic(lanes, self.kernel[id].dtype, DEPTH)?, axis))
     }
 
     /// A word of two values of a 16-bit dtype.
     pub(super) fn halves(&self, lanes: [Lane; 2]) -> Term {
-        let unpaired = lanes.iter().all(|lane| self.pair(lane.0).is_none());
+        let unpaired = lanes.iter().all(|lane| self.paired(lane.0).is_none());
         match self.shared_op(lanes) {
             Some((Op::Cast(to), x)) if to.is_float() && unpaired => converted(x[0], to),
             _ if self.kernel[lanes[0].0].dtype.is_float() => {
@@ -62,17 +67,21 @@ impl Selector<'_> {
             .then(|| operands[0])
     }
 
-    /// The same, if they are results of one op on operands that `dtype` has. Only a value with one
-    /// user is followed, so that none is computed twice.
-    fn arithmetic(&self, lanes: [Lane; 2], dtype: DType, depth: u32) -> Option<Term> {
-        let ((op, operands), depth) = (self.shared_op(lanes)?, depth.checked_sub(1)?);
+    /// The one op that gives both lanes, and its operands, if `dtype` has them all. Only a value
+    /// with one user is followed, so that none is computed twice.
+    fn narrow_op(&self, lanes: [Lane; 2], dtype: DType) -> Option<(Op, Vec<[Lane; 2]>)> {
+        let (op, operands) = self.shared_op(lanes)?;
         let is_private = lanes.iter().all(|lane| self.users[lane.0.index()] == 1);
         let fit = operands.iter().flatten().all(|lane| self.kernel[lane.0].facts.fits(dtype));
         let exists = matches!(op, Op::Add | Op::Sub | Op::Mul | Op::Minimum | Op::Maximum);
-        (is_private && fit && exists).then(|| {
-            let words = operands.iter().map(|&x| self.rounded(x, dtype, depth));
-            Term::call(format!("{op}_{dtype}x2"), words)
-        })
+        (is_private && fit && exists).then_some((op, operands))
+    }
+
+    /// Two results of such an op, rounded to `dtype`.
+    fn arithmetic(&self, lanes: [Lane; 2], dtype: DType, depth: u32) -> Option<Term> {
+        let ((op, operands), depth) = (self.narrow_op(lanes, dtype)?, depth.checked_sub(1)?);
+        let words = operands.iter().map(|&x| self.rounded(x, dtype, depth));
+        Some(Term::call(format!("{op}_{dtype}x2"), words))
     }
 
     /// A minimum or a maximum of widened 16-bit floats, or of their sizes.
