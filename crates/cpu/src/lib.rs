@@ -133,7 +133,7 @@ impl Executable {
         let engine: Box<dyn Engine> = match isa {
             Isa::Portable => Box::new(portable::Interpreter::new(kernel)),
             #[cfg(all(target_arch = "x86_64", unix))]
-            _ if isa.is_available() => Box::new(schedule::Schedule::new(kernel, &chunks, isa)?),
+            _ if isa.is_available() => schedule::engine(kernel, &chunks, isa)?,
             _ => return Err(Error::Unavailable(isa)),
         };
         Ok(Executable { chunks, engine })

@@ -7,7 +7,6 @@
 
 mod cache;
 mod disk;
-mod division;
 mod driver;
 mod emit;
 mod nvrtc;

@@ -97,6 +97,11 @@ impl Facts {
         if lo <= hi && (dtype.is_float() || exact) { Facts { lo, hi, ..any } } else { any }
     }
 
+    /// These facts, with better knowledge of whether an element may be NaN.
+    pub fn with_nan(self, nan: bool) -> Facts {
+        Facts { nan, tidy_nan: self.tidy_nan || !nan, ..self }
+    }
+
     /// The greatest magnitude.
     pub fn size(&self) -> f64 {
         self.lo.abs().max(self.hi.abs())

@@ -2,10 +2,12 @@
 //!
 //! A [`Kernel`] is a set of axes and scalar values over them. Every value passes through the
 //! [`Builder`], which applies the exact rewrites. [`fuse()`] covers a graph with kernels, and
-//! [`expand`] spells out ops that a target has no instruction for.
+//! [`expand`] spells out ops that a target has no instruction for. [`division`] says where a
+//! reciprocal gives a quotient's exact bits.
 
 mod affine;
 mod builder;
+pub mod division;
 pub mod expand;
 mod facts;
 mod fuse;

@@ -57,7 +57,7 @@ struct Draft {
     after: Vec<Step>,
 }
 
-pub fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Schedule, Error> {
+pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Schedule, Error> {
     let mut planner = Planner {
         kernel,
         chunks,

@@ -23,7 +23,7 @@ pub enum Action {
     Fill(usize, u64),
     /// Writes the first operand with the `I32` that the second one's offsets count.
     Index,
-    /// Fails the check at this position if a byte is zero.
+    /// Fails the check at this position if a byte is zero. Its columns are adjacent.
     Check(usize),
 }
 
@@ -179,7 +179,7 @@ impl Step {
                 streamed: self.streams[n].memory.is_streamed(),
             }
         };
-        let mut cells =
+        let cells =
             (0..rows as usize).flat_map(|row| (0..cols as usize).map(move |col| (row, col)));
         // SAFETY: each grid lies in a buffer that the caller vouches for, or in scratch memory
         // that the schedule laid out for these loops and padded for whole vectors.
@@ -204,12 +204,12 @@ impl Step {
                     *grid(0).from(row, col).address.cast::<i32>() =
                         grid(1).from(row, col).address as i32;
                 }),
-                Action::Check(check)
-                    if cells.any(|(row, col)| *grid(0).from(row, col).address == 0) =>
-                {
-                    return Err(FailedCheck(*check));
+                Action::Check(check) => {
+                    let row = |n| std::slice::from_raw_parts(grid(0).from(n, 0).address, cols as _);
+                    if (0..rows as usize).any(|n| row(n).contains(&0)) {
+                        return Err(FailedCheck(*check));
+                    }
                 }
-                Action::Check(_) => {}
             }
         }
         Ok(())

@@ -5,7 +5,7 @@ use iced_x86::Code;
 use rustc_hash::FxHashMap;
 
 use super::inst::{Address, Arg, Class, Emitter, Form, Inst, Virtual};
-use super::opcodes::{FMADD213PD, FMADD213PS, FMADD231PD, FMADD231PS, LOAD, STORE};
+use super::opcodes::{FMAS, LOAD, STORE};
 
 pub type Real = usize;
 
@@ -76,11 +76,10 @@ fn sources(inst: &Inst<Virtual>) -> impl Iterator<Item = Virtual> {
 /// Drops dead code, and has each FMA overwrite a value that dies there, which saves a copy.
 fn tidy(emitter: &Emitter, mut body: Vec<Inst<Virtual>>) -> Vec<Inst<Virtual>> {
     let mut live = vec![false; emitter.classes.len()];
-    let forms = [(FMADD213PS, FMADD231PS), (FMADD213PD, FMADD231PD)];
     body.reverse();
     body.retain_mut(|inst| {
         if let Inst::Machine { code, form: Form::Tied, args, .. } = inst
-            && let Some(form) = forms.iter().find(|form| form.0.on(emitter.isa) == *code)
+            && let Some(form) = FMAS.iter().flatten().find(|form| form.0.on(emitter.isa) == *code)
         {
             let dies = |r: Virtual| !live[r.0] && emitter.classes[r.0] == Class::Vector;
             match args[1..].iter().position(|arg| register_of(arg).is_some_and(dies)) {

@@ -104,6 +104,10 @@ pub enum Source {
     Bits(u32),
     /// It is this many low bits of that register, extended with their sign.
     Signed(Virtual, u32),
+    /// It is that float register with its sign changed.
+    Negated(Virtual, DType),
+    /// It has the bits that are set in both of these.
+    Both(Virtual, Virtual),
 }
 
 pub struct Emitter {

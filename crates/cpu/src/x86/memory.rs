@@ -116,10 +116,10 @@ impl Emitter {
         self.on(PERMD, &[words, within_halves])
     }
 
-    /// How many registers are best stored together: on AVX2, those that fill one with their low bits.
+    /// How many registers are best stored together: those that fill one with their low bits.
     pub fn stored_together(&self, dtype: DType, x: Virtual) -> usize {
         let is_packed = matches!(self.sources.get(&x), Some(Source::Words(Arg::Vector(..))));
-        if is_packed || !self.has(PACKUSDW) { 1 } else { 4 / dtype.size().min(4) as usize }
+        if is_packed { 1 } else { 4 / dtype.size().min(4) as usize }
     }
 
     /// The low bits of two or four registers in one. The instructions saturate, so other bits go first.
@@ -127,11 +127,12 @@ impl Emitter {
         let raw = DType::raw(dtype.size());
         let clean: Registers = registers.iter().map(|&x| self.wrap(x, raw)).collect();
         let words: Registers = clean.chunks(2).map(|pair| self.on(PACKUSDW, pair)).collect();
-        if let [only] = words[..] {
-            return self.settle(only);
-        }
-        let operands = [self.table(4, |n| (n / 2 + n % 2 * 4) as u64), self.on(PACKUSWB, &words)];
-        self.on(PERMD, &operands)
+        let packed = if let [only] = words[..] { only } else { self.on(PACKUSWB, &words) };
+        // Each 16 bytes now have a part of every register.
+        let (each, parts) = (dtype.size(), self.width / 16);
+        let order =
+            self.table(4, |n| (n / each % parts * 4 + n / each / parts * each + n % each) as u64);
+        self.on(PERMD, &[order, packed])
     }
 
     /// Stores the low bits of registers that are in memory order.

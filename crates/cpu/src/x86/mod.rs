@@ -17,6 +17,10 @@ mod perf;
 
 pub use code::{Code, compile};
 
+use std::sync::LazyLock;
+
+use qfuse_ir::DType;
+
 use crate::Isa;
 
 /// Whether this processor runs code generated for `isa`.
@@ -29,4 +33,13 @@ pub fn detect(isa: Isa) -> bool {
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl");
     avx2 && (isa == Isa::Avx2 || (isa == Isa::Avx512 && avx512))
+}
+
+/// About how many simple vector instructions run in the time that a value's division takes. On
+/// Intel's processors the divider is no wider for AVX-512, and there are fewer ports beside it.
+pub fn ops_in_a_division(isa: Isa, dtype: DType) -> i64 {
+    static IS_INTEL: LazyLock<bool> =
+        LazyLock::new(|| std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Genu");
+    let narrow = if *IS_INTEL && isa == Isa::Avx512 { 22 } else { 14 };
+    if dtype == DType::F64 { 3 * narrow } else { narrow }
 }

@@ -39,6 +39,14 @@ opcodes! {
     FMADD213PD = VEX_Vfmadd213pd_ymm_ymm_ymmm256, EVEX_Vfmadd213pd_zmm_k1z_zmm_zmmm512b64_er;
     FMADD231PS = VEX_Vfmadd231ps_ymm_ymm_ymmm256, EVEX_Vfmadd231ps_zmm_k1z_zmm_zmmm512b32_er;
     FMADD231PD = VEX_Vfmadd231pd_ymm_ymm_ymmm256, EVEX_Vfmadd231pd_zmm_k1z_zmm_zmmm512b64_er;
+    FMSUB213PS = VEX_Vfmsub213ps_ymm_ymm_ymmm256, EVEX_Vfmsub213ps_zmm_k1z_zmm_zmmm512b32_er;
+    FMSUB213PD = VEX_Vfmsub213pd_ymm_ymm_ymmm256, EVEX_Vfmsub213pd_zmm_k1z_zmm_zmmm512b64_er;
+    FMSUB231PS = VEX_Vfmsub231ps_ymm_ymm_ymmm256, EVEX_Vfmsub231ps_zmm_k1z_zmm_zmmm512b32_er;
+    FMSUB231PD = VEX_Vfmsub231pd_ymm_ymm_ymmm256, EVEX_Vfmsub231pd_zmm_k1z_zmm_zmmm512b64_er;
+    FNMADD213PS = VEX_Vfnmadd213ps_ymm_ymm_ymmm256, EVEX_Vfnmadd213ps_zmm_k1z_zmm_zmmm512b32_er;
+    FNMADD213PD = VEX_Vfnmadd213pd_ymm_ymm_ymmm256, EVEX_Vfnmadd213pd_zmm_k1z_zmm_zmmm512b64_er;
+    FNMADD231PS = VEX_Vfnmadd231ps_ymm_ymm_ymmm256, EVEX_Vfnmadd231ps_zmm_k1z_zmm_zmmm512b32_er;
+    FNMADD231PD = VEX_Vfnmadd231pd_ymm_ymm_ymmm256, EVEX_Vfnmadd231pd_zmm_k1z_zmm_zmmm512b64_er;
     CMPPS = VEX_Vcmpps_ymm_ymm_ymmm256_imm8, EVEX_Vcmpps_kr_k1_zmm_zmmm512b32_imm8_sae;
     CMPPD = VEX_Vcmppd_ymm_ymm_ymmm256_imm8, EVEX_Vcmppd_kr_k1_zmm_zmmm512b64_imm8_sae;
     ROUNDPS = VEX_Vroundps_ymm_ymmm256_imm8, EVEX_Vrndscaleps_zmm_k1z_zmmm512b32_imm8_sae;
@@ -97,8 +105,8 @@ opcodes! {
     PMOVSXDQ = VEX_Vpmovsxdq_ymm_xmmm128, EVEX_Vpmovsxdq_zmm_k1z_ymmm256;
     PMOVDB = INVALID, EVEX_Vpmovdb_xmmm128_k1z_zmm;
     PMOVDW = INVALID, EVEX_Vpmovdw_ymmm256_k1z_zmm;
-    PACKUSDW = VEX_Vpackusdw_ymm_ymm_ymmm256, INVALID;
-    PACKUSWB = VEX_Vpackuswb_ymm_ymm_ymmm256, INVALID;
+    PACKUSDW = VEX_Vpackusdw_ymm_ymm_ymmm256, EVEX_Vpackusdw_zmm_k1z_zmm_zmmm512b32;
+    PACKUSWB = VEX_Vpackuswb_ymm_ymm_ymmm256, EVEX_Vpackuswb_zmm_k1z_zmm_zmmm512;
     BROADCAST128 = VEX_Vbroadcasti128_ymm_m128, INVALID;
     PBROADCASTB = VEX_Vpbroadcastb_ymm_xmmm8, EVEX_Vpbroadcastb_zmm_k1z_xmmm8;
     PBROADCASTW = VEX_Vpbroadcastw_ymm_xmmm16, EVEX_Vpbroadcastw_zmm_k1z_xmmm16;
@@ -123,11 +131,20 @@ opcodes! {
     PAND = VEX_Vpand_ymm_ymm_ymmm256, EVEX_Vpandd_zmm_k1z_zmm_zmmm512b32;
     POR = VEX_Vpor_ymm_ymm_ymmm256, EVEX_Vpord_zmm_k1z_zmm_zmmm512b32;
     PXOR = VEX_Vpxor_ymm_ymm_ymmm256, EVEX_Vpxord_zmm_k1z_zmm_zmmm512b32;
+    PTERNLOG = INVALID, EVEX_Vpternlogd_zmm_k1z_zmm_zmmm512b32_imm8;
     EXTRACT = VEX_Vextracti128_xmmm128_ymm_imm8, EVEX_Vextracti64x4_ymmm256_k1z_zmm_imm8;
     INSERT = VEX_Vinserti128_ymm_ymm_xmmm128_imm8, EVEX_Vinserti64x4_zmm_k1z_zmm_ymmm256_imm8;
     LOAD = VEX_Vmovups_ymm_ymmm256, EVEX_Vmovups_zmm_k1z_zmmm512;
     STORE = VEX_Vmovups_ymmm256_ymm, EVEX_Vmovups_zmmm512_k1z_zmm;
 }
+
+/// `a * b + c`, `a * b - c` and `c - a * b`, for `F32` and `F64`: the form that overwrites a factor,
+/// and the one that overwrites `c`.
+pub const FMAS: [[(Opcode, Opcode); 2]; 3] = [
+    [(FMADD213PS, FMADD231PS), (FMADD213PD, FMADD231PD)],
+    [(FMSUB213PS, FMSUB231PS), (FMSUB213PD, FMSUB231PD)],
+    [(FNMADD213PS, FNMADD231PS), (FNMADD213PD, FNMADD231PD)],
+];
 
 /// Each store of 16 bytes or more, and its form that passes the cache by. That must be aligned.
 pub const STREAMING: [(Code, Code); 5] = [

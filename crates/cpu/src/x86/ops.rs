@@ -122,15 +122,23 @@ impl Emitter {
             (Op::Shl | Op::Shr | Op::ShrU, Some(_), Some(count)) => {
                 self.with(by_immediate, &x[..1], count.min(64) as u8)
             }
+            (Op::And, ..) => {
+                let both = self.on(PAND, x);
+                self.note(both, Source::Both(x[0], x[1]))
+            }
+            (Op::Or, ..) => self.or(x[0], x[1]),
             (_, Some(opcode), _) => self.on(opcode, x),
-            (Op::Fma, ..) => self.tied(by_width(dtype, FMADD213PS, FMADD213PD), [x[0], x[1], x[2]]),
+            (Op::Fma, ..) => self.fma(dtype, [x[0], x[1], x[2]]),
             (Op::Round | Op::Floor | Op::Ceil | Op::Trunc, ..) => {
                 let mode = [Op::Round, Op::Floor, Op::Ceil, Op::Trunc]
                     .iter()
                     .position(|&mode| mode == op)?;
                 self.with(by_width(dtype, ROUNDPS, ROUNDPD), x, 8 + mode as u8)
             }
-            (Op::Neg, ..) if dtype.is_float() => masked(self, PXOR, sign),
+            (Op::Neg, ..) if dtype.is_float() => {
+                let negated = masked(self, PXOR, sign);
+                self.note(negated, Source::Negated(x[0], dtype))
+            }
             (Op::Abs, ..) if dtype.is_float() => masked(self, PAND, sign - 1),
             (Op::Not, ..) => masked(self, PXOR, u64::MAX),
             (Op::Neg, ..) => {
@@ -150,6 +158,32 @@ impl Emitter {
             }
             _ => return None,
         })
+    }
+
+    /// On AVX-512 one instruction also does the masking of either operand.
+    fn or(&mut self, a: Virtual, b: Virtual) -> Virtual {
+        const FIRST_OR_BOTH_OTHERS: u8 = 0xf0 | (0xcc & 0xaa);
+        let masked = [(a, b), (b, a)].into_iter().find_map(|(x, y)| match self.sources.get(&y) {
+            Some(&Source::Both(value, mask)) if self.has(PTERNLOG) => Some([x, value, mask]),
+            _ => None,
+        });
+        let Some(registers) = masked else { return self.on(POR, &[a, b]) };
+        let [x, value, mask] = registers.map(|register| self.arg(register));
+        let args = [x, value, mask, Arg::Immediate(FIRST_OR_BOTH_OTHERS)];
+        self.emit(PTERNLOG.on(self.isa), Form::Tied, self.width, &args, None)
+    }
+
+    fn fma(&mut self, dtype: DType, [a, b, c]: [Virtual; 3]) -> Virtual {
+        let negation_of = |x| match self.sources.get(&x) {
+            Some(&Source::Negated(x, float)) if float == dtype => Some(x),
+            _ => None,
+        };
+        let (kind, operands) = match (negation_of(a), negation_of(c)) {
+            (_, Some(c)) => (1, [a, b, c]),
+            (Some(a), _) => (2, [a, b, c]),
+            _ => (0, [a, b, c]),
+        };
+        self.tied(FMAS[kind][by_width(dtype, 0, 1)].0, operands)
     }
 
     pub fn compare(&mut self, op: Op, dtype: DType, a: Virtual, b: Virtual) -> Virtual {

@@ -20,7 +20,7 @@ use crate::schedule::{Split, schedule};
 use crate::select::{Form, Lane, Selector, Term};
 use crate::staging::{Stage, stages};
 use crate::streams::{Direction, Stream};
-use crate::{Architecture, Error, division, driver};
+use crate::{Architecture, Error, driver};
 use text::Text;
 
 /// What a launch passes for a parameter.
@@ -85,7 +85,7 @@ pub fn emit(
         selector,
         forms: &forms,
         inputs,
-        depths: division::depths(kernel),
+        depths: quotient::depths(kernel),
         stages: &stages(kernel, streams, splits),
         index,
         parameters: Vec::new(),

@@ -1,11 +1,21 @@
-//! Divisions by a shared divisor, in the ways that [`crate::division`] has chosen.
+//! Divisions by a shared divisor, in the ways that [`qfuse_plan::division`] has chosen.
 
-use qfuse_ir::{DType, scalar};
-use qfuse_plan::{AxisSet, ValueId};
+use qfuse_ir::{DType, Op, scalar};
+use qfuse_plan::division::{BOUND, Large, Method};
+use qfuse_plan::{AxisSet, Expr, Kernel, ValueId};
 
 use super::Emitter;
 use super::ops::{c_type, literal};
-use crate::division::{BOUND, Large, Method};
+
+/// The most divisions on a path from memory to each value. Quotients of one depth are independent.
+pub fn depths(kernel: &Kernel) -> Vec<u32> {
+    let mut depths = Vec::with_capacity(kernel.values.len());
+    for value in &kernel.values {
+        let before = value.expr.operands().iter().map(|id| depths[id.index()]).max().unwrap_or(0);
+        depths.push(before + u32::from(matches!(value.expr, Expr::Apply(Op::Div, _))));
+    }
+    depths
+}
 
 impl Emitter<'_> {
     /// Quotients with the same axes and divisor. A thread divides truly if any operand is extreme.

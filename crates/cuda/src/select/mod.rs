@@ -9,10 +9,10 @@ mod pairs;
 mod term;
 
 use qfuse_ir::{DType, Op, scalar};
+use qfuse_plan::division::{self, Method};
 use qfuse_plan::{Axis, Expr, Kernel, ValueId};
 
 use crate::Architecture;
-use crate::division::{self, Method};
 use crate::schedule::Split;
 use crate::streams::Stream;
 pub use term::{Lane, Term};
@@ -133,14 +133,9 @@ impl<'a> Selector<'a> {
     }
 
     fn quotient(&self, id: ValueId) -> Option<Form> {
-        let (quotient, divisor) = (&self.kernel[id], self.kernel[id].expr.operands()[1]);
-        let alike = self.kernel.iter().filter(|&(other, value)| {
-            matches!(self.applied(other), Some((Op::Div, &[_, by])) if by == divisor)
-                && value.axes == quotient.axes
-        });
-        let along = quotient.axes - self.kernel[divisor].axes;
-        let each: i64 = along.iter().map(|axis| self.splits[axis].registers()).product();
-        let shared = each * alike.count() as i64 >= SHARED_BY || self.number(divisor).is_some();
+        let sharers = division::sharers(self.kernel, id, |axis| self.splits[axis].registers());
+        let divisor = self.kernel[id].expr.operands()[1];
+        let shared = sharers >= SHARED_BY || self.number(divisor).is_some();
         shared.then(|| division::method(self.kernel, id))?.map(Form::Quotient)
     }
 

@@ -2,14 +2,16 @@
 //!
 //! With `r` the rounded `1 / s`, `q = x * r` and `fma(-fma(s, q, -x), r, q)` is the correctly
 //! rounded `x / s` (Markstein), for positive `s` and so long as nothing overflows or underflows.
-//! That holds for `s` within 2^-60 and 2^60, and `|x|` zero or within the same bounds. The code
+//! That holds for `s` within 2^-60 and 2^60, and `|x|` zero or within the same bounds. A target
 //! tests those that aren't known, and divides truly when a test fails.
 
 use std::cell::Cell;
 
 use qfuse_ir::{DType, Op};
-use qfuse_plan::{Expr, Kernel, Rewrite, ValueId};
 
+use crate::{Axis, Expr, Kernel, Rewrite, ValueId};
+
+/// Ordinary operands lie between this and its reciprocal.
 pub const BOUND: f64 = (1u64 << 60) as f64;
 /// Up to this divisor, no bf16 but 0 has a quotient or a product with the reciprocal that is 0.
 const KEEPS_BF16_FROM_ZERO: f64 = (1 << 12) as f64;
@@ -19,10 +21,13 @@ const SLACK: f64 = 256.0;
 /// The most uses of a quotient that are followed. Paths that part and meet again can be very many.
 const FOLLOWED: u32 = 256;
 
+/// How one quotient is computed.
 pub struct Method {
     /// Whether the product with the reciprocal needs the two FMAs.
     pub corrected: bool,
+    /// A larger divisor must be divided by truly.
     pub largest_divisor: f64,
+    /// How large dividends are found.
     pub large: Large,
     /// Whether small dividends must be tested for.
     pub small: bool,
@@ -32,6 +37,7 @@ pub struct Method {
 pub enum Large {
     /// None is larger than all these `F32` values. If there are none, no test is needed.
     BoundedBy(Vec<ValueId>),
+    /// They may be as large as their dtype allows.
     Unknown,
 }
 
@@ -42,6 +48,16 @@ impl Method {
     }
 }
 
+/// How many quotients use one element of this one's divisor, in a box with these extents.
+pub fn sharers(kernel: &Kernel, quotient: ValueId, extent: impl Fn(Axis) -> i64) -> i64 {
+    let (axes, divisor) = (kernel[quotient].axes, kernel[quotient].expr.operands()[1]);
+    let alike = kernel.values.iter().filter(|value| {
+        value.axes == axes && matches!(&value.expr, Expr::Apply(Op::Div, of) if of[1] == divisor)
+    });
+    alike.count() as i64 * (axes - kernel[divisor].axes).iter().map(extent).product::<i64>()
+}
+
+/// The method for a division, if it has one. Whether its divisor is shared is the target's to say.
 pub fn method(kernel: &Kernel, quotient: ValueId) -> Option<Method> {
     let Expr::Apply(Op::Div, operands) = &kernel[quotient].expr else { return None };
     let (x, divisor) = (kernel[operands[0]].facts, kernel[operands[1]].facts);
@@ -68,16 +84,6 @@ pub fn method(kernel: &Kernel, quotient: ValueId) -> Option<Method> {
     };
     let large = bounds.map_or(Large::Unknown, Large::BoundedBy);
     Some(Method { corrected, largest_divisor, large, small })
-}
-
-/// The most divisions on a path from memory to each value. Quotients of one depth are independent.
-pub fn depths(kernel: &Kernel) -> Vec<u32> {
-    let mut depths = Vec::with_capacity(kernel.values.len());
-    for value in &kernel.values {
-        let before = value.expr.operands().iter().map(|id| depths[id.index()]).max().unwrap_or(0);
-        depths.push(before + u32::from(matches!(value.expr, Expr::Apply(Op::Div, _))));
-    }
-    depths
 }
 
 /// Whether operands of a 16-bit type have a quotient that is only rounded to that type. It is then
