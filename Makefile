@@ -7,7 +7,7 @@ export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(PATH)
 SIMULATED := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto -p simulator --gpu
 
-.PHONY: demo test test-gpu test-simulated exhaustive opinfo fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
+.PHONY: demo test test-gpu test-simulated exhaustive opinfo reciprocals fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
 
 demo: develop
 	$(BIN)/python -m benchmarks.demo
@@ -24,10 +24,10 @@ test-gpu: develop
 # The part of that half which compares kernels with eager, with the kernels run on the CPU.
 test-simulated: develop
 	$(SIMULATED) $(ARGS) $(foreach suite,simulator transposes workloads rewrites random_graphs \
-		lookups edge_cases exhaustive functions,tests/test_$(suite).py)
+		reciprocals lookups edge_cases exhaustive functions,tests/test_$(suite).py)
 
 # The long forms of the checks in docs/testing.md.
-exhaustive opinfo: develop
+exhaustive opinfo reciprocals: develop
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --long tests/test_$@.py
 
 fuzz-graphs: develop

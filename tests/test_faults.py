@@ -102,6 +102,23 @@ def test_memory_that_cannot_be_made_executable():
     assert "executable" in warning and "QFUSE_CPU=portable" in warning
 
 
+def test_executable_memory_that_is_refused_only_when_true_divisions_are_first_needed():
+    printed = run_python("""
+        import ctypes, sys, torch, qfuse
+        from conformance import assert_identical, call_fused
+        fn = lambda x: x / x.abs().amax(-1, keepdim=True)
+        x, fused = torch.randn(9, 64).bfloat16(), qfuse.jit(fn)
+        fused(x), fused(x)
+        PR_SET_MDWE, REFUSE_EXEC_GAIN = 65, 1
+        if ctypes.CDLL(None).prctl(PR_SET_MDWE, REFUSE_EXEC_GAIN, 0, 0, 0):
+            sys.exit(print("unsupported"))
+        x[3] *= 2.0**-130
+        assert_identical(call_fused(fused, x), fn(x))
+    """)
+    if printed == "unsupported\n":
+        pytest.skip("this system can't refuse executable memory")
+
+
 @by_both_routes
 def test_running_out_of_memory_is_pytorchs_error_and_nothing_is_lost(route, device):
     fused = ROUTES[route](lambda a, b: (a * b).round())

@@ -64,14 +64,17 @@ def test_inner_loops_are_whole_vectors_with_no_call(name, isa):
         # The largest size of bf16 values is found among their bits, in 16-bit lanes.
         ("per_token_fp8", 0, "vpmaxuw", "vmaxps vpmovzxwd"),
         # The map prefetches the next row. Its clamp is left to the cast, which tests for no NaN.
-        ("per_token_fp8", -1, "vdivps prefetcht1", "vmaxps vcmpneqps"),
+        ("per_token_fp8", -1, "prefetcht1", "vmaxps vcmpneqps"),
         # A power of two divides as a product.
         ("mxfp8", -1, "vmulps", "vdivps"),
         # One addition rounds and converts.
         ("per_token_int8", -1, "vaddps", "vcvttps2dq vroundps vrndscaleps"),
         ("group_int4", -1, "vaddps", "vcvttps2dq vroundps vrndscaleps"),
         # Zero points are int64, and the codes are never that wide.
-        ("per_channel_int8_rows", -1, "vdivpd", "vcvttpd2qq vpaddq"),
+        ("per_channel_int8_rows", -1, "vaddpd", "vcvttpd2qq vpaddq"),
+        # A reciprocal stands in for the divider, and its correction negates nothing on its own.
+        ("per_channel_int8_rows", -1, "vmulpd", "vdivpd vpxor vpxord"),
+        ("qat_int4", -1, "vmulps", "vdivps"),
     ],
 )
 def test_the_intended_instructions(name, stage, wanted, unwanted, isa):

@@ -175,6 +175,7 @@ EDGES = {
         lambda x, n: [(x.double().round() + step).clamp(-9, 9).char() for step in (0, 0.5)],
     ],
     "divide_by_reciprocal": [
+        lambda x, n: (x / peak(x) * 100).round(),
         lambda x, n: x / peak(x),
         lambda x, n: [x / peak(x).clamp(2.0**-e, 2.0**e) for e in (59, 60, 61)],
         lambda x, n: ((x / peak(x) * 256).round(), (x / peak(x) * 2.0**60).round(), x / -peak(x)),
@@ -209,7 +210,7 @@ EDGES = {
         lambda x, n: [codes(x) | where(x < zero, 136, 0).byte() for zero in (0.0, -0.0, 1e-45)],
     ],
 }
-ONLY_ON_CUDA = ("clamp_as_integer", "divide_by_reciprocal", "compute_in_pairs", "compute_in_bytes")
+ONLY_ON_CUDA = ("clamp_as_integer", "compute_in_pairs", "compute_in_bytes")
 
 
 @functools.cache

@@ -121,10 +121,11 @@ impl fmt::Display for Routine {
     }
 }
 
-/// About how many instructions some nodes take for each vector.
-pub fn weight(nodes: &[Node]) -> i64 {
+/// About how many instructions some nodes take for each vector, with the folding of their operands.
+pub fn weight(nodes: &[Node], patterns: impl Iterator<Item = Pattern>) -> i64 {
     let is_free = |node: &&Node| matches!(node, Node::Const(..) | Node::Apply(Op::Bitcast(_), _));
-    (nodes.len() - nodes.iter().filter(is_free).count()).max(1) as i64
+    let folds = patterns.map(|each| if let Pattern::Folded(count, _) = each { count } else { 0 });
+    (nodes.len() - nodes.iter().filter(is_free).count()).max(1) as i64 + 4 * folds.sum::<i64>()
 }
 
 /// The longest table that is held in registers. It is first copied to scratch memory, whose

@@ -223,7 +223,10 @@ impl<'a> Planner<'a> {
         let (kernel, value) = (self.kernel, &self.kernel[id]);
         let home = key(value.phase, value.axes);
         let along_columns = draft.key.2.iter().next_back().is_none_or(|axis| value.axes.has(axis));
-        let here = home == draft.key || (along_columns && self.costs[id.index()] <= CHEAP);
+        // A negation is never kept beside its operand, since an FMA that uses it gets it for nothing.
+        let is_cheap =
+            self.costs[id.index()] <= CHEAP || matches!(value.expr, Expr::Apply(Op::Neg, _));
+        let here = home == draft.key || (along_columns && is_cheap);
         let node = match &value.expr {
             Expr::Const(bits) => Node::Const(value.dtype, *bits),
             Expr::Load(access) => {

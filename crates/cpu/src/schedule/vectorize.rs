@@ -148,9 +148,14 @@ impl Stage {
             }
         };
         let cols = shape.cols();
+        let folds = self.ports.iter().filter_map(|port| match port.role {
+            Role::Totals(reduction) => Some(totals[&reduction].1),
+            _ => None,
+        });
+        let weight = weight(&self.nodes, folds);
         let vectors = Some(cols.count / lanes(isa)).filter(|&vectors| {
-            let small = vectors <= UNROLLED_VECTORS
-                && (vectors == 1 || vectors * weight(&self.nodes) <= UNROLLED_NODES);
+            let small =
+                vectors <= UNROLLED_VECTORS && (vectors == 1 || vectors * weight <= UNROLLED_NODES);
             small && cols.ragged.is_none() && cols.count % lanes(isa) == 0
         });
         let mut routine = Routine {

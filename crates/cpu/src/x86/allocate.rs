@@ -171,7 +171,7 @@ impl<'a> Allocator<'a> {
                 LOAD.on(self.emitter.isa),
                 STORE.on(self.emitter.isa),
             ),
-            _ => (Arg::Mask(real), Code::VEX_Kmovw_kr_km16, Code::VEX_Kmovw_m16_kr),
+            _ => (Arg::Mask(real), Code::VEX_Kmovq_kr_km64, Code::VEX_Kmovq_m64_kr),
         };
         let (code, args) = if loads {
             (load, vec![arg, Arg::Memory(address)])

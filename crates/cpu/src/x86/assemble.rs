@@ -61,7 +61,8 @@ struct Assembler<'a> {
 
 pub fn assemble(routine: &Routine) -> Encoded<Assembled> {
     let most = TRIP_COLUMNS / lanes(routine.isa);
-    let unrolled = 1 << (TRIP_NODES / weight(&routine.nodes)).clamp(1, most).ilog2();
+    let weight = weight(&routine.nodes, routine.operands.iter().map(|operand| operand.pattern));
+    let unrolled = 1 << (TRIP_NODES / weight).clamp(1, most).ilog2();
     let trips = match routine.vectors {
         Some(vectors) => vec![Trip::Vectors(vectors)],
         None if unrolled > 1 => vec![Trip::Vectors(unrolled), Trip::Vectors(1), Trip::Tail],

@@ -63,7 +63,7 @@ pub fn lower(routine: &Routine, emitter: &mut Emitter, trip: Trip) -> Vec<Inst<V
             body.emitter.store(routine.operands[write.operand].dtype, address, &registers);
         }
     }
-    std::mem::take(&mut emitter.insts)
+    emitter.take_trip()
 }
 
 impl Body<'_> {

@@ -133,8 +133,8 @@ mod tests {
         for (isa, dtype, alignment) in [
             (Isa::Avx2, DType::U8, 32),
             (Isa::Avx2, DType::F64, 32),
-            (Isa::Avx512, DType::U8, 16),
-            (Isa::Avx512, DType::BF16, 32),
+            (Isa::Avx512, DType::U8, 64),
+            (Isa::Avx512, DType::BF16, 64),
             (Isa::Avx512, DType::F32, 64),
         ] {
             let operand =

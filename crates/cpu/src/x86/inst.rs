@@ -106,8 +106,10 @@ pub enum Source {
     Signed(Virtual, u32),
     /// It is that float register with its sign changed.
     Negated(Virtual, DType),
-    /// It has the bits that are set in both of these.
-    Both(Virtual, Virtual),
+    /// It is a bitwise op on these.
+    Logic(Op, Virtual, Virtual),
+    /// It is that register shifted right by this many bits, with zeros above.
+    Lowered(Virtual, u32),
 }
 
 pub struct Emitter {
@@ -121,6 +123,8 @@ pub struct Emitter {
     pub work: i64,
     pub sources: FxHashMap<Virtual, Source>,
     constants: FxHashMap<Vec<u8>, Virtual>,
+    /// The constant masks that this trip has loaded.
+    masks: FxHashMap<u64, Virtual>,
 }
 
 /// Where the working memory holds the number of columns in a partial vector.
@@ -138,6 +142,7 @@ impl Emitter {
             work: 64,
             sources: FxHashMap::default(),
             constants: FxHashMap::default(),
+            masks: FxHashMap::default(),
         }
     }
 
@@ -185,6 +190,26 @@ impl Emitter {
     pub fn splat(&mut self, dtype: DType, bits: u64) -> Virtual {
         let constant = self.table(dtype.size().max(4), |_| bits);
         if bits == 0 { self.note(constant, Source::Bits(0)) } else { constant }
+    }
+
+    /// An AVX-512 mask with a bit for each element that is `wanted`, of up to 64.
+    pub fn mask(&mut self, wanted: impl Fn(i64) -> bool) -> Virtual {
+        let bits = (0..64).map(|n| u64::from(wanted(n)) << n).sum();
+        if let Some(&known) = self.masks.get(&bits) {
+            return known;
+        }
+        let constant = self.table(8, |_| bits);
+        let Class::Constant(offset) = self.classes[constant.0] else { unreachable!() };
+        let from = [Arg::Memory(Address::Pool(offset))];
+        let mask = self.emit(Code::VEX_Kmovq_kr_km64, Form::Plain, 0, &from, None);
+        self.masks.insert(bits, mask);
+        mask
+    }
+
+    /// The instructions of the trip that has been lowered.
+    pub fn take_trip(&mut self) -> Vec<Inst<Virtual>> {
+        self.masks.clear();
+        std::mem::take(&mut self.insts)
     }
 
     /// A whole register, as an operand.

@@ -122,12 +122,13 @@ impl Emitter {
         if is_packed { 1 } else { 4 / dtype.size().min(4) as usize }
     }
 
-    /// The low bits of two or four registers in one. The instructions saturate, so other bits go first.
+    /// The low bits of two or four registers, side by side.
     fn pack_together(&mut self, dtype: DType, registers: &[Virtual]) -> Virtual {
-        let raw = DType::raw(dtype.size());
-        let clean: Registers = registers.iter().map(|&x| self.wrap(x, raw)).collect();
-        let words: Registers = clean.chunks(2).map(|pair| self.on(PACKUSDW, pair)).collect();
-        let packed = if let [only] = words[..] { only } else { self.on(PACKUSWB, &words) };
+        let packed = if self.has_masks() {
+            self.pack_by_merging(dtype.size(), registers)
+        } else {
+            self.pack_by_saturating(dtype.size(), registers)
+        };
         // Each 16 bytes now have a part of every register.
         let (each, parts) = (dtype.size(), self.width / 16);
         let order =
@@ -135,28 +136,62 @@ impl Emitter {
         self.on(PERMD, &[order, packed])
     }
 
+    fn pack_by_saturating(&mut self, size: i64, registers: &[Virtual]) -> Virtual {
+        let clean: Registers = registers.iter().map(|&x| self.wrap(x, DType::raw(size))).collect();
+        let words: Registers = clean.chunks(2).map(|pair| self.on(PACKUSDW, pair)).collect();
+        if let [only] = words[..] { only } else { self.on(PACKUSWB, &words) }
+    }
+
+    /// A shuffle of each register fills its own bytes of the result. It also does a shift by bytes.
+    fn pack_by_merging(&mut self, size: i64, registers: &[Virtual]) -> Virtual {
+        let mut packed = None;
+        for (n, &register) in (0..).zip(registers) {
+            let (x, first) = match self.with_low_bits_of(register, 8 * size as u32) {
+                x if let Some(&Source::Lowered(whole, by)) = self.sources.get(&x)
+                    && by % 8 == 0
+                    && by as i64 / 8 + size <= 4 =>
+                {
+                    (whole, by as i64 / 8)
+                }
+                x => (x, 0),
+            };
+            let picks = self.table(1, |byte| (byte / size % 4 * 4 + first + byte % size) as u64);
+            packed = Some(match packed {
+                None => self.on(PSHUFB, &[x, picks]),
+                Some(earlier) => {
+                    let own = self.mask(|byte| byte % 16 / (4 * size) == n);
+                    let args = [earlier, x, picks].map(|register| self.arg(register));
+                    self.emit(PSHUFB.on(self.isa), Form::Tied, self.width, &args, Some(own))
+                }
+            });
+        }
+        packed.expect("there are registers to pack")
+    }
+
     /// Stores the low bits of registers that are in memory order.
     pub fn store(&mut self, dtype: DType, address: Address, registers: &[Virtual]) {
-        let bytes = dtype.size().min(4) * self.width / 4;
-        if registers.len() > 1 && registers.len() == self.stored_together(dtype, registers[0]) {
+        let (bytes, count) = (dtype.size().min(4) * self.width / 4, registers.len());
+        let most = self.stored_together(dtype, registers[0]);
+        if count > 1 && (count == most || (count * 2 == most && self.has_masks())) {
             let packed = self.pack_together(dtype, registers);
-            return self.effect(STORE.on(self.isa), &[Arg::Memory(address), self.arg(packed)]);
+            return self.store_bytes(address, packed, count as i64 * bytes);
         }
         for (n, &register) in (0..).zip(registers) {
-            let code = match bytes {
-                8 => Code::VEX_Vmovq_xmmm64_xmm,
-                _ if bytes == self.width => STORE.on(self.isa),
-                16 if self.has_masks() => Code::EVEX_Vmovups_xmmm128_k1z_xmm,
-                16 => Code::VEX_Vmovups_xmmm128_xmm,
-                _ => Code::EVEX_Vmovups_ymmm256_k1z_ymm,
-            };
             let packed =
                 if bytes < self.width { self.pack(register, dtype.size()) } else { register };
-            self.effect(
-                code,
-                &[Arg::Memory(address.plus(n * bytes)), Arg::Vector(packed, bytes.max(16))],
-            );
+            self.store_bytes(address.plus(n * bytes), packed, bytes);
         }
+    }
+
+    fn store_bytes(&mut self, address: Address, register: Virtual, bytes: i64) {
+        let code = match bytes {
+            8 => Code::VEX_Vmovq_xmmm64_xmm,
+            _ if bytes == self.width => STORE.on(self.isa),
+            16 if self.has_masks() => Code::EVEX_Vmovups_xmmm128_k1z_xmm,
+            16 => Code::VEX_Vmovups_xmmm128_xmm,
+            _ => Code::EVEX_Vmovups_ymmm256_k1z_ymm,
+        };
+        self.effect(code, &[Arg::Memory(address), Arg::Vector(register, bytes.max(16))]);
     }
 
     /// Picks elements of `size` bytes from two registers: `pick(n)` counts through both.

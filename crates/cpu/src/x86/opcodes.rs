@@ -105,8 +105,8 @@ opcodes! {
     PMOVSXDQ = VEX_Vpmovsxdq_ymm_xmmm128, EVEX_Vpmovsxdq_zmm_k1z_ymmm256;
     PMOVDB = INVALID, EVEX_Vpmovdb_xmmm128_k1z_zmm;
     PMOVDW = INVALID, EVEX_Vpmovdw_ymmm256_k1z_zmm;
-    PACKUSDW = VEX_Vpackusdw_ymm_ymm_ymmm256, EVEX_Vpackusdw_zmm_k1z_zmm_zmmm512b32;
-    PACKUSWB = VEX_Vpackuswb_ymm_ymm_ymmm256, EVEX_Vpackuswb_zmm_k1z_zmm_zmmm512;
+    PACKUSDW = VEX_Vpackusdw_ymm_ymm_ymmm256, INVALID;
+    PACKUSWB = VEX_Vpackuswb_ymm_ymm_ymmm256, INVALID;
     BROADCAST128 = VEX_Vbroadcasti128_ymm_m128, INVALID;
     PBROADCASTB = VEX_Vpbroadcastb_ymm_xmmm8, EVEX_Vpbroadcastb_zmm_k1z_xmmm8;
     PBROADCASTW = VEX_Vpbroadcastw_ymm_xmmm16, EVEX_Vpbroadcastw_zmm_k1z_xmmm16;

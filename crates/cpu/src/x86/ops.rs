@@ -117,16 +117,12 @@ impl Emitter {
             (Op::Shl, _, Some(16)) if let Some(raised) = self.load_raised(x[0]) => raised,
             (Op::ShrU, _, Some(count @ ..32)) if dtype == DType::I32 => {
                 let shifted = self.with(by_immediate, &x[..1], count as u8);
-                self.note(shifted, Source::Bits(32 - count as u32))
+                self.note(shifted, Source::Lowered(x[0], count as u32))
             }
             (Op::Shl | Op::Shr | Op::ShrU, Some(_), Some(count)) => {
                 self.with(by_immediate, &x[..1], count.min(64) as u8)
             }
-            (Op::And, ..) => {
-                let both = self.on(PAND, x);
-                self.note(both, Source::Both(x[0], x[1]))
-            }
-            (Op::Or, ..) => self.or(x[0], x[1]),
+            (Op::And | Op::Or | Op::Xor, Some(opcode), _) => self.bitwise(op, opcode, x[0], x[1]),
             (_, Some(opcode), _) => self.on(opcode, x),
             (Op::Fma, ..) => self.fma(dtype, [x[0], x[1], x[2]]),
             (Op::Round | Op::Floor | Op::Ceil | Op::Trunc, ..) => {
@@ -160,16 +156,21 @@ impl Emitter {
         })
     }
 
-    /// On AVX-512 one instruction also does the masking of either operand.
-    fn or(&mut self, a: Virtual, b: Virtual) -> Virtual {
-        const FIRST_OR_BOTH_OTHERS: u8 = 0xf0 | (0xcc & 0xaa);
-        let masked = [(a, b), (b, a)].into_iter().find_map(|(x, y)| match self.sources.get(&y) {
-            Some(&Source::Both(value, mask)) if self.has(PTERNLOG) => Some([x, value, mask]),
+    /// On AVX-512 one instruction also does the bitwise op that an operand came from.
+    fn bitwise(&mut self, op: Op, opcode: Opcode, a: Virtual, b: Virtual) -> Virtual {
+        let inner = [(a, b), (b, a)].into_iter().find_map(|(x, y)| match self.sources.get(&y) {
+            Some(&Source::Logic(inner, y, z)) if self.has(PTERNLOG) => Some((inner, [y, x, z])),
             _ => None,
         });
-        let Some(registers) = masked else { return self.on(POR, &[a, b]) };
-        let [x, value, mask] = registers.map(|register| self.arg(register));
-        let args = [x, value, mask, Arg::Immediate(FIRST_OR_BOTH_OTHERS)];
+        let Some((inner, registers)) = inner else {
+            let result = self.on(opcode, &[a, b]);
+            return self.note(result, Source::Logic(op, a, b));
+        };
+        // The immediate is the function's value on these three columns of a truth table.
+        let apply = |op, a, b| scalar::eval(op, DType::I32, [a, b, 0]);
+        let table = apply(op, 0xcc, apply(inner, 0xf0, 0xaa)) as u8;
+        let [y, x, z] = registers.map(|register| self.arg(register));
+        let args = [y, x, z, Arg::Immediate(table)];
         self.emit(PTERNLOG.on(self.isa), Form::Tied, self.width, &args, None)
     }
 
@@ -331,6 +332,7 @@ impl Emitter {
         let mask = self.splat(DType::I32, dtype.mask());
         match self.sources.get(&x) {
             Some(&Source::Bits(bits)) if bits <= dtype.bits() => x,
+            Some(&Source::Lowered(_, by)) if 32 - by <= dtype.bits() => x,
             _ => {
                 let low = self.on(PAND, &[x, mask]);
                 self.note(low, Source::Bits(dtype.bits()))

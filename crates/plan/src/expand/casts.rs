@@ -48,10 +48,10 @@ fn encode_bf16(b: &mut Builder, x: ValueId) -> ValueId {
     let facts = b[x].facts;
     let mut bits = b.bitcast(x, DType::I32);
     if !facts.fits(DType::BF16) {
-        let high = b.with_bits(Op::ShrU, bits, 16);
-        let odd = b.with_bits(Op::And, high, 1);
-        let nearly_half = b.with_bits(Op::Add, bits, 0x7fff);
-        bits = b.apply(Op::Add, &[nearly_half, odd]);
+        // The two sums differ in their top halves only at a tie, which then goes to the even one.
+        let [up, down] = [0x8000, 0x7fff].map(|half| b.with_bits(Op::Add, bits, half));
+        let even = b.with_bits(Op::Or, down, !0x1_0000);
+        bits = b.apply(Op::And, &[up, even]);
     }
     // Rounding could carry a NaN's payload into its sign, and truncation could drop all of it.
     if !facts.tidy_nan {
