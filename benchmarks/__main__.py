@@ -20,6 +20,12 @@ from qfuse._measure.contest import machine_of
 
 KNOWN = WORKLOADS | RECIPES
 RIVALS = ("eager", "aot_eager", "inductor")
+# What `--sweep` changes in each of its runs.
+SWEEP: list[dict[str, int]] = [
+    {"further": True},
+    *({"rows": rows} for rows in (1, 16, 256, 32768)),
+    *({"cols": cols} for cols in (768, 4099, 5504, 14336)),
+]
 
 
 @dataclass
@@ -92,13 +98,12 @@ def _print_line(cells: dict[str, str]) -> None:
 
 
 def _summary(rows: list[Row]) -> str:
-    def mean(of: Callable[[Row], float]) -> float:
-        return statistics.geometric_mean(of(row) / row.results["qfuse"].seconds for row in rows)
-
-    parts = [f"{mean(lambda row: row.limit_seconds):.0%} of the copy rate"]
+    shares = (row.limit_seconds / row.results["qfuse"].seconds for row in rows)
+    parts = [f"{statistics.geometric_mean(shares):.0%} of the copy rate"]
     for rival in (backend for backend in rows[0].results if backend != "qfuse"):
-        parts.append(f"{mean(lambda row: row.results[rival].seconds):.2f}x {rival}")  # noqa: B023
-    return "Geometric mean: " + ", ".join(parts)
+        ratios = [row.results[rival].seconds / row.results["qfuse"].seconds for row in rows]
+        parts.append(f"{statistics.geometric_mean(ratios):.2f}x {rival} (least {min(ratios):.2f}x)")
+    return ", ".join(parts)
 
 
 def _parse() -> argparse.Namespace:
@@ -108,6 +113,11 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--cols", type=int, default=8192)
+    parser.add_argument(
+        "--sweep",
+        action="store_true",
+        help="run the further recipes, and then the workloads at eight other sizes",
+    )
     parser.add_argument("--against", default="eager,inductor", help=f"any of {','.join(RIVALS)}")
     parser.add_argument(
         "--exact", action="store_true", help="use the default mode on inexact workloads too"
@@ -118,13 +128,14 @@ def _parse() -> argparse.Namespace:
     for given, known in ((options.workloads, KNOWN), (options.backends[:-1], RIVALS)):
         if unknown := [name for name in given if name not in known]:
             parser.error(f"{unknown[0]!r} is not one of {', '.join(known)}")
+    if options.sweep and (options.further or options.json):
+        parser.error("--sweep makes several runs, so it takes neither --further nor --json")
     if options.device.startswith("cuda") and not torch.cuda.is_available():
         parser.error("PyTorch finds no CUDA device")
     return options
 
 
-def main() -> None:
-    options = _parse()
+def run(options: argparse.Namespace) -> list[Row]:
     device = torch.device(options.device)
     rate = timing.copy_rate(device)
     on_gpu = device.type == "cuda"
@@ -149,10 +160,27 @@ def main() -> None:
             _print_line({head: head for head in cells})
         _print_line(cells)
     if rows:
-        print("\n" + _summary(rows))
+        print("\nGeometric mean:", _summary(rows))
     if options.json:
         with open(options.json, "w") as file:
             json.dump({"copy_bytes_per_second": rate, "rows": [*map(asdict, rows)]}, file, indent=1)
+    return rows
+
+
+def sweep(options: argparse.Namespace) -> None:
+    lines = []
+    for change in SWEEP:
+        if rows := run(argparse.Namespace(**vars(options) | change)):
+            ((name, value),) = change.items()
+            label = f"--{name}" if value is True else f"--{name} {value}"
+            lines.append(f"{label:14}{len(rows):3} workloads: {_summary(rows)}")
+        print()
+    print(*lines, sep="\n")
+
+
+def main() -> None:
+    options = _parse()
+    (sweep if options.sweep else run)(options)
 
 
 if __name__ == "__main__":

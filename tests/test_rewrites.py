@@ -258,6 +258,15 @@ def test_at_the_edges(name, target, monkeypatch):
                 assert_identical(call_fused(fused, given, n), wanted)
 
 
+def test_tiny_dividends_of_an_ordinary_divisor(target):
+    """Elsewhere they share a CPU's chunk with an extreme divisor, and are all divided truly."""
+    x, n = operands(target)
+    x = where(x.abs() < 1024, x, 0.0)
+    x[:, :2] = 0.37 * n[:, :2].abs().clamp(1, 4000)
+    for fn in EDGES["divide_by_reciprocal"]:
+        assert_identical(call_fused(traced(fn, x[:4], n[:4]), x, n), fn(x, n))
+
+
 @pytest.mark.parametrize("name", EDGES)
 def test_switching_one_off_changes_the_code(name, monkeypatch):
     if name not in ONLY_ON_CUDA and _native.host_target() == "portable":
