@@ -3,7 +3,6 @@
 import argparse
 import json
 import statistics
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 import torch
