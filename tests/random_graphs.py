@@ -72,7 +72,7 @@ class RandomGraph:
         self.new_input(self.shape())
         growers = [self.unary, self.cast, self.clamp, self.choose, self.join, self.reinterpret]
         growers += 3 * [self.binary, self.view] + 2 * [self.reduce, self.normalize]
-        growers += [self.look_up, self.exponent, self.rearrange]
+        growers += [self.look_up, self.exponent, self.rearrange, self.quantize]
         self.mutates = self.random.random() < 0.2
         growers += 5 * [self.mutate] if self.mutates else []
         for _ in range(self.random.randint(1, 14)):
@@ -273,6 +273,22 @@ class RandomGraph:
             self.call(aten.abs.default, x) if self.random.random() < 0.5 else x, keepdim=True
         )
         return self.call(self.random.choice([aten.div.Tensor, aten.sub.Tensor]), x, peak)
+
+    def quantize(self, x):
+        """A division by a positive scale, and then what loses the quotient's low bits."""
+        r = self.random
+        if r.random() < 0.6:
+            scale = self.reduce(self.call(aten.abs.default, x), keepdim=True)
+        else:
+            scale = self.call(aten.abs.default, self.partner(x))
+        if r.random() < 0.5:
+            scale = self.call(aten.clamp.default, scale, 1e-6, r.choice([None, 448.0]))
+        steps = self.call(aten.div.Tensor, x, self.call(aten.div.Tensor, scale, r.choice([7, 448])))
+        if r.random() < 0.5:
+            steps = r.choice([self.clamp, self.binary, self.choose])(steps)
+        if r.random() < 0.6:
+            return self.call(aten.round.default, steps)
+        return self.cast(steps, r.choice([torch.bfloat16, torch.float16, *FP8[:2]]))
 
     def regroup(self, x):
         shape, r = list(x.meta["val"].shape), self.random

@@ -15,11 +15,16 @@ from qfuse._fused import Recording
 on_generated_code = pytest.mark.parametrize("target", ["avx512", "avx2", "cuda"], indirect=True)
 
 
-def check(fn, *args):
+def check(fn, *args, reruns=False):
+    """A CPU kernel's listing shows whether a chunk has had to be divided truly."""
+    fused = traced(fn, *args)
+    assert_identical(call_fused(fused, *args), fn(*args))
     with Recording() as seen:
-        assert_identical(call_fused(traced(fn, *args), *args), fn(*args))
+        fused(*args)
     code = "".join(kernel.code for kernel in seen.kernels)
-    assert "runs again, with true divisions" in code or "if (ordinary)" in code
+    if "if (ordinary)" not in code:
+        assert "runs again, with true divisions" in code
+        assert reruns != ("none has yet" in code)
 
 
 def ordinary_divisors(count, dtype, device):
@@ -28,7 +33,6 @@ def ordinary_divisors(count, dtype, device):
     significands = torch.cat([1 + step, 2 - step, 1 + torch.rand(count - 16, dtype=dtype)])
     exponents = torch.randint(-60, 59, (count,))
     exponents[0] = 60
-    exponents[8] = -61
     return (significands * 2.0**exponents)[:, None].to(device)
 
 
@@ -71,15 +75,27 @@ def test_f32_dividends_beside_each_tie_and_the_overflow(target):
 def test_one_extreme_group_among_ordinary_ones(extreme, target):
     x = torch.randn(2050, 32, device=target)
     x[[700, -1]] *= extreme
-    check(lambda x: (x / x.abs().amax(-1, keepdim=True)).round(), x)
-    check(lambda x: (x / x.abs().amax(-1, keepdim=True).clamp(0.1, 0.3)).round(), x)
-    check(lambda x, by: (x / by).round(), x.flip(1).relu(), x[:, :1].abs())
+    check(lambda x: (x / x.abs().amax(-1, keepdim=True)).round(), x, reruns=True)
+    bounded = lambda x: (x / x.abs().amax(-1, keepdim=True).clamp(0.1, 0.3)).round()  # noqa: E731
+    check(bounded, x, reruns=not extreme < 1)
+    check(lambda x, by: (x / by).round(), x.flip(1).relu(), x[:, :1].abs(), reruns=True)
 
 
 @on_generated_code
 def test_negative_divisors_keep_the_sign_of_a_zero(target):
     x, by = torch.randn(64, 64, device=target).relu(), torch.randn(64, 1, device=target)
-    check(lambda x, by: (x / by).round(), x, by)
+    check(lambda x, by: (x / by).round(), x, by, reruns=True)
+
+
+@on_generated_code
+def test_a_bound_that_is_computed_after_the_quotient(target):
+    def fn(x):
+        return (x / x.amax(-1, keepdim=True)).round(), x.amin(-1)
+
+    x = torch.randn(64, 256, device=target)
+    check(fn, x)
+    x[5, 7] = -torch.inf
+    check(fn, x, reruns=True)
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx2"], indirect=True)

@@ -82,6 +82,7 @@ impl Destination {
     }
 }
 
+#[derive(Clone)]
 pub struct Chunks {
     extents: Vec<i64>,
     shape: Vec<i64>,

@@ -142,8 +142,9 @@ impl Executable {
     /// Runs the kernel on up to `threads` threads.
     ///
     /// # Safety
-    /// Each address is that of memory which covers the kernel's accesses to that buffer. Nothing
-    /// else writes any of it, or reads what the kernel writes, until the call returns.
+    /// Each address is that of memory which covers the kernel's accesses to that buffer. No
+    /// buffer that it writes overlaps another. Nothing else writes any of them, or reads what the
+    /// kernel writes, until the call returns.
     pub unsafe fn run(&self, addresses: Addresses, threads: usize) -> Result<(), FailedCheck> {
         // SAFETY: the caller vouches for the memory, and each chunk is handed out once.
         self.chunks.for_each(threads, &|chunk| unsafe { self.engine.run(chunk, addresses) })

@@ -36,6 +36,7 @@ pub struct Method {
 /// What is known of how large the dividends are.
 pub enum Large {
     /// None is larger than all these `F32` values. If there are none, no test is needed.
+    /// They are ready with the divisor, but may come after the quotient among the kernel's values.
     BoundedBy(Vec<ValueId>),
     /// They may be as large as their dtype allows.
     Unknown,

@@ -5,6 +5,7 @@
 //! scratch memory, which stays in the cache. So each scale is computed once, many to a vector.
 
 mod copy;
+mod hopeful;
 mod loops;
 mod low_bits;
 mod prepare;
@@ -15,25 +16,24 @@ mod step;
 mod vectorize;
 
 use std::cell::RefCell;
-use std::sync::OnceLock;
 
 use qfuse_plan::Kernel;
 
 use crate::chunk::{Chunk, Chunks};
-use crate::portable::Interpreter;
 use crate::{Addresses, Engine, Error, FailedCheck, Isa};
+use hopeful::Hopeful;
 use step::{Frame, Step};
 
 /// Generates the code for a kernel.
 pub fn engine(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Box<dyn Engine>, Error> {
-    Ok(match reciprocals::with_reciprocals(kernel, chunks, isa) {
-        Some(quick) => Box::new(Hopeful {
-            quick: Schedule::new(&quick, chunks, isa)?,
-            careful: OnceLock::new(),
-            kernel: kernel.clone(),
-            isa,
-        }),
-        None => Box::new(Schedule::new(kernel, chunks, isa)?),
+    let Some(quick) = reciprocals::with_reciprocals(kernel, chunks, isa) else {
+        return Ok(Box::new(Schedule::new(kernel, chunks, isa)?));
+    };
+    let schedule = Schedule::new(&quick, chunks, isa)?;
+    Ok(if reciprocals::is_checked(&quick) {
+        Box::new(Hopeful::new(schedule, kernel, chunks, isa))
+    } else {
+        Box::new(schedule)
     })
 }
 
@@ -60,38 +60,5 @@ impl Engine for Schedule {
 
     fn listing(&self) -> String {
         self.steps.iter().map(Step::to_string).collect()
-    }
-}
-
-/// Runs a chunk with reciprocals, and again as the kernel was written if a check fails. A kernel
-/// reads nothing that it writes, so the first try leaves no trace.
-struct Hopeful {
-    quick: Schedule,
-    /// Most data never needs it, so it is generated on first use.
-    careful: OnceLock<Box<dyn Engine>>,
-    kernel: Kernel,
-    isa: Isa,
-}
-
-impl Hopeful {
-    fn careful(&self) -> Box<dyn Engine> {
-        match Schedule::new(&self.kernel, &Chunks::new(&self.kernel), self.isa) {
-            Ok(schedule) => Box::new(schedule),
-            Err(_no_executable_memory) => Box::new(Interpreter::new(&self.kernel)),
-        }
-    }
-}
-
-impl Engine for Hopeful {
-    unsafe fn run(&self, chunk: &Chunk, addresses: Addresses) -> Result<(), FailedCheck> {
-        // SAFETY: the caller vouches for the buffers, and both engines make the same accesses.
-        unsafe {
-            let again = |_| self.careful.get_or_init(|| self.careful()).run(chunk, addresses);
-            self.quick.run(chunk, addresses).or_else(again)
-        }
-    }
-
-    fn listing(&self) -> String {
-        self.quick.listing() + "; a chunk that fails a check runs again, with true divisions\n"
     }
 }

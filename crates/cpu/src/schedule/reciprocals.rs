@@ -27,18 +27,26 @@ pub fn with_reciprocals(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Option<Ke
         let is_ever_ordinary = hi >= 1.0 / BOUND && lo <= method.largest_divisor;
         // Testing every dividend would cost more than is saved.
         let is_usable = is_ever_ordinary && !method.small;
-        (is_usable && pays(expanded.get_or_insert_with(|| prepare(kernel)), value, &method, isa))
-            .then_some(method)
+        let is_chosen = is_usable
+            && (!method.corrected
+                || pays(expanded.get_or_insert_with(|| prepare(kernel)), value, &method, isa));
+        is_chosen.then_some(method)
     };
     let methods: Vec<Option<Method>> = kernel.iter().map(&mut choose).collect();
     methods.iter().any(Option::is_some).then(|| rewrite(kernel, &methods))
+}
+
+/// Whether such a kernel has a check of its own. A constant divisor needs none.
+pub fn is_checked(kernel: &Kernel) -> bool {
+    kernel.effects.iter().any(|effect| effect.sink == Sink::Check(UNREPORTED))
 }
 
 fn division_of(value: &Value) -> Option<&[ValueId]> {
     if let Expr::Apply(Op::Div, operands) = &value.expr { Some(operands) } else { None }
 }
 
-/// Whether the quotient's stage waits for the divider longer than its other ops and the new ones take.
+/// Whether the quotient's stage waits for the divider longer than its other ops would take, with
+/// every division in it done by this method.
 fn pays(expanded: &Kernel, quotient: &Value, method: &Method, isa: Isa) -> bool {
     let registers = |value: &Value| (value.dtype.size() / 4).max(1);
     let stage =
@@ -55,7 +63,7 @@ fn pays(expanded: &Kernel, quotient: &Value, method: &Method, isa: Isa) -> bool 
             _ => others += registers(value),
         }
     }
-    !method.corrected || others + added < divider
+    others + added < divider
 }
 
 fn rewrite(kernel: &Kernel, methods: &[Option<Method>]) -> Kernel {
@@ -63,8 +71,6 @@ fn rewrite(kernel: &Kernel, methods: &[Option<Method>]) -> Kernel {
     for (value, method) in kernel.values.iter().zip(methods) {
         let image = match (method, division_of(value)) {
             (Some(method), Some(&[x, divisor])) => {
-                let bounds: Vec<_> = method.bounds().iter().map(|id| images[id.index()]).collect();
-                check(&mut b, images[divisor.index()], method.largest_divisor, &bounds);
                 quotient(&mut b, images[x.index()], images[divisor.index()], method, value.facts)
             }
             _ => {
@@ -75,6 +81,12 @@ fn rewrite(kernel: &Kernel, methods: &[Option<Method>]) -> Kernel {
             }
         };
         images.push(image);
+    }
+    for (value, method) in kernel.values.iter().zip(methods) {
+        if let (Some(method), Some(&[_, divisor])) = (method, division_of(value)) {
+            let bounds: Vec<_> = method.bounds().iter().map(|id| images[id.index()]).collect();
+            check(&mut b, images[divisor.index()], method.largest_divisor, &bounds);
+        }
     }
     for effect in &kernel.effects {
         b.effect(images[effect.value.index()], effect.sink.clone());

@@ -121,7 +121,8 @@ impl fmt::Display for Routine {
     }
 }
 
-/// About how many instructions some nodes take for each vector, with the folding of their operands.
+/// About how many instructions some nodes take for each vector, with the folding of their operands:
+/// a load, two shuffles and an op for each vector that is folded.
 pub fn weight(nodes: &[Node], patterns: impl Iterator<Item = Pattern>) -> i64 {
     let is_free = |node: &&Node| matches!(node, Node::Const(..) | Node::Apply(Op::Bitcast(_), _));
     let folds = patterns.map(|each| if let Pattern::Folded(count, _) = each { count } else { 0 });

@@ -5,7 +5,7 @@ use iced_x86::Code;
 use rustc_hash::FxHashMap;
 
 use super::inst::{Address, Arg, Class, Emitter, Form, Inst, Virtual};
-use super::opcodes::{FMAS, LOAD, STORE};
+use super::opcodes::{FMADD, FMSUB, FNMADD, LOAD, STORE};
 
 pub type Real = usize;
 
@@ -79,7 +79,8 @@ fn tidy(emitter: &Emitter, mut body: Vec<Inst<Virtual>>) -> Vec<Inst<Virtual>> {
     body.reverse();
     body.retain_mut(|inst| {
         if let Inst::Machine { code, form: Form::Tied, args, .. } = inst
-            && let Some(form) = FMAS.iter().flatten().find(|form| form.0.on(emitter.isa) == *code)
+            && let Some(form) =
+                [FMADD, FMSUB, FNMADD].iter().flatten().find(|form| form.0.on(emitter.isa) == *code)
         {
             let dies = |r: Virtual| !live[r.0] && emitter.classes[r.0] == Class::Vector;
             match args[1..].iter().position(|arg| register_of(arg).is_some_and(dies)) {

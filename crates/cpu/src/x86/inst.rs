@@ -109,7 +109,7 @@ pub enum Source {
     /// It is a bitwise op on these.
     Logic(Op, Virtual, Virtual),
     /// It is that register shifted right by this many bits, with zeros above.
-    Lowered(Virtual, u32),
+    ShiftedRight(Virtual, u32),
 }
 
 pub struct Emitter {

@@ -147,7 +147,7 @@ impl Emitter {
         let mut packed = None;
         for (n, &register) in (0..).zip(registers) {
             let (x, first) = match self.with_low_bits_of(register, 8 * size as u32) {
-                x if let Some(&Source::Lowered(whole, by)) = self.sources.get(&x)
+                x if let Some(&Source::ShiftedRight(whole, by)) = self.sources.get(&x)
                     && by % 8 == 0
                     && by as i64 / 8 + size <= 4 =>
                 {

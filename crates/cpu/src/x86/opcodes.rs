@@ -138,13 +138,12 @@ opcodes! {
     STORE = VEX_Vmovups_ymmm256_ymm, EVEX_Vmovups_zmmm512_k1z_zmm;
 }
 
-/// `a * b + c`, `a * b - c` and `c - a * b`, for `F32` and `F64`: the form that overwrites a factor,
-/// and the one that overwrites `c`.
-pub const FMAS: [[(Opcode, Opcode); 2]; 3] = [
-    [(FMADD213PS, FMADD231PS), (FMADD213PD, FMADD231PD)],
-    [(FMSUB213PS, FMSUB231PS), (FMSUB213PD, FMSUB231PD)],
-    [(FNMADD213PS, FNMADD231PS), (FNMADD213PD, FNMADD231PD)],
-];
+/// An FMA on `F32` and on `F64`: the form that overwrites a factor, and the one that overwrites `c`.
+pub type Fma = [(Opcode, Opcode); 2];
+/// `a * b + c`, `a * b - c` and `c - a * b`.
+pub const FMADD: Fma = [(FMADD213PS, FMADD231PS), (FMADD213PD, FMADD231PD)];
+pub const FMSUB: Fma = [(FMSUB213PS, FMSUB231PS), (FMSUB213PD, FMSUB231PD)];
+pub const FNMADD: Fma = [(FNMADD213PS, FNMADD231PS), (FNMADD213PD, FNMADD231PD)];
 
 /// Each store of 16 bytes or more, and its form that passes the cache by. That must be aligned.
 pub const STREAMING: [(Code, Code); 5] = [

@@ -117,7 +117,7 @@ impl Emitter {
             (Op::Shl, _, Some(16)) if let Some(raised) = self.load_raised(x[0]) => raised,
             (Op::ShrU, _, Some(count @ ..32)) if dtype == DType::I32 => {
                 let shifted = self.with(by_immediate, &x[..1], count as u8);
-                self.note(shifted, Source::Lowered(x[0], count as u32))
+                self.note(shifted, Source::ShiftedRight(x[0], count as u32))
             }
             (Op::Shl | Op::Shr | Op::ShrU, Some(_), Some(count)) => {
                 self.with(by_immediate, &x[..1], count.min(64) as u8)
@@ -179,12 +179,12 @@ impl Emitter {
             Some(&Source::Negated(x, float)) if float == dtype => Some(x),
             _ => None,
         };
-        let (kind, operands) = match (negation_of(a), negation_of(c)) {
-            (_, Some(c)) => (1, [a, b, c]),
-            (Some(a), _) => (2, [a, b, c]),
-            _ => (0, [a, b, c]),
+        let (fma, operands) = match (negation_of(a), negation_of(c)) {
+            (_, Some(c)) => (FMSUB, [a, b, c]),
+            (Some(a), _) => (FNMADD, [a, b, c]),
+            _ => (FMADD, [a, b, c]),
         };
-        self.tied(FMAS[kind][by_width(dtype, 0, 1)].0, operands)
+        self.tied(fma[by_width(dtype, 0, 1)].0, operands)
     }
 
     pub fn compare(&mut self, op: Op, dtype: DType, a: Virtual, b: Virtual) -> Virtual {
@@ -332,7 +332,7 @@ impl Emitter {
         let mask = self.splat(DType::I32, dtype.mask());
         match self.sources.get(&x) {
             Some(&Source::Bits(bits)) if bits <= dtype.bits() => x,
-            Some(&Source::Lowered(_, by)) if 32 - by <= dtype.bits() => x,
+            Some(&Source::ShiftedRight(_, by)) if 32 - by <= dtype.bits() => x,
             _ => {
                 let low = self.on(PAND, &[x, mask]);
                 self.note(low, Source::Bits(dtype.bits()))
