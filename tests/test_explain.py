@@ -165,3 +165,12 @@ def test_an_accelerated_model_is_explained_as_one_in_any_mode(mode):
     report = qfuse.explain(qfuse.accelerate(MeanQuantizer()), torch.ones(4, 64), mode=mode)
     assert report.kernels
     assert [each.op for each in report.fallbacks] == ["aten.mean"] * (mode == "default")
+
+
+def test_each_part_of_a_padding_has_its_op_and_line():
+    def padded(x):
+        groups = torch.nn.functional.pad(x, (0, 20)).view(len(x), -1, 32)
+        return groups / groups.abs().amax(-1, keepdim=True)
+
+    kernels = qfuse.explain(padded, torch.randn(33, 300)).kernels
+    assert len(kernels) > 1 and all(kernel.ops and kernel.source_lines for kernel in kernels)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 import subprocess
 import sys
 
@@ -178,6 +179,23 @@ def test_learnable_with_changing_sizes(device, fn):
         actual, recording = gradients_by(compiled, part, *rest)
         assert_identical(actual, gradients_by(fn, part, *rest)[0])
         assert [each.op for each in recording.fallbacks] == ["aten.sum"] * 2
+
+
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_gradients_with_changing_sizes(device, axis):
+    def fn(x, scale, zero):
+        if axis is None:
+            return torch.fake_quantize_per_tensor_affine(x, 0.1, 3, 0, 15)
+        return torch.fake_quantize_per_channel_affine(x, scale, zero, axis, 0, 15)
+
+    compiled = torch.compile(fn, backend="qfuse", fullgraph=True)
+    for rows in (8, 9, 11):
+        x = torch.randn(rows, 16, device=device)
+        scale = torch.rand(x.shape[axis or 0], device=device) / 4
+        given = [partial(f, scale=scale, zero=(scale * 40).int()) for f in (compiled, fn)]
+        actual, recording = gradients_by(given[0], x)
+        assert_identical(actual, gradients_by(given[1], x)[0])
+        assert recording.kernels and not recording.fallbacks
 
 
 def observer(per_channel, symmetric):

@@ -596,3 +596,19 @@ def test_a_write_to_a_view_has_eagers_gradient():
         x = torch.linspace(-3, 3, 64).requires_grad_()
         grads.append([torch.autograd.grad(call(x).square().sum(), x) for _ in range(2)])
     assert_identical(*grads)
+
+
+def test_a_divisor_for_each_column_compiles_once_for_every_batch(device):
+    fused, counts = qfuse.jit(lambda x, by: (x / by).round()), []
+    for rows in (100, 2, 15, 17):
+        call_fused(fused, torch.randn(rows, 96, device=device), torch.ones(96, device=device))
+        counts.append(_native.cpu_compilations() + _native.cuda_compilations())
+    assert len(set(counts)) == 1
+
+
+def test_the_sign_of_an_extreme_zero_is_no_reason_to_run_eagerly(device):
+    x, fused = torch.randn(64, 32, device=device) * 0, qfuse.jit(lambda x: x.amin(-1) * 2)
+    for _ in range(3):
+        assert not fused(x).any()
+    report = qfuse.explain(fused, x)
+    assert report.kernels and not report.fallbacks

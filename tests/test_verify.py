@@ -102,6 +102,19 @@ def test_what_eager_leaves_undefined_is_no_difference():
     assert report.comparisons[-1].unsteady > 0
 
 
+def test_the_bytes_of_a_nan_are_undefined_too():
+    def header(x):
+        return x.amin(-1, keepdim=True).half().view(torch.uint8)
+
+    assert qfuse.verify(header, torch.randn(64, 32), backend="qfuse").identical
+
+
+def test_a_difference_that_is_found_in_a_floats_bytes():
+    faulty = replacing(aten.view.dtype, lambda x, dtype: x.view(dtype) ^ 1)
+    report = qfuse.verify(lambda x: x.half().view(torch.uint8), torch.randn(8, 4), backend=faulty)
+    assert not report.identical
+
+
 def test_state_is_compared_and_left_as_it_was():
     module, x = torch.nn.BatchNorm1d(4), torch.randn(8, 4)
     before = {name: tensor.clone() for name, tensor in module.state_dict().items()}

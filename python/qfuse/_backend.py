@@ -27,7 +27,7 @@ def compile_graph(
     """Compiles a graph that Dynamo captured. Its regions are planned when they first run."""
     _program.check_mode(mode, MODES)
     if options:
-        raise ValueError(f"qfuse takes no options, but was given {', '.join(options)}")
+        raise ValueError(f"qfuse takes no options, but was given {', '.join(map(repr, options))}")
     breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
     # What AOTAutograd has found of the graph, and the program if it needs no gradients.
     traced: Any = None

@@ -124,6 +124,15 @@ impl Chunks {
         Chunks { extents: extents.clone(), shape, backwards: kernel.backwards }
     }
 
+    /// The chunks that the kernel would have with a long outermost axis. A choice that is made from
+    /// these is the same for every batch size, which then needs no new code.
+    #[cfg(all(target_arch = "x86_64", unix))]
+    pub fn of_a_large_batch(kernel: &Kernel) -> Chunks {
+        let mut large = kernel.clone();
+        large.extents.iter_mut().take(1).for_each(|batch| *batch = LEAST.max(*batch));
+        Chunks::new(&large)
+    }
+
     /// The extents of a full chunk.
     pub fn shape(&self) -> &[i64] {
         &self.shape

@@ -21,7 +21,7 @@ from qfuse._jit.replay import Replay
 from qfuse._jit.results import Template, template
 from qfuse._jit.state import Place, State
 from qfuse._jit.tape import Tape, restore
-from qfuse._measure.compare import is_identical
+from qfuse._measure.compare import differs, is_alike, is_identical
 from qfuse._nodes import PLAIN, is_op, op_name, tensors_of, viewed
 from qfuse._settings import is_strict
 
@@ -224,8 +224,17 @@ class Session:
         # The fast mode's results may differ. Such code then shows by the memory left empty for it.
         if self.fast and not any("empty" in node.name for node in self.tape.graph.nodes):
             return
-        if not all(is_identical(*pair) for pair in pairs):
+        if not all(_agrees(*pair) for pair in pairs):
             raise Unrecordable("its ops alone don't give its result", passing=True)
+
+
+def _agrees(replayed: Tensor, eager: Tensor) -> bool:
+    """Eager itself may give either zero as the extreme of both, as in a row that a mask has cleared."""
+    if is_identical(replayed, eager):
+        return True
+    if not (is_alike(replayed, eager) and eager.is_floating_point() and eager.itemsize > 1):
+        return False
+    return not (differs(replayed, eager) & (replayed != eager)).any()
 
 
 def _is_quicker_eagerly(tape: Tape) -> bool:

@@ -145,7 +145,9 @@ def explain(cut: Cut, actual: Tensor, mask: Tensor) -> str | None:
             emulated = cut.eager(shortcuts).to(actual.dtype)
         except (RuntimeError, TypeError, ZeroDivisionError):
             continue
-        misses.append((int(differs(emulated, actual).sum()), len(misses), str(shortcuts)))
+        # A value that isn't rounded has more bytes, which a view can bring out.
+        if emulated.shape == actual.shape:
+            misses.append((int(differs(emulated, actual).sum()), len(misses), str(shortcuts)))
     # A few elements may have a further cause.
     if misses and min(misses)[0] * 10 < int(mask.sum()):
         return min(misses)[2]

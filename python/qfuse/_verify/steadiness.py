@@ -46,7 +46,7 @@ def run_otherwise(node: fx.Node, values: Values, fill: int) -> None:
         limit = 2.0**63 if result.dtype == torch.int64 else 2.0**31
         is_defined = (x.double().abs() < limit).to(result.device)
         values[node] = torch.where(is_defined, result, torch.tensor(fill).to(result))
-    elif op == "aten.view" and result.dtype != x.dtype and x.itemsize == result.itemsize > 1:
+    elif op == "aten.view" and result.dtype != x.dtype and x.itemsize > 1:
         # The exponent of a NaN is always the same.
         info, raw = torch.finfo(x.dtype), x.view(RAW[x.itemsize])
         free = int(1 / info.eps) // 2 - 1 - 2 ** (info.bits - 1)

@@ -151,7 +151,7 @@ fn masked_assignment(cx: &mut Lowering, args: &Args) -> Result<Value> {
         {
             select(cx, mask, value, &args["self"], this.dtype, strides::preserved(&this.layout))
         }
-        _ => decline("only one value under a whole mask is fused"),
+        _ => decline("only `x[mask] = number` is fused, with a mask of x's shape"),
     }
 }
 

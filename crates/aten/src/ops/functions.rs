@@ -80,7 +80,7 @@ fn sign(cx: &mut Lowering, x: NodeId) -> Result<NodeId> {
 
 fn round(cx: &mut Lowering, args: &Args, op: Op) -> Result<Value> {
     if args["decimals"].given().is_some() {
-        return decline("rounding to decimal places");
+        return decline("only rounding to whole numbers is fused");
     }
     same_type(
         cx,

@@ -141,7 +141,7 @@ fn index(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let tensors = indices.iter().map(|index| index.tensor()).collect::<Result<Vec<_>>>()?;
     let is_vector = this.rank() == 1;
     if !is_vector && !tensors.iter().chain([&this]).all(|tensor| tensor.layout.is_contiguous()) {
-        return decline("eager's strides vary for operands that aren't contiguous");
+        return decline("it is fused only for contiguous operands, since eager's strides vary");
     }
     let picked = rows(cx, this, first, &indices, true)?.tensor()?.node;
     let layout = indexed_layout(this, first, &tensors, &cx.graph[picked].shape);

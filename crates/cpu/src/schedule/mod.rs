@@ -26,7 +26,7 @@ use step::{Frame, Step};
 
 /// Generates the code for a kernel.
 pub fn engine(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Box<dyn Engine>, Error> {
-    let Some(quick) = reciprocals::with_reciprocals(kernel, chunks, isa) else {
+    let Some(quick) = reciprocals::with_reciprocals(kernel, isa) else {
         return Ok(Box::new(Schedule::new(kernel, chunks, isa)?));
     };
     let schedule = Schedule::new(&quick, chunks, isa)?;

@@ -17,8 +17,8 @@ const SHARED_BY: i64 = 16;
 const UNREPORTED: usize = usize::MAX;
 
 /// A kernel with the same results on every chunk where none of its checks fails, if one is quicker.
-pub fn with_reciprocals(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Option<Kernel> {
-    let mut expanded = None;
+pub fn with_reciprocals(kernel: &Kernel, isa: Isa) -> Option<Kernel> {
+    let (chunks, mut expanded) = (Chunks::of_a_large_batch(kernel), None);
     let mut choose = |(id, value): (ValueId, &Value)| {
         let &[_, divisor] = division_of(value)? else { return None };
         let shared = division::sharers(kernel, id, |axis| chunks.shape()[axis]) >= SHARED_BY;

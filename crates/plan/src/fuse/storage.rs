@@ -27,6 +27,14 @@ pub enum Goal {
 pub struct Root {
     pub node: NodeId,
     pub goal: Goal,
+    /// The concatenation that it is written as a part of.
+    pub part_of: Option<NodeId>,
+}
+
+impl Root {
+    fn new(node: NodeId, goal: Goal) -> Root {
+        Root { node, goal, part_of: None }
+    }
 }
 
 /// When a reader takes a cut node from memory.
@@ -75,16 +83,11 @@ impl<'a> Storage<'a> {
                 offset: 0,
                 layout: output.layout.clone(),
             };
-            Root { node: output.node, goal: Goal::Store(place) }
+            Root::new(output.node, Goal::Store(place))
         });
         let checks = self.graph.checks().iter().enumerate();
         outputs
-            .chain(
-                checks.map(|(position, check)| Root {
-                    node: check.node,
-                    goal: Goal::Check(position),
-                }),
-            )
+            .chain(checks.map(|(position, check)| Root::new(check.node, Goal::Check(position))))
             .collect()
     }
 
@@ -125,7 +128,7 @@ impl<'a> Storage<'a> {
                             place.layout.shape = shape.clone();
                             rest.offset += shape[*dim] * rest.layout.strides[*dim];
                         }
-                        waiting.push(Root { node, goal: part });
+                        waiting.push(Root { node, goal: part, part_of: Some(root.node) });
                     }
                 }
                 _ => found.push(root),
@@ -201,7 +204,7 @@ impl<'a> Storage<'a> {
                 None => {
                     let layout = Layout::contiguous(&self.graph[node].shape);
                     let place = Place { buffer: Buffer::Temp(self.temps.len()), offset: 0, layout };
-                    self.temps.push(Root { node, goal: Goal::Store(place.clone()) });
+                    self.temps.push(Root::new(node, Goal::Store(place.clone())));
                     place
                 }
             };

@@ -103,6 +103,7 @@ impl Tracer<'_, '_> {
             .map(|dim| self.fresh((root.node, dim), node.shape[dim]))
             .collect();
         let value = self.compute(root.node, &index, false)?;
+        self.origins.extend(root.part_of.map(|whole| self.graph[whole].origin));
         let sink = match &root.goal {
             Goal::Store(place) => Sink::Store(access(place, &index, node.dtype)),
             Goal::Check(position) => Sink::Check(*position),
