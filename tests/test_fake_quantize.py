@@ -2,9 +2,9 @@
 
 import copy
 import math
-from functools import partial
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch

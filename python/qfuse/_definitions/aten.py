@@ -180,8 +180,8 @@ for _scheme in ("tensor", "channel"):
         f"aten.fake_quantize_per_{_scheme}_affine_cachemask_backward", [_masked], _masked_samples
     )
 
-# The per-channel gradient asks for concrete sizes, and is otherwise the per-tensor one. Only tracing
-# calls a kernel that is written in Python.
+# The per-channel gradient asks for concrete sizes, and is otherwise the per-tensor one. Only
+# tracing calls a kernel that is written in Python.
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _BY_CHANNEL = torch.ops.aten.fake_quantize_per_channel_affine_cachemask_backward.default
 if _COMPOSITE not in _BY_CHANNEL.py_kernels:

@@ -229,7 +229,7 @@ class Session:
 
 
 def _agrees(replayed: Tensor, eager: Tensor) -> bool:
-    """Eager itself may give either zero as the extreme of both, as in a row that a mask has cleared."""
+    """Eager may give either zero as the extreme of both, as in a row that a mask has cleared."""
     if is_identical(replayed, eager):
         return True
     if not (is_alike(replayed, eager) and eager.is_floating_point() and eager.itemsize > 1):
