@@ -13,6 +13,8 @@ from pathlib import Path
 import op_table
 import pytest
 
+from benchmarks import __main__ as benchmark
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -71,6 +73,17 @@ def test_the_benchmark(device, tmp_path):
         "eager": 0,
         "qfuse": 0,
     }
+
+
+def test_the_sweep_sums_up_each_size_that_eager_accepts(monkeypatch, capsys):
+    command = ["benchmarks", "group_fp8", "--sweep", "--against", "eager", "--device", "cpu"]
+    monkeypatch.setattr(sys, "argv", [*command, "--rows", "8", "--cols", "256"])
+    monkeypatch.setattr(benchmark, "SWEEP", [{"rows": 2}, {"cols": 99}, {"cols": 128}])
+    benchmark.main()
+    printed = capsys.readouterr().out
+    assert re.findall(r", (\d+ x \d+)$", printed, re.MULTILINE) == ["2 x 256", "8 x 99", "8 x 128"]
+    summed = re.findall(r"^(--\w+ \d+) +1 workloads: .*x eager", printed, re.MULTILINE)
+    assert summed == ["--rows 2", "--cols 128"]
 
 
 @pytest.mark.parametrize("page", ["README.md", *sorted(p.name for p in ROOT.glob("docs/*.md"))])
