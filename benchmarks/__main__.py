@@ -58,7 +58,7 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     }
     first = {}
     for backend, fn in contenders.items():
-        seconds, result = timing.wall_seconds(lambda: fn(*sets[0]), device)  # noqa: B023
+        seconds, result = timing.first_seconds(lambda: fn(*sets[0]), device)  # noqa: B023
         first[backend] = seconds, count_differing(result, expected)
     times = timing.median_seconds(contenders, sets, device)
     before = _native.kernels_run()

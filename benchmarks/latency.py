@@ -71,7 +71,7 @@ def _first_calls(name: str, device: torch.device) -> dict[str, float]:
     workload = WORKLOADS[name]
     args = workload.inputs(128, 256, str(device))
     fns = {way: _wrapped(workload.fn, way, workload.inexact) for way in ("inductor", "jit")}
-    return {way: timing.wall_seconds(lambda: fn(*args), device)[0] for way, fn in fns.items()}  # noqa: B023
+    return {way: timing.first_seconds(lambda: fn(*args), device)[0] for way, fn in fns.items()}  # noqa: B023
 
 
 def _in_new_process(way: str, device: torch.device) -> float:

@@ -52,7 +52,7 @@ def _median_seconds(steps: list[Callable[[], Tensor]], device: torch.device) -> 
 def _measure(name: str, ways: list[str], base: nn.Module, tokens: Tensor) -> None:
     device = tokens.device
     plain, eager = (_stepper(way, RECIPES[name], base, tokens) for way in ("float", "eager"))
-    first, expected = timing.wall_seconds(eager, device)
+    first, expected = timing.first_seconds(eager, device)
     unquantized, whole = _median_seconds([plain, eager], device)
     share = max(0, 1 - unquantized / whole)
     print(f"{name}: eager's step is {whole * 1e3:.1f} ms, {share:.0%} of it quantization,", end=" ")
@@ -61,7 +61,7 @@ def _measure(name: str, ways: list[str], base: nn.Module, tokens: Tensor) -> Non
         # Back ends would otherwise share Dynamo's limit on recompilations.
         torch._dynamo.reset()
         step, before = _stepper(way, RECIPES[name], base, tokens), _native.kernels_run()
-        first, actual = timing.wall_seconds(step, device)
+        first, actual = timing.first_seconds(step, device)
         for _ in range(_WARM_UP_STEPS):
             step()
         if way in ("qfuse", "accelerate") and _native.kernels_run() == before:

@@ -57,12 +57,15 @@ class Contest:
             self._time()
         return self.outcome
 
-    def _call(self, fn: Callable[..., Any], args: Arguments) -> tuple[float, Any]:
+    def _call(
+        self, fn: Callable[..., Any], args: Arguments, first: bool = False
+    ) -> tuple[float, Any]:
+        clock = timing.first_seconds if first else timing.wall_seconds
         if self.stateful:
             run = self.stateful
-            return timing.wall_seconds(lambda: run.again(fn, (args, {})), self.device)
+            return clock(lambda: run.again(fn, (args, {})), self.device)
         torch.manual_seed(0)
-        seconds, result = timing.wall_seconds(lambda: fn(*args), self.device)
+        seconds, result = clock(lambda: fn(*args), self.device)
         return seconds, (result, [args[position] for position in self.written])
 
     def _reference(self) -> Any:
@@ -88,7 +91,7 @@ class Contest:
     def _enter(self, backend: str, expected: Any) -> Result:
         try:
             fn = compiled_with(self.fn, backend)
-            seconds, actual = self._call(fn, self._fresh_args())
+            seconds, actual = self._call(fn, self._fresh_args(), first=True)
             differing = count_differing(actual, expected)
             del actual
             again = functools.partial(self._call, fn)

@@ -100,7 +100,7 @@ class _Subject:
         """The times, and the answer of the first step."""
         with self._borrowed():
             given = copied(self.input)
-            first, answer = timing.wall_seconds(lambda: self._step(fn, given, True), self.device)
+            first, answer = timing.first_seconds(lambda: self._step(fn, given, True), self.device)
             if not timed:
                 return _Row(), answer
             for _ in range(_WARM_UP_CALLS):

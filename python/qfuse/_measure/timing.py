@@ -1,5 +1,6 @@
 """Times calls as a user would see them, with every output allocated afresh."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -34,6 +35,12 @@ def wall_seconds(call: Callable[[], Any], device: torch.device) -> tuple[float, 
     result = call()
     wait(device)
     return time.perf_counter() - start, result
+
+
+def first_seconds(call: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+    """`wall_seconds` for a call that compiles, which mustn't pay to collect a rival's garbage."""
+    gc.collect()
+    return wall_seconds(call, device)
 
 
 def _cpu_samples(fn: Callable[..., Any], sets: Sequence[Arguments]) -> list[float]:
