@@ -5,6 +5,9 @@ BIN := $(CURDIR)/.venv/bin
 export PYO3_PYTHON := $(BIN)/python
 # AMD Quark looks for ninja there.
 export PATH := $(BIN):$(PATH)
+# pip compiles nothing, since most of what it installs is never imported. Without a cache of the rest,
+# each process that a test starts would compile PyTorch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 SIMULATED := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto -p simulator --gpu
 
 .PHONY: demo test test-gpu test-simulated exhaustive opinfo reciprocals fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
