@@ -250,6 +250,30 @@ def test_a_write_to_an_input_that_overlaps_itself_is_refused(route):
         ROUTES[route](lambda x: x.mul_(3).round_())(torch.randn(1, 8).expand(4, 8))
 
 
+@pytest.mark.parametrize("strides", [(1, 1), (2, 1), (3, 2)])
+def test_a_copy_to_overlapping_windows_is_left_to_pytorch(strides):
+    def fn(windows, x):
+        return torch.ops.aten.copy(windows, x * 3) + 1
+
+    x = torch.randn(6, 4)
+    windows = torch.zeros(32).as_strided(x.shape, strides)
+    # The second is traced on a tensor that doesn't overlap itself.
+    for fused in (traced(fn, windows, x), traced(fn, x.clone(), x)):
+        with Recording() as seen:
+            assert_identical(fused(windows, x), fn(windows, x))
+        assert any("overlap" in each.reason for each in seen.fallbacks)
+
+
+def test_a_library_op_that_only_reads_overlapping_windows_is_fused(device):
+    def fn(x):
+        return torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -8, 7)
+
+    windows, fused = torch.randn(64, device=device).unfold(0, 16, 4), ROUTES["compile"](fn)
+    with Recording() as seen:
+        assert_identical(call_fused(fused, windows), fn(windows))
+    assert not seen.fallbacks
+
+
 @pytest.mark.parametrize("bad", [16, -17, 2**32 + 1, -(2**63)])
 def test_an_index_out_of_range_after_good_calls(bad):
     fused, table = qfuse.jit(lambda table, codes: table[codes] * 2), torch.randn(16)

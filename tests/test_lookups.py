@@ -1,12 +1,13 @@
 """Ops whose indices are data, and ops on exponents."""
 
+import itertools
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 from conformance import assert_identical, call_fused, every_value
-from direct import one_op, traced
+from direct import Tally, one_op, traced
 
 import qfuse
 from qfuse._measure.compare import is_identical
@@ -200,6 +201,23 @@ def test_what_only_looks_whole_or_alike_is_not():
 def test_a_number_to_a_power_is_row_major(device):
     x = torch.randn(5, 3, device=device).t()
     check(lambda x: (2 ** x.round() * 3, 3 ** x.half() + 1, torch.ldexp(x, x.round())), x)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_the_strides_of_ldexp(device):
+    def layouts(dtype):
+        for a, b, c in ((2, 3, 4), (2, 1, 4), (1, 3, 1), (2, 0, 4)):
+            base = (torch.randn(2 * a, b, c, device=device) * 4).to(dtype)
+            turned = base.permute(2, 1, 0).contiguous().permute(2, 1, 0)
+            yield from (base[:a], turned[::2], turned[:a, :1].expand(a, b, c))
+            yield base[:1, :, :1].expand(a, b, c)
+
+    for x, n in itertools.product(layouts(torch.float32), layouts(torch.int32)):
+        if {x.shape[1], n.shape[1]} != {0, 3}:
+            program, inputs, expected = one_op(torch.ops.aten.ldexp.Tensor, (x, n), {}, x.ldexp(n))
+            with Tally() as tally:
+                assert_identical(program(inputs), expected)
+            assert tally.regions and not tally.fallbacks
 
 
 def test_a_16_bit_rsqrt_of_no_dimensions_is_eagers():

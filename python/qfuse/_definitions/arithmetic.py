@@ -35,8 +35,8 @@ def is_per_index(x: Tensor, axis: int, *vectors: Tensor) -> bool:
 
 
 def like(model: Tensor, values: Tensor) -> Tensor:
-    """The values in the dtype and layout of `model`."""
-    return torch.ops.aten.copy(model, values)  # type: ignore[no-any-return]
+    """The values in the dtype and the order of dimensions of `model`, which may overlap itself."""
+    return torch.ops.aten.copy(torch.zeros_like(model), values)  # type: ignore[no-any-return]
 
 
 def over(x: Tensor, divisor: int) -> Tensor:

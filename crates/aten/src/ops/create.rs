@@ -14,7 +14,7 @@ pub const OPS: &[Entry] = &[
     ("aten._to_copy", |cx, args| like(cx, args, &args["self"])),
     ("aten.clone", |cx, args| like(cx, args, &args["self"])),
     ("aten.lift_fresh_copy", |cx, args| Ok(cx.fresh_contiguous(args.this()?.node))),
-    ("aten.copy", |cx, args| like(cx, args, &args["src"])),
+    ("aten.copy", copy),
     ("aten.fill", |cx, args| like(cx, args, &args["value"])),
     ("aten.zero", |cx, args| like(cx, args, &ZERO)),
     ("aten.zeros_like", |cx, args| like(cx, args, &ZERO)),
@@ -49,6 +49,13 @@ fn like(cx: &mut Lowering, args: &Args, value: &Value) -> Result<Value> {
     let this = args.this()?;
     let layout = strides::in_format(&this.layout, args["memory_format"].text())?;
     filled(cx, value, args["dtype"].dtype().unwrap_or(this.dtype), layout)
+}
+
+fn copy(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    if strides::may_overlap_unnoticed(&args.this()?.layout) {
+        return decline("it writes to a tensor that may overlap itself");
+    }
+    like(cx, args, &args["src"])
 }
 
 fn full(cx: &mut Lowering, args: &Args, value: &Value) -> Result<Value> {

@@ -95,7 +95,13 @@ fn ldexp(cx: &mut Lowering, args: &Args) -> Result<Value> {
     if other.shape() != this.shape() && this.rank() == 0 {
         return decline("a 0-d tensor is scaled by many exponents");
     }
-    let e = Elementwise::in_type(cx, &[&args["self"], &args["other"]], this.dtype)?;
+    let mut e = Elementwise::in_type(cx, &[&args["self"], &args["other"]], this.dtype)?;
+    // Eager writes to a tensor like `self`, which it lays out anew only if it has to resize it.
+    e.layout = if e.layout.shape == this.shape() {
+        strides::preserved(&this.layout)
+    } else {
+        strides::elementwise(&e.layout.shape, &[this.layout.clone(), other.layout.clone()])
+    };
     let n = cx.converted(&args["other"], DType::I32, &e.layout.shape)?;
     let n = cx.with(Op::Max, n, -400.0)?;
     let n = cx.with(Op::Min, n, 400.0)?;
