@@ -38,6 +38,12 @@ def signs(x):
     return x.round(), x < 0, x == 0
 
 
+def negative(x):
+    """On a CPU, PyTorch 2.11 picks between opposite zeros by their place in its loop."""
+    least = torch.minimum(x, -x)
+    return least + 0.0 if x.is_cpu and torch.__version__ < "2.12" else least
+
+
 def codes(x):
     return x.round().clamp(0, 255).to(uint8)
 
@@ -190,7 +196,7 @@ EDGES = {
     "compute_in_pairs": [
         lambda x, n: x.to(bf16) * x.to(bf16).flip(0),
         lambda x, n: [(x.to(t) - peak(x.to(t))) * x.flip(0).to(t) + 3 for t in HALVES],
-        lambda x, n: [torch.minimum(x.to(t), -x.to(t)).clamp(min=-0.0) * 0.5 for t in HALVES],
+        lambda x, n: [negative(x.to(t)).clamp(min=-0.0) * 0.5 for t in HALVES],
         lambda x, n: [(x.to(t) * 0.1 + x.to(t) * x, x.to(t) * n.clamp(0, 257)) for t in HALVES],
         lambda x, n: [(x.to(t).float() * x.to(t) + 1).to(t) for t in HALVES],
         lambda x, n: (x.half().float() * 3).to(bf16),
