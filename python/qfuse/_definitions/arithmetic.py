@@ -34,9 +34,9 @@ def is_per_index(x: Tensor, axis: int, *vectors: Tensor) -> bool:
     return 0 <= axis < x.ndim and all(vector.ndim == 1 for vector in vectors)
 
 
-def like(model: Tensor, values: Tensor) -> Tensor:
-    """The values in the dtype and the order of dimensions of `model`, which may overlap itself."""
-    return torch.ops.aten.copy(torch.zeros_like(model), values)  # type: ignore[no-any-return]
+def like(model: Tensor, values: Tensor, **options: Any) -> Tensor:
+    """The values in what `zeros_like` makes of `model`, which may overlap itself."""
+    return torch.ops.aten.copy(torch.zeros_like(model, **options), values)  # type: ignore[no-any-return]
 
 
 def over(x: Tensor, divisor: int) -> Tensor:

@@ -50,7 +50,7 @@ def covers(x: Tensor, low: int, high: int) -> bool:
 
 
 def mask_like(x: Tensor, mask: Tensor) -> Tensor:
-    return like(torch.zeros_like(x, dtype=torch.bool), mask)
+    return like(x, mask, dtype=torch.bool)
 
 
 def _values(codes: Tensor, scale: Any, zero: Any, low: int, high: int, at: Precision) -> Any:

@@ -3,9 +3,9 @@
 use qfuse_ir::{DType, NodeId, Op};
 
 use super::Entry;
-use super::elementwise::Elementwise;
+use super::elementwise::{Elementwise, broadcast_shape};
 use super::lookup::take;
-use crate::convert::{compute_type, float_type};
+use crate::convert::{arithmetic, compute_type, float_type};
 use crate::lowering::{Args, Lowering, Value};
 use crate::{Result, decline, strides};
 
@@ -95,13 +95,14 @@ fn ldexp(cx: &mut Lowering, args: &Args) -> Result<Value> {
     if other.shape() != this.shape() && this.rank() == 0 {
         return decline("a 0-d tensor is scaled by many exponents");
     }
-    let mut e = Elementwise::in_type(cx, &[&args["self"], &args["other"]], this.dtype)?;
+    let shape = broadcast_shape(&[&args["self"], &args["other"]])?;
     // Eager writes to a tensor like `self`, which it lays out anew only if it has to resize it.
-    e.layout = if e.layout.shape == this.shape() {
+    let layout = if shape == this.shape() {
         strides::preserved(&this.layout)
     } else {
-        strides::elementwise(&e.layout.shape, &[this.layout.clone(), other.layout.clone()])
+        strides::elementwise(&shape, &[this.layout.clone(), other.layout.clone()])
     };
+    let e = Elementwise { common: arithmetic(this.dtype)?, layout };
     let n = cx.converted(&args["other"], DType::I32, &e.layout.shape)?;
     let n = cx.with(Op::Max, n, -400.0)?;
     let n = cx.with(Op::Min, n, 400.0)?;
