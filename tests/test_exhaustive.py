@@ -21,7 +21,6 @@ NARROW_FLOATS = [torch.bfloat16, torch.float16, *FP8]
 NARROW_INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16]
 NARROW = NARROW_FLOATS + NARROW_INTEGERS
 DTYPES = [*NARROW, torch.int32, torch.int64, torch.float32, torch.float64]
-BLOCK = 2**18
 
 UNARY = {
     name: getattr(torch, name)
@@ -65,8 +64,9 @@ def test_casts_around_every_tie(target, dtype):
 
 @pytest.mark.parametrize("to", [dtype for dtype in DTYPES if dtype != torch.float32], ids=str)
 def test_casts_from_every_f32(target, to, long):
-    starts = range(-(2**31), 2**31, BLOCK)
-    steps = torch.arange(BLOCK, dtype=torch.int32, device=target)
+    block = 2**23 if target == "cuda" else 2**18
+    starts = range(-(2**31), 2**31, block)
+    steps = torch.arange(block, dtype=torch.int32, device=target)
     fused, compared = traced(cast_to(to), steps.view(torch.float32)), 0
     for start in starts if long else random.Random(0).sample(starts, 12):
         x = (steps + start).view(torch.float32)
