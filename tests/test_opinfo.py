@@ -120,6 +120,14 @@ def run(op, args, kwargs, fast):
         return program(inputs), expected, tally.regions > 0 and not tally.fallbacks
 
 
+def races(op, args):
+    """Whether threads of eager's GPU kernel write different values to one address."""
+    if op is not aten.copy.default or not args[0].is_cuda or 0 in args[0].stride():
+        return False
+    places = torch.arange(args[0].untyped_storage().nbytes())
+    return len(places.as_strided(args[0].shape, args[0].stride()).unique()) < args[0].numel()
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", LOWERED)
 def test_samples(name, target, long, record_property):
@@ -127,6 +135,9 @@ def test_samples(name, target, long, record_property):
     for op, args, kwargs in calls_of(name, target, long):
         try:
             actual, expected, is_fused = run(op, args, kwargs, fast=False)
+            if races(op, args):
+                assert not is_fused
+                continue
             assert_identical(actual, expected)
             if not is_fused and name in ONLY_FAST:
                 actual, expected, is_fused = run(op, args, kwargs, fast=True)
