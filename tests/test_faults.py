@@ -284,6 +284,37 @@ def test_an_index_out_of_range_after_good_calls(bad):
         fused(table, codes)
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_an_index_out_of_range_is_a_device_assertion(device):
+    """The assertion ends the CUDA context, so it gets a process of its own."""
+    script = """
+        import torch, qfuse
+        from conformance import call_fused
+        fused = torch.compile(lambda table, codes: table[codes] * 2, backend="qfuse")
+        table, codes = torch.randn(16).cuda(), torch.randint(16, (300, 300)).cuda()
+        call_fused(fused, table, codes).cpu()
+        codes[211, 7] = 16
+        try:
+            call_fused(fused, table, codes).cpu()
+        except RuntimeError as error:
+            print(error)
+    """
+    assert "device-side assert" in run_python(script)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
+@pytest.mark.parametrize("op", [torch.floor_divide, torch.remainder, torch.fmod])
+def test_integer_division_by_zero_leaves_the_rest_right_on_a_gpu(op, dtype, device):
+    def fn(a, b):
+        return torch.where(b == 0, a, op(a, b))
+
+    a, b = torch.randint(-9, 9, (2, 1000), dtype=dtype, device=device)
+    nonzero = b.masked_fill(b == 0, 1)
+    expected = torch.where(b == 0, a, op(a, nonzero))
+    assert_identical(call_fused(traced(fn, a, nonzero), a, b), [expected])
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
 @pytest.mark.parametrize("op", [torch.floor_divide, torch.remainder, torch.fmod])
 def test_integer_division_by_zero_raises_on_the_cpu(op, dtype):

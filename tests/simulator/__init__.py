@@ -1,9 +1,9 @@
 """Runs generated CUDA C on the CPU, so that a machine with no GPU can test it.
 
 `pytest -p simulator --gpu` loads this ahead of PyTorch, whose NVRTC would otherwise be found first.
-Kernels for CPU tensors are then generated for sm_90, built by `g++` with checks for misaligned
-accesses and undefined arithmetic, and compared with eager on the CPU. That tests schedules,
-indexing, barriers and the choice of instructions, but not NVRTC or the hardware.
+Kernels for CPU tensors are then generated for sm_90 or `--architecture`, built by `g++` with checks
+for misaligned accesses and undefined arithmetic, and compared with eager on the CPU. That tests
+schedules, indexing, barriers and the choice of instructions, but not NVRTC or the hardware.
 """
 
 import ctypes
@@ -46,7 +46,9 @@ def _library(name, source, *flags):
 
 def translated(source):
     code = COMPARISON.sub("#define COMPARE(how, kind) return ptx::setp(how, a, b);", source)
-    return f"""#include "device.hpp"
+    architecture = re.match(r"// For sm_(\d+)", source)[1]
+    return f"""#define __CUDA_ARCH__ {architecture}0
+#include "device.hpp"
 {ASSEMBLY.sub(_as_call, code)}
 extern "C" void run(void** parameters) {{ call(qfuse_kernel, parameters); }}"""
 
@@ -70,15 +72,20 @@ if CAN_RUN:
     ctypes.c_void_p.in_dll(_DRIVER, "build").value = ctypes.cast(_build, ctypes.c_void_p).value
 
 
+def pytest_addoption(parser):
+    parser.addoption("--architecture", default="90", help="the compute capability to simulate")
+
+
 @pytest.fixture(autouse=True, scope="session")
-def _simulated_gpu():
+def _simulated_gpu(pytestconfig):
     import torch
 
+    target = f"cuda sm_{pytestconfig.getoption('--architecture')}"
     # PyTorch keeps its answer, and so never meets the driver that is loaded next.
     if torch.cuda.is_available() or not CAN_RUN:
         pytest.skip("the simulator takes g++ on x86-64 Linux, and a machine with no GPU")
     _library("libcuda.so.1", "", "-Wl,--no-as-needed", f"-l:{NVRTC}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _device: 0, raising=False)
-        patch.setattr("qfuse._fused.target_of", lambda _device: "cuda sm_90")
+        patch.setattr("qfuse._fused.target_of", lambda _device: target)
         yield
