@@ -181,17 +181,23 @@ fn search(cx: &mut Lowering, args: &Args, boundaries: &Value, right: bool) -> Re
     let (x, table) = (x?, table?);
     let mut start = cx.graph.constant(DType::I32, 0.0, this.shape())?;
     let mut end = cx.like(start, count as f64)?;
-    for _ in 0..(count as u64).checked_ilog2().map_or(0, |bits| bits + 1) {
-        let sum = cx.apply(Op::Add, &[start, end])?;
-        let middle = cx.with(Op::Shr, sum, 1.0)?;
-        let boundary = take(cx, table, middle)?;
-        let tests = [
-            cx.apply(if right { Op::Lt } else { Op::Le }, &[x, boundary])?,
-            cx.apply(Op::Eq, &[start, end])?,
-        ];
-        let (goes_left, next) = (cx.apply(Op::Or, &tests)?, cx.with(Op::Add, middle, 1.0)?);
+    // Between the codes of some number of bits, every range halves evenly and its end is known.
+    let halves_evenly = (count + 1).count_ones() == 1;
+    for bit in (0..(count as u64).checked_ilog2().map_or(0, |bits| bits + 1)).rev() {
+        let middle = if halves_evenly {
+            cx.with(Op::Add, start, ((1i64 << bit) - 1) as f64)?
+        } else {
+            let sum = cx.apply(Op::Add, &[start, end])?;
+            cx.with(Op::Shr, sum, 1.0)?
+        };
+        let (boundary, next) = (take(cx, table, middle)?, cx.with(Op::Add, middle, 1.0)?);
+        let mut goes_left = cx.apply(if right { Op::Lt } else { Op::Le }, &[x, boundary])?;
+        if !halves_evenly {
+            let is_done = cx.apply(Op::Eq, &[start, end])?;
+            goes_left = cx.apply(Op::Or, &[goes_left, is_done])?;
+            end = cx.apply(Op::Select, &[goes_left, middle, end])?;
+        }
         start = cx.apply(Op::Select, &[goes_left, start, next])?;
-        end = cx.apply(Op::Select, &[goes_left, middle, end])?;
     }
     let found =
         cx.convert(start, if args["out_int32"].is_true() { DType::I32 } else { DType::I64 })?;
