@@ -310,9 +310,7 @@ def test_integer_division_by_zero_leaves_the_rest_right_on_a_gpu(op, dtype, devi
         return torch.where(b == 0, a, op(a, b))
 
     a, b = torch.randint(-9, 9, (2, 1000), dtype=dtype, device=device)
-    nonzero = b.masked_fill(b == 0, 1)
-    expected = torch.where(b == 0, a, op(a, nonzero))
-    assert_identical(call_fused(traced(fn, a, nonzero), a, b), [expected])
+    assert_identical(call_fused(traced(fn, a, b), a, b), [fn(a, b)])
 
 
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int32, torch.int64])
