@@ -1,5 +1,6 @@
 """`qfuse.explain` and QFUSE_LOG."""
 
+import functools
 import inspect
 import subprocess
 import sys
@@ -62,6 +63,15 @@ def test_the_mode_is_given_or_taken_from_the_compiled_function(fn):
     assert qfuse.explain(fn, x, mode="fast").fallbacks == []
     assert qfuse.explain(torch.compile(fn, backend="qfuse", mode="fast"), x).fallbacks == []
     assert len(qfuse.explain(torch.compile(fn, backend="qfuse"), x).fallbacks) == 1
+
+
+def test_the_mode_is_found_in_a_module_and_behind_a_partial():
+    module, x = Normalize(), torch.randn(8, 8)
+    module.compile(backend="qfuse", mode="fast")
+    jitted = qfuse.jit(lambda gain, x, mode: normalize(x * gain) * len(mode), mode="fast")
+    for fn in (module, functools.partial(module, gain=2), functools.partial(jitted, 3, mode="up")):
+        report = qfuse.explain(fn, x)
+        assert report.kernels and not report.fallbacks
 
 
 def test_explaining_uses_up_no_recompilations():

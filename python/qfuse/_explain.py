@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,8 @@ def record(
 ) -> Report:
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module first, not {type(fn).__name__}")
+    while isinstance(fn, functools.partial):
+        fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
     args, kwargs = copied((args, kwargs))
     cache = cache_of(fn)
     if cache and mode not in (None, "fast" if cache.fast else "default"):
@@ -76,6 +79,7 @@ def _through_dynamo(
 
 def _mode_of(fn: Any, compile_graph: Any) -> str:
     """The mode that `torch.compile` was given for `fn` with this back end, or else the default."""
+    fn = getattr(fn, "_compiled_call_impl", None) or fn  # `Module.compile` leaves it there.
     contexts = [getattr(fn, "dynamo_ctx", None)]
     contexts += [
         cell.cell_contents for cell in getattr(fn, "__closure__", None) or () if _is_compiled(fn)
