@@ -30,7 +30,7 @@ use emit::{Parameter, Source};
 pub const LIMITS: Limits = Limits {
     tile: 1 << 15,
     line: 16,
-    piece: 1 << 15,
+    piece: 1 << 16,
     least_piece: 1 << 12,
     enough_pieces: 512,
     piece_line: 128,

@@ -11,7 +11,7 @@ use crate::streams::{Direction, LINE, SECTOR, Stream, WIDEST};
 
 /// The threads in a block, unless a tile needs more.
 const BLOCK: i64 = 128;
-/// The same where streams run along two axes, and the most before a tile's threads hold twice as much.
+/// The most before a tile's threads hold more instead, since two such blocks fit on a multiprocessor.
 const LARGE_BLOCK: i64 = 256;
 const LARGEST_BLOCK: i64 = 1024;
 /// The bytes that a thread has in flight.
@@ -21,6 +21,10 @@ const POSITIONS_PER_THREAD: i64 = 32;
 const UNROLLED_OPS: i64 = 2048;
 /// Below this many threads in all, a thread takes less so that more of the GPU has work.
 const ENOUGH_THREADS: i64 = 1 << 16;
+/// The columns of a narrow tensor are spread over this many blocks, however short that makes a run.
+const ENOUGH_BLOCKS: i64 = 32;
+/// The most columns that a thread reduces at once, since threads combine and scale each one apart.
+const COLUMNS_PER_THREAD: i64 = 4;
 
 /// How one axis is split. All but `unroll`, `trips` and `blocks` are powers of two.
 #[derive(Clone, Copy, Debug)]
@@ -93,10 +97,10 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
     let mut s = Scheduler { kernel, large, splits: vec![one; kernel.extents.len()] };
     if let Some(inner) = kernel.axes().iter().next_back() {
         s.choose_vectors(inner);
-        let registers = s.registers_wanted();
+        let registers = s.registers_wanted(inner);
         s.large.clone().into_iter().for_each(|stream| s.share_run(stream, inner));
         s.cover_tile(registers);
-        s.fill_block(inner, registers);
+        s.fill_block(registers);
         s.finish(inner);
     }
     s.splits
@@ -112,10 +116,32 @@ impl Scheduler<'_> {
         ceil_div(self.kernel.tile_extents()[axis], self.splits[axis].span())
     }
 
+    /// Whether reductions run across the fastest axis, and not along it.
+    fn reduces_columns(&self, inner: Axis) -> bool {
+        let tile = self.kernel.tile();
+        !tile.is_empty() && !tile.has(inner)
+    }
+
+    /// The most positions that a block may have of the parallel axes.
+    fn parallel_room(&self) -> i64 {
+        let (kernel, tile) = (self.kernel, self.kernel.tile());
+        let room = LIMITS.tile / tile.volume(kernel.tile_extents());
+        let parallel = (kernel.axes() - tile).volume(&kernel.extents);
+        // Where the outermost axis is parallel, the batch mustn't decide the code.
+        if tile.has(0) { room.min(parallel / ENOUGH_BLOCKS) } else { room }
+    }
+
+    /// The least vector with which every store along an axis is of whole words.
+    fn vector_for_words(&self, axis: Axis) -> i64 {
+        let stores = self.large.iter().filter(|stream| stream.is_written());
+        let along = stores.filter(|stream| stream.contiguous_axis() == Some(axis));
+        along.map(|stream| 4 >> stream.unit().trailing_zeros().min(2)).max().unwrap_or(1)
+    }
+
     /// Gives each large stream a vector along its contiguous axis, as far as it is aligned.
     fn choose_vectors(&mut self, inner: Axis) {
         let (kernel, tile) = (self.kernel, self.kernel.tile());
-        let mut room = LIMITS.tile / tile.volume(kernel.tile_extents());
+        let mut room = self.parallel_room();
         let mut chosen = AxisSet::EMPTY;
         for stream in &self.large {
             let Some(axis) = stream.contiguous_axis().filter(|&axis| !chosen.has(axis)) else {
@@ -124,11 +150,20 @@ impl Scheduler<'_> {
             chosen = chosen | AxisSet::of(axis);
             let divides =
                 1 << (kernel.extents[axis] | kernel.tile_extents()[axis]).trailing_zeros();
-            let mut vector = round_down(WIDEST / stream.unit())
-                .min(divides)
-                .min(if axis == inner { 16 } else { 8 });
+            let most = match axis == inner {
+                true if self.reduces_columns(inner) && kernel.pieces.is_none() => {
+                    COLUMNS_PER_THREAD
+                }
+                true => 16,
+                false => 8,
+            };
+            let mut vector = round_down(WIDEST / stream.unit()).min(divides).min(most);
             vector = vector.min(round_down(64 / self.product(Split::registers)));
             vector = vector.min(round_down(stream.align(vector) / stream.unit()));
+            // Stores of single bytes cost more than loads of a whole sector.
+            if axis == inner && vector * stream.unit() == WIDEST && vector < divides {
+                vector = vector.max(self.vector_for_words(axis).min(2 * vector));
+            }
             // There may be any number of partial results, and too few for wide loads to matter.
             if axis == 0 && tile.has(axis) && matches!(stream.access.buffer, Buffer::Temp(_)) {
                 vector = if kernel.pieces.is_none() { 1 } else { vector };
@@ -147,7 +182,7 @@ impl Scheduler<'_> {
     }
 
     /// The positions that a thread should hold.
-    fn registers_wanted(&self) -> i64 {
+    fn registers_wanted(&self, inner: Axis) -> i64 {
         let bytes = |direction| {
             self.large
                 .iter()
@@ -155,12 +190,14 @@ impl Scheduler<'_> {
                 .map(|stream| stream.unit())
                 .sum::<i64>()
         };
+        // Stores are quickest from short threads, and reductions of columns from tall ones.
         let by_bytes =
-            BYTES_PER_THREAD / bytes(Direction::Load).max(bytes(Direction::Store)).max(1);
+            BYTES_PER_THREAD / bytes(Direction::Load).max(2 * bytes(Direction::Store)).max(1);
+        let height = if self.reduces_columns(inner) { 2 } else { 1 };
         let by_work = self.kernel.axes().volume(&self.kernel.extents) / ENOUGH_THREADS;
         let ops = self.kernel.values.iter().filter(|value| value.axes == self.kernel.axes());
         let by_code = UNROLLED_OPS / ops.count().max(1) as i64;
-        round_down(POSITIONS_PER_THREAD.min(by_bytes).min(by_work).min(by_code))
+        round_down((POSITIONS_PER_THREAD.min(by_bytes) * height).min(by_work).min(by_code))
             .max(self.product(Split::registers))
     }
 
@@ -183,7 +220,7 @@ impl Scheduler<'_> {
         if !tile.has(axis) && !in_pieces {
             let parallel: i64 =
                 (kernel.axes() - tile).iter().map(|axis| self.splits[axis].span()).product();
-            threads = threads.min(LIMITS.tile / volume / parallel);
+            threads = threads.min(self.parallel_room() / parallel);
         }
         let spare = LARGE_BLOCK / self.product(|split| split.threads);
         self.splits[axis].threads = round_down(threads.min(self.left(axis)).min(spare));
@@ -194,11 +231,12 @@ impl Scheduler<'_> {
         let (taken, held) = (self.product(|split| split.threads), self.product(Split::registers));
         let needed: i64 = tile.iter().map(|axis| self.left(axis)).product();
         let each = registers / held;
+        let most = (4 * each).min(2 * POSITIONS_PER_THREAD / held).max(each);
         // Threads hold an eighth more than they should, sooner than double in number.
         let mut spare = round_up(ceil_div(needed * 8, each * 9)).min(LARGEST_BLOCK / taken);
         while spare * taken > LARGE_BLOCK
             && spare > 1
-            && (kernel.pieces.is_some() || ceil_div(needed, spare / 2) <= each * 2)
+            && (kernel.pieces.is_some() || ceil_div(needed, spare / 2) <= most)
         {
             spare /= 2;
         }
@@ -232,14 +270,14 @@ impl Scheduler<'_> {
             return round_down(most);
         }
         let mut factor = round_down(most).min(round_up(left));
-        while factor > 1 && ceil_div(left, factor) * factor * 8 > left * 9 {
+        while factor > 1 && ceil_div(left, factor) * factor * 16 > left * 17 {
             factor /= 2;
         }
         factor
     }
 
     /// Adds threads along parallel axes, until a block has a line of a stream in a row.
-    fn lengthen_runs(&mut self, stream: &Stream, threads: i64) {
+    fn lengthen_runs(&mut self, stream: &Stream) {
         let mut terms = stream.access.at.terms().to_vec();
         terms.sort_by_key(|term| term.1);
         let mut run = stream.unit();
@@ -248,7 +286,7 @@ impl Scheduler<'_> {
                 break;
             }
             if !self.kernel.tile().has(axis) {
-                let spare = threads / self.product(|split| split.threads);
+                let spare = BLOCK / self.product(|split| split.threads);
                 let short = LINE / (run * self.splits[axis].span());
                 self.splits[axis].threads *= self.growth(axis, spare.min(short));
             }
@@ -256,16 +294,14 @@ impl Scheduler<'_> {
         }
     }
 
-    fn fill_block(&mut self, inner: Axis, registers: i64) {
+    fn fill_block(&mut self, registers: i64) {
         let parallel = self.kernel.axes() - self.kernel.tile();
-        let crosses = |stream: &&Stream| stream.contiguous_axis().is_some_and(|axis| axis != inner);
-        let threads = if self.large.iter().any(crosses) { LARGE_BLOCK } else { BLOCK };
         for stream in self.large.clone() {
-            self.lengthen_runs(stream, threads);
+            self.lengthen_runs(stream);
         }
         for axis in parallel.iter().rev() {
             self.splits[axis].threads *=
-                self.growth(axis, threads / self.product(|split| split.threads));
+                self.growth(axis, BLOCK / self.product(|split| split.threads));
         }
         // Unrolling shares the values that lack the axis, so the axis that fewest have goes first.
         let mut order: Vec<Axis> = parallel.iter().rev().collect();
