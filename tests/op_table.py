@@ -51,6 +51,7 @@ UNUSUAL = {
     "lerp": {"end": MATRIX, "weight": 0.5},
     "linalg_vector_norm": {"ord": float("inf")},
     "bitwise_not max min": {"other": None},
+    "native_layer_norm _fused_rms_norm": {"input": MATRIX, "normalized_shape": [4], "eps": 0.1},
     "permute": {"dims": [1, 0]},
     "pow": {"exponent": 2},
     "repeat": {"repeats": [2, 2]},

@@ -1,9 +1,13 @@
 """Divisions over the whole range, and the fast mode's accuracy."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 from conformance import assert_identical, call_fused, check, every_value, run_fused
+
+import qfuse
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -73,6 +77,27 @@ def test_fast_mode_is_close_to_f64(target, fn):
         x = torch.randn(shape, device=target) + 1
         exact = fn(x.double())
         assert (call_fused(compiled, x) - exact).norm() <= 3e-7 * exact.norm()
+
+
+@pytest.mark.parametrize("route", [qfuse.jit, functools.partial(torch.compile, backend="qfuse")])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.RMSNorm])
+@torch.no_grad()
+def test_a_norm_joins_its_quantizer_only_in_the_fast_mode(kind, dtype, route, device):
+    norm = kind((3, 344), device=device, dtype=dtype)
+    x = torch.randn(37, 3, 344, device=device, dtype=dtype) * 3 + 100
+    for weights in norm.parameters():
+        weights.normal_()
+
+    def fn(x):
+        normed = norm(x)
+        return normed, normed.abs().amax((1, 2))
+
+    assert_identical(route(fn)(x), fn(x))
+    fast = route(fn, mode="fast")
+    torch.testing.assert_close(fast(x), fn(x), rtol=2 * torch.finfo(dtype).eps, atol=1e-4)
+    report = qfuse.explain(fast, x)
+    assert (len(report.kernels), report.fallbacks) == (1, [])
 
 
 @pytest.mark.parametrize("count", [1, 4096])

@@ -24,7 +24,7 @@ LOWERED = [op for op in LOWERED if op not in ("sym_size", "sym_numel", "_assert_
 QUICK_DTYPES = "bool int8 int64 bfloat16 float32".split()
 DTYPES = [*QUICK_DTYPES, *"uint8 int16 int32 float16 float64".split()]
 # On a CPU these have no exact lowering, so the fast mode's is held to a tolerance.
-ONLY_FAST = ("mean", "var", "gelu", "silu")
+ONLY_FAST = ("mean", "var", "gelu", "silu", "native_layer_norm", "_fused_rms_norm")
 QUICK_SAMPLES = 4
 
 
@@ -41,10 +41,17 @@ def _only_first(op):
     return lambda _info: lambda x, *_args, **_kwargs: op(x)
 
 
+@torch.inference_mode()
+def _rms_norm(x, shape, weight=None, eps=None):
+    """Outside inference mode, a CPU takes the op apart before it can be seen."""
+    return aten._fused_rms_norm(x, shape, weight, eps)
+
+
 # For an op that has no samples under its own name: whose it takes, and how they are called.
 BORROWED = {
     "__lshift__": ("bitwise_left_shift", lambda _info: aten.__lshift__),
     "__rshift__": ("bitwise_right_shift", lambda _info: aten.__rshift__),
+    "_fused_rms_norm": ("nn.functional.rms_norm", lambda _info: _rms_norm),
     "_to_copy": ("to", None),
     "_unsafe_view": ("view", lambda _info: aten._unsafe_view),
     "copy": ("mul", lambda _info: aten.copy),

@@ -80,7 +80,7 @@ fn sign(cx: &mut Lowering, x: NodeId) -> Result<NodeId> {
 
 fn round(cx: &mut Lowering, args: &Args, op: Op) -> Result<Value> {
     if args["decimals"].given().is_some() {
-        return decline("only rounding to whole numbers is fused");
+        return decline("it is fused only without `decimals`");
     }
     same_type(
         cx,

@@ -8,7 +8,7 @@ use crate::convert::{arithmetic, compute_type, must_fit, result_type};
 use crate::lowering::{Args, Lowering, Tensor, Value, wrap_dim};
 use crate::{Result, decline, strides};
 
-/// PyTorch copies long rows out of a large table faster than they can be looked up one by one.
+/// On a CPU, PyTorch copies long rows out of a large table faster than they can be looked up one by one.
 const SMALL_TABLE: i64 = 4096;
 const SHORT_ROW: i64 = 8;
 /// The most positions along its dimension that a scatter may write.
@@ -111,7 +111,8 @@ fn rows(
     let Some(after) = this.shape().get(first + indices.len()..) else {
         return decline("there are more indices than dimensions");
     };
-    if this.layout.numel() > SMALL_TABLE && after.iter().product::<i64>() > SHORT_ROW {
+    let is_long = after.iter().product::<i64>() > SHORT_ROW;
+    if is_long && this.layout.numel() > SMALL_TABLE && !cx.on_cuda() {
         return decline("PyTorch copies whole rows of a large table faster");
     }
     let middle = broadcast_shape(indices)?;

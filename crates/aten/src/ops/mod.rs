@@ -9,6 +9,7 @@ mod functions;
 mod gradients;
 mod join;
 mod lookup;
+mod norms;
 mod reduce;
 mod sizes;
 mod views;
@@ -19,7 +20,7 @@ use crate::{Result, decline};
 /// An op's name and its lowering, which serves every overload.
 type Entry = (&'static str, fn(&mut Lowering, &Args) -> Result<Value>);
 
-const TABLES: [&[Entry]; 11] = [
+const TABLES: [&[Entry]; 12] = [
     arithmetic::OPS,
     compare::OPS,
     create::OPS,
@@ -28,6 +29,7 @@ const TABLES: [&[Entry]; 11] = [
     gradients::OPS,
     join::OPS,
     lookup::OPS,
+    norms::OPS,
     reduce::OPS,
     sizes::OPS,
     views::OPS,

@@ -28,7 +28,7 @@ pub const OPS: &[Entry] = &[
 ];
 
 /// The dimensions that a call reduces.
-struct Over {
+pub struct Over {
     /// The result's shape, with 1 for each of them, and as the call returns it.
     kept: Vec<i64>,
     shape: Vec<i64>,
@@ -41,14 +41,19 @@ impl Over {
         arithmetic(this.dtype)?;
         let dims =
             args["dim"].ints()?.into_iter().map(|dim| this.dim(dim)).collect::<Result<Vec<_>>>()?;
+        Ok(Over::of(this.shape(), &dims, args["keepdim"].is_true()))
+    }
+
+    /// No `dims` stands for all of them.
+    pub fn of(shape: &[i64], dims: &[usize], keeps_dims: bool) -> Over {
         let mut over = Over { kept: Vec::new(), shape: Vec::new(), count: 1 };
-        for (dim, &size) in this.shape().iter().enumerate() {
+        for (dim, &size) in shape.iter().enumerate() {
             let reduced = dims.is_empty() || dims.contains(&dim);
             over.kept.push(if reduced { 1 } else { size });
             over.count *= if reduced { size } else { 1 };
-            over.shape.extend(over.kept.last().filter(|_| !reduced || args["keepdim"].is_true()));
+            over.shape.extend(over.kept.last().filter(|_| !reduced || keeps_dims));
         }
-        Ok(over)
+        over
     }
 
     fn reduce(&self, cx: &mut Lowering, op: Op, x: NodeId) -> Result<NodeId> {
@@ -65,7 +70,7 @@ impl Over {
         }
     }
 
-    fn mean(&self, cx: &mut Lowering, x: NodeId, correction: f64) -> Result<NodeId> {
+    pub fn mean(&self, cx: &mut Lowering, x: NodeId, correction: f64) -> Result<NodeId> {
         if !cx.graph[x].dtype.is_float() {
             return decline("a mean of integers");
         }
@@ -73,7 +78,7 @@ impl Over {
         cx.with(Op::Div, sum, (self.count as f64 - correction).max(0.0))
     }
 
-    fn finish(&self, cx: &mut Lowering, node: NodeId, dtype: DType) -> Result<Value> {
+    pub fn finish(&self, cx: &mut Lowering, node: NodeId, dtype: DType) -> Result<Value> {
         let node = cx.convert(node, dtype)?;
         let node = cx.reshape(node, &self.shape)?;
         Ok(cx.fresh_contiguous(node))
