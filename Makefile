@@ -19,10 +19,11 @@ test: lint develop
 	cargo test --locked -- --nocapture
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
 	$(SIMULATED) tests/test_simulator.py tests/test_transposes.py tests/test_workloads.py::test_hard_values
+	$(SIMULATED) --architecture 75 tests/test_workloads.py::test_hard_values
 
 # The CUDA half of the suite. It fails where `make test` would skip it for want of a GPU.
 test-gpu: develop
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --gpu
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --gpu $(ARGS)
 
 # The part of that half which compares kernels with eager, with the kernels run on the CPU.
 test-simulated: develop

@@ -114,7 +114,8 @@ RECIPES = {
     "group_int2": Workload(group_int2, _normal(torch.bfloat16)),
     "split_half_int4": Workload(split_half_int4, _normal(torch.float32)),
     "transposed_fp8": Workload(transposed_fp8, _transposed, passes=2),
-    "kv_cache_int8": Workload(kv_cache_int8, _normal(torch.float16)),
+    # It reads half of its input.
+    "kv_cache_int8": Workload(kv_cache_int8, _normal(torch.float16), passes=0.5),
     "smoothed_static_int8": Workload(smoothed_static_int8, _with_smoothing),
     "dequant_block_fp8": Workload(dequant_block_fp8, _blocks),
     "dequant_codebook": Workload(dequant_codebook, _indices),

@@ -36,6 +36,31 @@ def test_the_intended_instructions(name, wanted, unwanted):
     assert [word for word in unwanted.split() if word in code] == []
 
 
+def only_kernel(fn, *args):
+    (code,) = regions_of(qfuse.jit(fn), *args).compile_for(90)
+    return code
+
+
+def test_packed_codes_are_stored_as_words():
+    def six_bits(x):
+        a, b, c, d = (x * 9).to(torch.uint8).unflatten(1, (-1, 4)).unbind(-1)
+        return torch.stack((a << 2 | b >> 4, b << 4 | c >> 2, c << 6 | d), -1)
+
+    assert "*(Words<3, 4>*)(out" in only_kernel(six_bits, torch.rand(512, 4096).bfloat16())
+
+
+def test_one_thread_takes_a_short_column():
+    def columns(x):
+        return (x / x.abs().amax(1, keepdim=True) * 127).to(torch.int8)
+
+    assert "combine_threads" not in only_kernel(columns, torch.rand(64, 16, 4096).bfloat16())
+
+
+def test_a_long_row_leaves_room_for_a_second_block():
+    code = only_kernel(lambda x: (x / x.amax(1, keepdim=True)).char(), torch.rand(256, 14336))
+    assert "__launch_bounds__(256)" in code
+
+
 def test_only_newer_gpus_overlap_launches():
     waits = ["griddepcontrol.wait" in last_kernel("mxfp8", sm) for sm in (80, 89, 90, 100)]
     assert waits == [False, False, True, True]

@@ -42,7 +42,8 @@ def record(
     if not callable(fn):
         raise TypeError(f"explain takes a function or a module first, not {type(fn).__name__}")
     while isinstance(fn, functools.partial):
-        fn, args, kwargs = fn.func, (*fn.args, *args), fn.keywords | kwargs
+        args, kwargs = (*fn.args, *args), fn.keywords | kwargs
+        fn = fn.func
     args, kwargs = copied((args, kwargs))
     cache = cache_of(fn)
     if cache and mode not in (None, "fast" if cache.fast else "default"):
