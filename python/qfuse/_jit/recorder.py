@@ -74,11 +74,15 @@ def shape(tensor: Tensor) -> Any:
 
 
 @functools.cache
-def _is_composite(op: Any) -> bool:
-    """In inference mode, nothing above the mode has taken such an op apart."""
+def _is_composite(op: Any, device: str) -> bool:
+    """In inference mode, nothing above the mode has taken such an op apart.
+
+    An op may have a kernel of its own, with other bits, on only some devices.
+    """
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     is_known = torch._C._dispatch_has_kernel(op.name())
-    return is_known and has("CompositeImplicitAutograd") and not has("CPU")
+    own = torch._C._dispatch_key_for_device(device)
+    return is_known and has("CompositeImplicitAutograd") and not has(own)
 
 
 class Recorder:
@@ -296,7 +300,8 @@ class _Ops(TorchDispatchMode):
         if any(kind not in PLAIN for kind in types):
             # The subclass runs its own code, and the ops in that come here.
             return NotImplemented
-        if _is_composite(op):
+        devices = {x.device.type for x in args if isinstance(x, Tensor)} or {"cpu"}
+        if all(_is_composite(op, device) for device in devices):
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
         with _untraced():
