@@ -29,7 +29,7 @@ use emit::{Parameter, Source};
 /// A tile stays in the registers of one block.
 pub const LIMITS: Limits = Limits {
     tile: 1 << 15,
-    line: 16,
+    line: 32,
     piece: 1 << 16,
     least_piece: 1 << 12,
     enough_pieces: 512,

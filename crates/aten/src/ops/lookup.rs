@@ -8,9 +8,11 @@ use crate::convert::{arithmetic, compute_type, must_fit, result_type};
 use crate::lowering::{Args, Lowering, Tensor, Value, wrap_dim};
 use crate::{Result, decline, strides};
 
-/// On a CPU, PyTorch copies long rows out of a large table faster than they can be looked up one by one.
+/// PyTorch copies long rows out of a large table faster than they can be looked up one by one.
 const SMALL_TABLE: i64 = 4096;
 const SHORT_ROW: i64 = 8;
+/// Except on a GPU, where a table is in the cache if it is read this many times over.
+const OFTEN: i64 = 16;
 /// The most positions along its dimension that a scatter may write.
 const MOST_SCATTERED: i64 = 16;
 
@@ -111,12 +113,13 @@ fn rows(
     let Some(after) = this.shape().get(first + indices.len()..) else {
         return decline("there are more indices than dimensions");
     };
-    let is_long = after.iter().product::<i64>() > SHORT_ROW;
-    if is_long && this.layout.numel() > SMALL_TABLE && !cx.on_cuda() {
-        return decline("PyTorch copies whole rows of a large table faster");
-    }
     let middle = broadcast_shape(indices)?;
     let shape = [&this.shape()[..first], &middle, after].concat();
+    let table = this.layout.numel();
+    let is_cached = cx.on_cuda() && shape.iter().product::<i64>() / OFTEN >= table;
+    if table > SMALL_TABLE && after.iter().product::<i64>() > SHORT_ROW && !is_cached {
+        return decline("PyTorch copies whole rows of a large table faster");
+    }
     let mut coordinates =
         (0..first).map(|d| coordinate(cx, &shape, d)).collect::<Result<Vec<_>>>()?;
     for (&index, &size) in indices.iter().zip(&this.shape()[first..]) {
