@@ -256,5 +256,7 @@ def test_the_strides_of_empty_results(device):
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_a_gpu_looks_up_long_rows_that_repeat(device):
+    if device != "cuda":
+        pytest.skip("the simulator lowers ops as for a CPU")
     scales, groups = hard(9, 1031, device=device), torch.randint(-9, 9, (170,), device=device)
     check(lambda s, g, x: (s[g] * x, s.index_select(0, g % 9) + 1), scales, groups, scales[0] * 3)
