@@ -129,10 +129,11 @@ def run(op, args, kwargs, fast):
 
 def races(op, args):
     """Whether threads of eager's GPU kernel write different values to one address."""
-    if op is not aten.copy.default or not args[0].is_cuda or 0 in args[0].stride():
+    to = args[0] if op is aten.copy.default else None
+    if not isinstance(to, torch.Tensor) or not to.is_cuda or 0 in to.stride():
         return False
-    places = torch.arange(args[0].untyped_storage().nbytes())
-    return len(places.as_strided(args[0].shape, args[0].stride()).unique()) < args[0].numel()
+    places = torch.arange(to.untyped_storage().nbytes()).as_strided(to.shape, to.stride())
+    return len(places.unique()) < to.numel()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
