@@ -1,5 +1,8 @@
 """Runs a function by both routes, `torch.compile` and `qfuse.jit`, and compares it with eager."""
 
+import functools
+
+import pytest
 import torch
 from conformance import assert_identical, call_fused
 
@@ -10,6 +13,11 @@ from qfuse._verify.hard import KINDS, hardened
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FINITE = [kind for kind in KINDS if kind not in ("infinities", "nan")]
+ROUTES = {
+    "compile": functools.partial(torch.compile, backend="qfuse", dynamic=False),
+    "jit": qfuse.jit,
+}
+by_both_routes = pytest.mark.parametrize("route", ROUTES)
 
 
 def operands(device, dtype=torch.float32, shape=(67, 131), axis=0):

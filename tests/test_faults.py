@@ -10,18 +10,13 @@ import torch
 from conformance import assert_identical, call_fused
 from direct import traced
 from processes import run_python
+from routes import ROUTES, by_both_routes
 
 import qfuse
 from benchmarks import growth
 from benchmarks.workloads import per_token_fp8
 from qfuse import _native, _program, _rewrites
 from qfuse._fused import Recording
-
-ROUTES = {
-    "compile": lambda fn: torch.compile(fn, backend="qfuse", dynamic=False),
-    "jit": qfuse.jit,
-}
-by_both_routes = pytest.mark.parametrize("route", ROUTES)
 
 
 def quantize(x):

@@ -1,11 +1,10 @@
 """Divisions over the whole range, and the fast mode's accuracy."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
 from conformance import assert_identical, call_fused, check, every_value, run_fused
+from routes import ROUTES, by_both_routes
 
 import qfuse
 
@@ -79,10 +78,7 @@ def test_fast_mode_is_close_to_f64(target, fn):
         assert (call_fused(compiled, x) - exact).norm() <= 3e-7 * exact.norm()
 
 
-ROUTES = [qfuse.jit, functools.partial(torch.compile, backend="qfuse")]
-
-
-@pytest.mark.parametrize("route", ROUTES)
+@by_both_routes
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.RMSNorm])
 @torch.no_grad()
@@ -96,21 +92,21 @@ def test_a_norm_joins_its_quantizer_only_in_the_fast_mode(kind, dtype, route, de
         normed = norm(x)
         return normed, normed.abs().amax((1, 2))
 
-    assert_identical(route(fn)(x), fn(x))
+    assert_identical(ROUTES[route](fn)(x), fn(x))
     with torch.inference_mode():
-        assert_identical(route(fn)(x), fn(x))
-    fast = route(fn, mode="fast")
+        assert_identical(ROUTES[route](fn)(x), fn(x))
+    fast = ROUTES[route](fn, mode="fast")
     torch.testing.assert_close(fast(x), fn(x), rtol=2 * torch.finfo(dtype).eps, atol=1e-4)
     report = qfuse.explain(fast, x)
     assert (len(report.kernels), report.fallbacks) == (1, [])
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@by_both_routes
 @pytest.mark.parametrize("kind", [torch.nn.LayerNorm, torch.nn.RMSNorm])
 def test_a_fused_norm_saves_what_its_gradient_needs(kind, route, device):
     norm, (x, tangent) = kind(96, device=device), torch.randn(2, 5, 96, device=device)
     x.requires_grad_()
-    fused = route(lambda x: norm(x * 3) * 2, mode="fast")
+    fused = ROUTES[route](lambda x: norm(x * 3) * 2, mode="fast")
     fused(x)
     results = call_fused(fused, x), norm(x * 3) * 2
     gradients = (torch.autograd.grad(y, [x, *norm.parameters()], tangent) for y in results)

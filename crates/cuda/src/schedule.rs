@@ -231,12 +231,13 @@ impl Scheduler<'_> {
         let (taken, held) = (self.product(|split| split.threads), self.product(Split::registers));
         let needed: i64 = tile.iter().map(|axis| self.left(axis)).product();
         let each = registers / held;
-        let most = (4 * each).min(2 * POSITIONS_PER_THREAD / held).max(each);
+        // The vectors that a thread may hold, where that keeps a block from growing past large.
+        let most_each = (4 * each).min(2 * POSITIONS_PER_THREAD / held).max(each);
         // Threads hold an eighth more than they should, sooner than double in number.
         let mut spare = round_up(ceil_div(needed * 8, each * 9)).min(LARGEST_BLOCK / taken);
         while spare * taken > LARGE_BLOCK
             && spare > 1
-            && (kernel.pieces.is_some() || ceil_div(needed, spare / 2) <= most)
+            && (kernel.pieces.is_some() || ceil_div(needed, spare / 2) <= most_each)
         {
             spare /= 2;
         }

@@ -3,7 +3,7 @@
 use qfuse_ir::{DType, NodeId, Op};
 
 use super::Entry;
-use super::reduce::Over;
+use super::reduce::{FLOAT_SUM, Over};
 use crate::convert::{arithmetic, compute_type};
 use crate::lowering::{Args, Lowering, Tensor, Value};
 use crate::{Result, decline};
@@ -14,9 +14,7 @@ pub const OPS: &[Entry] =
 fn layer_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (input, over) = normalized_part(cx, args)?;
     let x = cx.widen(input.node)?;
-    let mean = over.mean(cx, x, 0.0)?;
-    let operands = [x, cx.broadcast(mean, input.shape())?];
-    let centred = cx.apply(Op::Sub, &operands)?;
+    let (centred, mean) = over.centre(cx, x)?;
     let (result, factor) = scale(cx, args, &over, centred, args["eps"].float()?)?;
     let dtype = if cx.on_cuda() { compute_type(input.dtype) } else { input.dtype };
     Ok(Value::List(vec![result, over.finish(cx, mean, dtype)?, over.finish(cx, factor, dtype)?]))
@@ -47,7 +45,7 @@ fn normalized_part<'a>(cx: &Lowering, args: &'a Args) -> Result<(&'a Tensor, Ove
     if shape.is_empty() || !input.shape().ends_with(&shape) || !fits("weight") || !fits("bias") {
         return decline("the weights don't have the input's dtype and last dimensions");
     }
-    cx.inexact("the bits of a float sum depend on the order of its additions")?;
+    cx.inexact(FLOAT_SUM)?;
     let dims: Vec<usize> = (input.rank() - shape.len()..input.rank()).collect();
     Ok((input, Over::of(input.shape(), &dims, true)))
 }

@@ -27,6 +27,9 @@ pub const OPS: &[Entry] = &[
     ("aten._assert_async", check),
 ];
 
+/// Why only the fast mode fuses an op that adds floats.
+pub const FLOAT_SUM: &str = "the bits of a float sum depend on the order of its additions";
+
 /// The dimensions that a call reduces.
 pub struct Over {
     /// The result's shape, with 1 for each of them, and as the call returns it.
@@ -76,6 +79,13 @@ impl Over {
         }
         let sum = self.reduce(cx, Op::Add, x)?;
         cx.with(Op::Div, sum, (self.count as f64 - correction).max(0.0))
+    }
+
+    /// `x` less its mean, and that mean.
+    pub fn centre(&self, cx: &mut Lowering, x: NodeId) -> Result<(NodeId, NodeId)> {
+        let (mean, shape) = (self.mean(cx, x, 0.0)?, cx.graph[x].shape.clone());
+        let operands = [x, cx.broadcast(mean, &shape)?];
+        Ok((cx.apply(Op::Sub, &operands)?, mean))
     }
 
     pub fn finish(&self, cx: &mut Lowering, node: NodeId, dtype: DType) -> Result<Value> {
@@ -157,7 +167,7 @@ fn sum(
         DType::I64
     }))?;
     if dtype.is_float() {
-        cx.inexact("the bits of a float sum depend on the order of its additions")?;
+        cx.inexact(FLOAT_SUM)?;
     }
     let x = cx.convert(this.node, dtype)?;
     let x = cx.widen(x)?;
@@ -169,9 +179,7 @@ fn variance(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let correction =
         args["correction"].given().or(args["unbiased"].given()).map_or(Ok(1.0), Value::float)?;
     sum(cx, args, |cx, over, x| {
-        let mean = over.mean(cx, x, 0.0)?;
-        let mean = cx.broadcast(mean, args.this()?.shape())?;
-        let deviation = cx.apply(Op::Sub, &[x, mean])?;
+        let (deviation, _) = over.centre(cx, x)?;
         let square = cx.apply(Op::Mul, &[deviation, deviation])?;
         over.mean(cx, square, correction)
     })
