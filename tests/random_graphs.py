@@ -358,7 +358,7 @@ class RandomGraph:
 
     def look_up(self, x):
         r, dim, shape = self.random, self.dim(x), list(x.meta["val"].shape)
-        size, kind = shape[dim], r.randrange(4)
+        size, kind = shape[dim], r.randrange(5)
         if kind == 0:
             shape[dim] = r.choice([1, 2, size])
             return self.call(aten.gather.default, x, dim, self.indices(shape, size))
@@ -370,6 +370,11 @@ class RandomGraph:
             table = self.new_input([16])
             codes = self.call(aten.bitwise_and.Scalar, self.cast(x, torch.int64), 15)
             return self.call(aten.index.Tensor, table, [codes])
+        if kind == 3:
+            count = r.choice([[r.choice(SIZES)], [r.choice([2, 3]), r.choice([1, 4, 5])]])
+            dim %= len(shape)
+            indices = [self.indices(count, size) for size in shape[dim : dim + r.choice([1, 1, 2])]]
+            return self.call(aten.index.Tensor, x, [None] * dim + indices)
         steps = torch.randn(r.choice([1, 7, 15]), generator=self.generator).sort().values
         steps = self.given(
             steps.to(self.device, x.meta["val"].dtype)

@@ -49,6 +49,20 @@ def test_packed_codes_are_stored_as_words():
     assert "*(Words<3, 4>*)(out" in only_kernel(six_bits, torch.rand(512, 4096).bfloat16())
 
 
+def test_a_row_that_is_looked_up_is_loaded_as_words():
+    table, positions = torch.rand(512, 4096).bfloat16(), torch.arange(256)
+    assert "*(const Words<4, 16>*)(in0" in only_kernel(lambda x, i: x[i] * 2, table, positions)
+
+
+def test_a_large_table_is_addressed_in_64_bits():
+    rows = torch.empty(2**19, 4096, dtype=torch.bfloat16)
+    small, large = (
+        only_kernel(lambda x, i: x[i] * 2, x, torch.arange(9)) for x in (rows[:9], rows)
+    )
+    assert "(int)v" in small
+    assert "(long long)v" in large
+
+
 def test_one_thread_takes_a_short_column():
     def columns(x):
         return (x / x.abs().amax(1, keepdim=True) * 127).to(torch.int8)

@@ -85,6 +85,70 @@ def test_indexing(name, dtype, target):
     )
 
 
+def scaled_rows(x):
+    peak = x.abs().amax(-1, keepdim=True)
+    return x / peak, peak
+
+
+def by_fours(x):
+    return x[..., 0::4] + x[..., 1::4], x[..., 2::4] * x[..., 3::4]
+
+
+# Each takes a table of 24 x 1032 and 37 positions in it, and is one pass over the rows.
+ROWS = {
+    "an embedding": lambda x, i: scaled_rows(F.embedding(i[:36].view(4, 9), x)),
+    "from the end": lambda x, i: scaled_rows(x[i - 24]),
+    "unaligned": lambda x, i: scaled_rows(x[1:, 1:1030].index_select(0, i % 23)),
+    "with gaps": lambda x, i: scaled_rows(x[:, ::3].index_select(0, i)),
+    "short": lambda x, i: scaled_rows(x.view(-1, 4)[i * 99]),
+    "of each head": lambda x, i: scaled_rows(x.view(3, 24, 344).index_select(1, i)),
+    "by two indices": lambda x, i: scaled_rows(x.view(6, 4, -1)[i[:5, None] % 6, i % 4]),
+    "of columns": lambda x, i: scaled_rows(x[:, i * 43]),
+    "written transposed": lambda x, i: (x[i] * 2).t().contiguous(),
+    "reduced across": lambda x, i: x[i].amax(0),
+    "in phases": lambda x, i: by_fours(x[i]),
+    "in phases of different rows": lambda x, i: x[i][:, 0::2] + x[23 - i][:, 1::2],
+    "one element of each": lambda x, i: x[i][:, 7] * 2,
+    "the only one": lambda x, i: x[5:6][i * 0] * 2,
+    "found by a reduction": lambda x, _: x[x[:, :24].argmax(1)] * 2,
+}
+
+
+@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_are_looked_up_in_one_pass(name, dtype, target):
+    args = hard(24, 1032, dtype=dtype, device=target), torch.randint(24, (37,)).to(target)
+    check(ROWS[name], *args)
+    passes = [kernel for kernel in qfuse.explain(ROWS[name], *args).kernels if kernel.bytes_written]
+    assert len(passes) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int16, torch.int64])
+def test_rows_of_every_width(dtype, target):
+    def fn(x, i):
+        return x[i] ^ x[0], by_fours(x[i // 2])
+
+    x = torch.randint(-3, 3, (9, 4100)).to(target, dtype)
+    check(fn, x, torch.randint(9, (21,)).to(target))
+
+
+def test_rows_of_a_computed_table_in_pieces(target):
+    def fn(x, i):
+        rows = (x * 3)[i]
+        return rows / rows.abs().amax(), (x + 1)[:, i] - 1
+
+    check(fn, torch.randn(9, 4099, device=target), torch.randint(9, (67,)).to(target))
+
+
+def test_positions_that_were_looked_up(target):
+    def fn(x, first, second):
+        positions = second.gather(1, first)
+        found = x.gather(1, positions)
+        return found - found.amax(1, keepdim=True) + positions
+
+    check(fn, torch.randn(300, 67, device=target), *torch.randint(67, (2, 300, 67)).to(target))
+
+
 def test_assignments(target):
     def fn(x):
         y = torch.zeros_like(x)
@@ -100,11 +164,13 @@ def test_assignments(target):
     [(lambda x, i: x[i] + 1, IndexError), (lambda x, i: x.gather(0, i) + 1, RuntimeError)],
 )
 @pytest.mark.parametrize("index", [8, -9, 2**32, -(2**40)])
-def test_an_index_out_of_range_raises_as_in_eager(fn, error, index):
+@pytest.mark.parametrize("row", [(), (1,), (4096,)])
+def test_an_index_out_of_range_raises_as_in_eager(fn, error, index, row):
+    x, shape = torch.ones(8, *row), (2, *(1 for _ in row))
     for compiled in (qfuse.jit(fn), torch.compile(fn, backend="qfuse")):
-        call_fused(compiled, torch.ones(8), torch.tensor([0, 7]))
+        call_fused(compiled, x, torch.tensor([0, 7]).view(shape))
         with pytest.raises(error, match="out of bounds"):
-            compiled(torch.ones(8), torch.tensor([0, index]))
+            compiled(x, torch.tensor([0, index]).view(shape))
 
 
 @pytest.mark.parametrize("count", [1, 2, 7, 15, 16, 255])
@@ -252,11 +318,3 @@ def test_the_strides_of_empty_results(device):
         for x in shapes:
             program, inputs, expected = one_op(op, (x,), {}, op(x))
             assert_identical(program(inputs), expected)
-
-
-@pytest.mark.parametrize("device", ["cuda"], indirect=True)
-def test_a_gpu_looks_up_long_rows_that_repeat(device):
-    if device != "cuda":
-        pytest.skip("the simulator lowers ops as for a CPU")
-    scales, groups = hard(9, 1031, device=device), torch.randint(-9, 9, (170,), device=device)
-    check(lambda s, g, x: (s[g] * x, s.index_select(0, g % 9) + 1), scales, groups, scales[0] * 3)

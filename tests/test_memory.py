@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 from conformance import assert_identical, call_fused
+from test_lookups import ROWS
 
+import qfuse
 from benchmarks.workloads import WORKLOADS
 from qfuse._measure.compare import RAW
 
@@ -52,6 +54,17 @@ def test_inputs_between_guard_pages(name, target):
     expected = call_fused(compiled, *args)
     for at_end in (False, True):
         assert_identical(call_fused(compiled, *(guarded(x, at_end) for x in args)), expected)
+
+
+@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("target", ["avx512", "avx2", "portable"], indirect=True)
+def test_a_table_between_guard_pages(name, target):
+    table, positions = torch.randn(24, 1032).bfloat16(), torch.arange(37) % 24
+    jitted, expected = qfuse.jit(ROWS[name]), ROWS[name](table, positions)
+    jitted(table, positions)
+    for at_end in (False, True):
+        args = guarded(table, at_end), guarded(positions, at_end)
+        assert_identical(call_fused(jitted, *args), expected)
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])

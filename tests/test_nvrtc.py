@@ -6,7 +6,7 @@ from cuda_without_gpu import Regions, regions_of
 from direct import traced
 from edge_cases import CASES
 from random_graphs import RandomGraph
-from test_lookups import INDEXING
+from test_lookups import INDEXING, ROWS
 from test_rewrites import EDGES, ONLY_ON_CUDA, operands
 
 import qfuse
@@ -99,6 +99,12 @@ def test_a_new_batch_size_compiles_nothing():
 def test_lookups(name):
     args = torch.randn(21, 67).bfloat16(), torch.randint(67, (21, 67))
     assert regions_of(qfuse.jit(INDEXING[name]), *args).compile_for(90)
+
+
+@pytest.mark.parametrize("name", ROWS)
+def test_row_lookups(name):
+    args = torch.randn(24, 1032).bfloat16(), torch.randint(24, (37,))
+    assert regions_of(qfuse.jit(ROWS[name]), *args).compile_for(90)
 
 
 @pytest.mark.parametrize("name", RECIPES)

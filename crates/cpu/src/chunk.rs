@@ -102,9 +102,9 @@ impl Chunks {
                 shape[axis] = (shape[axis] << factor.ilog2()).min(extents[axis]);
             }
         };
-        let mut large: Vec<&Access> =
-            kernel.loads().chain(kernel.stores()).map(|entry| entry.1).collect();
-        large.retain(|access| access.at.axes() == all);
+        let accesses = kernel.runs_read().chain(kernel.stores());
+        let large = accesses.filter(|&(id, access)| access.at.axes() | kernel[id].axes == all);
+        let large: Vec<&Access> = large.map(|entry| entry.1).collect();
         for wanted in [SHORT_RUN, LONG_RUN] {
             for access in large.iter().filter(|access| {
                 wanted == SHORT_RUN || access.at.fastest().is_some_and(|t| t.0 + 1 == extents.len())

@@ -81,7 +81,7 @@ struct Scheduler<'a> {
 pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
     let mut large: Vec<&Stream> = streams
         .iter()
-        .filter(|s| s.access.at.axes() == kernel.axes() && s.direction != Direction::Partial)
+        .filter(|s| s.axes() == kernel.axes() && s.direction != Direction::Partial)
         .collect();
     large.sort_by_key(|stream| std::cmp::Reverse(stream.unit()));
     let one = Split {

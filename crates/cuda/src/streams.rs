@@ -1,7 +1,7 @@
 //! Groups a kernel's loads and stores into streams that a thread can move as vectors.
 
 use qfuse_ir::{DType, Graph, Residence};
-use qfuse_plan::{Access, Axis, Buffer, Kernel, Sink, ValueId};
+use qfuse_plan::{Access, Axis, AxisSet, Buffer, Kernel, Sink, Table, ValueId};
 
 use crate::schedule::Split;
 
@@ -20,6 +20,14 @@ pub enum Direction {
     Partial,
 }
 
+/// The row at a position, out of `length` that are `step` bytes apart.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Row {
+    pub position: ValueId,
+    pub step: i64,
+    pub length: i64,
+}
+
 /// One access, or several whose elements take turns in memory.
 pub struct Stream {
     pub direction: Direction,
@@ -27,16 +35,31 @@ pub struct Stream {
     pub access: Access,
     pub dtype: DType,
     pub values: Vec<ValueId>,
+    /// For a row lookup, which row is read. The access is then to the first.
+    pub row: Option<Row>,
     /// Whether a later kernel of the plan reads the buffer.
     pub read_later: bool,
     /// The alignment of the buffer.
     base_align: i64,
+    /// The axes along which the row changes.
+    across_rows: AxisSet,
 }
 
 impl Stream {
     /// The bytes for each position.
     pub fn unit(&self) -> i64 {
         self.dtype.size() * self.values.len() as i64
+    }
+
+    /// The axes that its place depends on.
+    pub fn axes(&self) -> AxisSet {
+        self.access.at.axes() | self.across_rows
+    }
+
+    /// The most bytes that it moves from its first element, over these extents.
+    pub fn reach(&self, extents: &[i64]) -> i64 {
+        let last_row = self.row.map_or(0, |row| (row.length - 1) * row.step);
+        last_row + self.access.at.max(extents) - self.access.at.offset
     }
 
     pub fn is_written(&self) -> bool {
@@ -56,6 +79,7 @@ impl Stream {
             .fastest()
             .filter(|term| term.1 == self.unit() && self.direction != Direction::Partial)
             .map(|term| term.0)
+            .filter(|&axis| !self.across_rows.has(axis))
     }
 
     /// The alignment of each run of `vector` positions along the contiguous axis.
@@ -70,26 +94,33 @@ impl Stream {
             .iter()
             .map(step)
             .fold(self.base_align | self.access.at.offset | WIDEST, |a, b| a | b);
-        let bits = bits | (self.unit() * vector);
+        let bits = bits | (self.unit() * vector) | self.row.map_or(0, |row| row.step);
         1 << bits.trailing_zeros()
     }
 }
 
 pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bool) -> Vec<Stream> {
-    let loads = kernel.loads().map(|(id, access)| (Direction::Load, id, access));
+    let loads = kernel.runs_read().map(|(id, access)| (Direction::Load, id, access));
     let stores = kernel.effects.iter().filter_map(|effect| match &effect.sink {
         Sink::Store(access) => Some((Direction::Store, effect.value, access)),
         Sink::Partial(access) => Some((Direction::Partial, effect.value, access)),
         Sink::Check(_) => None,
     });
+    let row_of = |direction, id| {
+        let (&Table { step, length, .. }, position) = kernel[id].row_lookup()?;
+        (direction == Direction::Load).then_some(Row { position, step, length })
+    };
     let mut accesses: Vec<_> = loads.chain(stores).collect();
-    accesses.sort_by_key(|(_, _, access)| (access.buffer, access.at.terms(), access.at.offset));
+    accesses.sort_by_key(|&(direction, id, Access { buffer, at })| {
+        (buffer, row_of(direction, id), at.terms(), at.offset)
+    });
     let mut streams: Vec<Stream> = Vec::new();
     for (direction, id, access) in accesses {
-        let dtype = kernel[id].dtype;
+        let (dtype, row) = (kernel[id].dtype, row_of(direction, id));
         let follows = |last: &&mut Stream| {
             (last.direction, last.dtype, last.access.buffer, last.access.at.terms())
                 == (direction, dtype, access.buffer, access.at.terms())
+                && last.row == row
                 && access.at.offset == last.access.at.offset + last.unit()
                 && access.at.fastest().is_some_and(|term| last.unit() < term.1)
         };
@@ -110,7 +141,9 @@ pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bo
             dtype,
             values: vec![id],
             read_later: read_later(access.buffer),
+            row,
             base_align,
+            across_rows: row.map_or(AxisSet::EMPTY, |row| kernel[row.position].axes),
         });
     }
     streams

@@ -48,7 +48,8 @@ pub enum Kind {
     Slice { source: NodeId, dim: usize, start: i64, step: i64 },
     /// The operands one after another along this dimension.
     Concat(Vec<NodeId>, usize),
-    /// The elements of a vector at `I32` positions. One that is outside it gives the last.
+    /// The elements of a table at `I32` positions along its first dimension. One that is outside it
+    /// gives the last. Its other dimensions are the last ones of the positions.
     Take([NodeId; 2]),
 }
 
@@ -333,10 +334,16 @@ fn rule(
             ("slice", "it steps forwards inside one dimension", forwards && dims(from, &fits))
         }
         Kind::Take(_) => {
-            let addressable = matches!(from, [size] if (1..=i32::MAX as i64).contains(size));
+            let addressable = from.split_first().is_some_and(|(size, row)| {
+                (1..=i32::MAX as i64).contains(size) && shape.ends_with(row)
+            });
             let positions = operands[1].dtype == DType::I32 && operands[1].shape == shape;
             let holds = addressable && positions && operands[0].dtype == dtype;
-            ("take", "it reads a vector of 1 to 2^31 - 1 elements at i32 positions", holds)
+            (
+                "take",
+                "it reads 1 to 2^31 - 1 rows at i32 positions that end in a row's shape",
+                holds,
+            )
         }
         &Kind::Concat(_, dim) => {
             let aligned = operands

@@ -108,16 +108,18 @@ impl Builder {
     }
 
     /// The element of a table at a position, or its last if that is outside it.
-    pub fn lookup(&mut self, table: Table, position: ValueId, dtype: DType) -> ValueId {
+    pub fn lookup(&mut self, mut table: Table, position: ValueId, dtype: DType) -> ValueId {
         let facts = self[position].facts;
         let position = if facts.lo >= 0.0 && facts.hi < table.length as f64 {
             position
+        } else if table.length == 1 {
+            self.bits(DType::I32, 0)
         } else {
             self.with_bits(Op::MinU, position, table.length as u64 - 1)
         };
         if let Some(known) = self.as_bits(position) {
-            let at = Affine::constant(table.offset + known as i64 * dtype.size());
-            return self.load(Access { buffer: table.buffer, at }, dtype);
+            table.first.at.offset += known as i64 * table.step;
+            return self.load(table.first, dtype);
         }
         self.intern(Expr::Lookup(table, position), dtype, |_| Facts::of(dtype))
     }
@@ -189,12 +191,24 @@ impl Builder {
 
     /// A copy of another kernel's value, whose operands are at `images[operand]` here.
     pub fn copy(&mut self, value: &Value, images: &[ValueId]) -> ValueId {
+        self.copy_moved(value, images, Affine::clone)
+    }
+
+    /// The same, with each function of the axes replaced by what `moved` makes of it.
+    pub(crate) fn copy_moved(
+        &mut self,
+        value: &Value,
+        images: &[ValueId],
+        moved: impl Fn(&Affine) -> Affine,
+    ) -> ValueId {
+        let place = |access: &Access| Access { at: moved(&access.at), ..*access };
         match &value.expr {
             Expr::Const(bits) => self.bits(value.dtype, *bits),
-            Expr::Index(at) => self.index(at.clone()),
-            Expr::Load(access) => self.load(access.clone(), value.dtype),
+            Expr::Index(at) => self.index(moved(at)),
+            Expr::Load(access) => self.load(place(access), value.dtype),
             Expr::Lookup(table, position) => {
-                self.lookup(*table, images[position.index()], value.dtype)
+                let table = Table { first: place(&table.first), ..*table };
+                self.lookup(table, images[position.index()], value.dtype)
             }
             Expr::Apply(op, operands) => {
                 let operands: Vec<ValueId> = operands.iter().map(|id| images[id.index()]).collect();
@@ -255,6 +269,7 @@ impl Builder {
             let phase = operands().map(|operand| operand.phase).max().unwrap_or(0);
             let (axes, phase) = match expr {
                 Expr::Index(at) | Expr::Load(Access { at, .. }) => (at.axes(), 0),
+                Expr::Lookup(table, _) => (inherited | table.first.at.axes(), phase),
                 Expr::Reduce(_, _, reduced) => (inherited - *reduced, phase + 1),
                 _ => (inherited, phase),
             };

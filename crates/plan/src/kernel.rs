@@ -46,13 +46,14 @@ pub struct Access {
     pub at: Affine,
 }
 
-/// A vector in memory that is read at positions which are data.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
+/// Rows in memory that are read at positions which are data. A vector's rows are its elements.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Table {
-    pub buffer: Buffer,
-    /// The offset of the first element, in bytes. The others follow it without gaps.
-    pub offset: i64,
+    /// The row at position 0.
+    pub first: Access,
+    /// The bytes from one row to the next.
+    pub step: i64,
+    /// The number of rows.
     pub length: i64,
 }
 
@@ -94,6 +95,24 @@ pub struct Value {
     /// The most reductions on a path from memory to this value.
     pub phase: u32,
     pub facts: Facts,
+}
+
+impl Value {
+    /// The memory that it is loaded from, or the first row of its table.
+    pub fn source(&self) -> Option<&Access> {
+        match &self.expr {
+            Expr::Load(first) | Expr::Lookup(Table { first, .. }, _) => Some(first),
+            _ => None,
+        }
+    }
+
+    /// The table and the position of a lookup in anything but a vector without gaps. Targets move
+    /// those a row at a time.
+    pub fn row_lookup(&self) -> Option<(&Table, ValueId)> {
+        let Expr::Lookup(table, position) = &self.expr else { return None };
+        let is_vector = table.first.at.terms().is_empty() && table.step == self.dtype.size();
+        (!is_vector).then_some((table, *position))
+    }
 }
 
 /// What an effect does with its value.
@@ -216,18 +235,15 @@ impl Kernel {
         })
     }
 
-    /// Each lookup.
-    pub fn lookups(&self) -> impl Iterator<Item = (ValueId, &Table)> {
-        self.iter().filter_map(|(id, value)| match &value.expr {
-            Expr::Lookup(table, _) => Some((id, table)),
-            _ => None,
-        })
+    /// Each load, and the first row of each [row lookup](Value::row_lookup).
+    pub fn runs_read(&self) -> impl Iterator<Item = (ValueId, &Access)> {
+        let rows = self.iter().filter_map(|(id, value)| Some((id, &value.row_lookup()?.0.first)));
+        self.loads().chain(rows)
     }
 
     /// The buffer of each load and lookup.
     pub fn sources(&self) -> impl Iterator<Item = Buffer> {
-        let loaded = self.loads().map(|(_, access)| access.buffer);
-        loaded.chain(self.lookups().map(|(_, table)| table.buffer))
+        self.values.iter().filter_map(|value| Some(value.source()?.buffer))
     }
 
     /// Each write, with the value that it writes.
@@ -245,10 +261,12 @@ impl Kernel {
 
     /// The bytes that the kernel reads.
     pub fn bytes_read(&self) -> i64 {
-        let elements = |id: ValueId| self[id].axes.volume(&self.extents);
-        let loaded = self.loads().map(|(id, _)| (id, elements(id)));
-        let found = self.lookups().map(|(id, table)| (id, elements(id).min(table.length)));
-        loaded.chain(found).map(|(id, count)| count * self[id].dtype.size()).sum()
+        let bytes = |value: &Value| {
+            let rows = if let Expr::Lookup(table, _) = &value.expr { table.length } else { 1 };
+            let all = value.source()?.at.axes().volume(&self.extents).saturating_mul(rows);
+            Some(all.min(value.axes.volume(&self.extents)) * value.dtype.size())
+        };
+        self.values.iter().filter_map(bytes).sum()
     }
 
     /// The bytes that the kernel writes.
@@ -303,8 +321,8 @@ impl fmt::Display for Kernel {
                 Expr::Const(bits) => writeln!(f, "{}", scalar::show(value.dtype, *bits)),
                 Expr::Index(at) => writeln!(f, "index {at}"),
                 Expr::Load(access) => writeln!(f, "{access}"),
-                Expr::Lookup(Table { buffer, offset, length }, position) => {
-                    writeln!(f, "element {position} of {length} at {buffer}[{offset}]")
+                Expr::Lookup(Table { first, step, length }, position) => {
+                    writeln!(f, "row {position} of {length} at {first}, {step} apart")
                 }
                 Expr::Apply(op, operands) => {
                     writeln!(

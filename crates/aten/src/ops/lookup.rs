@@ -1,6 +1,6 @@
 //! Ops whose indices are data: gathers, table lookups, searches and small scatters.
 
-use qfuse_ir::{DType, Kind, Layout, NodeId, Op};
+use qfuse_ir::{DType, Kind, Layout, Node, NodeId, Op};
 
 use super::Entry;
 use super::elementwise::broadcast_shape;
@@ -8,11 +8,6 @@ use crate::convert::{arithmetic, compute_type, must_fit, result_type};
 use crate::lowering::{Args, Lowering, Tensor, Value, wrap_dim};
 use crate::{Result, decline, strides};
 
-/// PyTorch copies long rows out of a large table faster than they can be looked up one by one.
-const SMALL_TABLE: i64 = 4096;
-const SHORT_ROW: i64 = 8;
-/// Except on a GPU, where a table is in the cache if it is read this many times over.
-const OFTEN: i64 = 16;
 /// The most positions along its dimension that a scatter may write.
 const MOST_SCATTERED: i64 = 16;
 
@@ -46,7 +41,7 @@ pub fn take(cx: &mut Lowering, table: NodeId, positions: NodeId) -> Result<NodeI
 }
 
 /// The position along one dimension of `shape`, for each element.
-pub fn coordinate(cx: &mut Lowering, shape: &[i64], dim: usize) -> Result<NodeId> {
+fn coordinate(cx: &mut Lowering, shape: &[i64], dim: usize) -> Result<NodeId> {
     let mut along = vec![1; shape.len()];
     along[dim] = shape[dim];
     let counts = cx.graph.add(Kind::Iota, DType::I32, vec![shape[dim]])?;
@@ -73,33 +68,60 @@ fn checked(cx: &mut Lowering, indices: &Value, size: i64, wraps: bool) -> Result
     cx.apply(Op::Select, &arms)
 }
 
-/// The element of `this` at one `I32` coordinate for each of its dimensions.
-fn element(cx: &mut Lowering, this: &Tensor, coordinates: &[NodeId]) -> Result<NodeId> {
-    let (mut position, steps) = (None, Layout::contiguous(this.shape()).strides);
-    for (&along, step) in coordinates.iter().zip(steps) {
-        let term = cx.with(Op::Mul, along, step as f64)?;
-        position = Some(position.map_or(Ok(term), |sum| cx.apply(Op::Add, &[sum, term]))?);
+/// Looks up the dimensions of `table` from `first` on, by an `I32` coordinate for each. Those have
+/// the result's shape, which starts and ends with the table's other dimensions.
+fn look_up(
+    cx: &mut Lowering,
+    table: NodeId,
+    first: usize,
+    coordinates: &[NodeId],
+) -> Result<Value> {
+    let Node { dtype, shape, .. } = cx.graph[table].clone();
+    let (before, rest) = shape.split_at(first);
+    let (indexed, after) = rest.split_at(coordinates.len());
+    let mut positions = coordinates[0];
+    for (&along, &size) in coordinates.iter().zip(indexed).skip(1) {
+        let outer = cx.with(Op::Mul, positions, size as f64)?;
+        positions = cx.apply(Op::Add, &[outer, along])?;
     }
-    match position {
-        Some(position) if !this.on_host => take(cx, this.node, position),
-        _ => decline("a 0-d tensor has nothing to index"),
+    let end = cx.graph[positions].shape.len() - after.len();
+    let table = cx.reshape(table, &[before, &[indexed.iter().product()], after].concat())?;
+    // The dimensions before the indexed ones are part of a row too.
+    let operands = [rotate(cx, table, first + 1, first)?, rotate(cx, positions, end, first)?];
+    let shape = cx.graph[operands[1]].shape.clone();
+    let picked = cx.graph.add(Kind::Take(operands), dtype, shape)?;
+    let picked = rotate(cx, picked, end, end - first)?;
+    Ok(cx.fresh_contiguous(picked))
+}
+
+/// Moves a tensor's first `count` dimensions behind the others of its first `among`.
+fn rotate(cx: &mut Lowering, node: NodeId, among: usize, count: usize) -> Result<NodeId> {
+    let Node { dtype, shape, .. } = &cx.graph[node];
+    let mut order: Vec<usize> = (0..shape.len()).collect();
+    order[..among].rotate_left(count);
+    if order.is_sorted() {
+        return Ok(node);
     }
+    let (dtype, shape) = (*dtype, order.iter().map(|&dim| shape[dim]).collect());
+    Ok(cx.graph.add(Kind::Permute(node, order), dtype, shape)?)
 }
 
 fn gather(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (this, shape) = (args.this()?, args["index"].tensor()?.shape());
     let dim = wrap_dim(args["dim"].int()?, this.rank())?;
     let fits = |d: usize| d == dim || shape[d] <= this.shape()[d];
+    if this.rank() == 0 {
+        return decline("a 0-d tensor has nothing to index");
+    }
     if shape.len() != this.rank() || !(0..this.rank()).all(fits) {
         return decline("the indices don't fit the tensor");
     }
-    let along = |d| match d == dim {
-        true => checked(cx, &args["index"], this.shape()[d], false),
-        false => coordinate(cx, shape, d),
-    };
-    let coordinates = (0..this.rank()).map(along).collect::<Result<Vec<_>>>()?;
-    let picked = element(cx, this, &coordinates)?;
-    Ok(cx.fresh_contiguous(picked))
+    let mut table = this.node;
+    for d in (0..this.rank()).filter(|&d| d != dim) {
+        table = cx.slice(table, d, 0, shape[d], 1)?;
+    }
+    let along = checked(cx, &args["index"], this.shape()[dim], false)?;
+    look_up(cx, table, dim, &[along])
 }
 
 /// Indexes the dimensions from `first` on, and keeps those around them whole.
@@ -113,26 +135,15 @@ fn rows(
     let Some(after) = this.shape().get(first + indices.len()..) else {
         return decline("there are more indices than dimensions");
     };
-    let middle = broadcast_shape(indices)?;
-    let shape = [&this.shape()[..first], &middle, after].concat();
-    let table = this.layout.numel();
-    let is_cached = cx.on_cuda() && shape.iter().product::<i64>() / OFTEN >= table;
-    if table > SMALL_TABLE && after.iter().product::<i64>() > SHORT_ROW && !is_cached {
-        return decline("PyTorch copies whole rows of a large table faster");
-    }
-    let mut coordinates =
-        (0..first).map(|d| coordinate(cx, &shape, d)).collect::<Result<Vec<_>>>()?;
+    let shape = [&this.shape()[..first], &broadcast_shape(indices)?, after].concat();
+    let mut coordinates = Vec::new();
     for (&index, &size) in indices.iter().zip(&this.shape()[first..]) {
         let along = checked(cx, index, size, wraps)?;
         let along =
             cx.reshape(along, &[index.tensor()?.shape(), &vec![1; after.len()]].concat())?;
         coordinates.push(cx.broadcast(along, &shape)?);
     }
-    for dim in first + middle.len()..shape.len() {
-        coordinates.push(coordinate(cx, &shape, dim)?);
-    }
-    let picked = element(cx, this, &coordinates)?;
-    Ok(cx.fresh_contiguous(picked))
+    look_up(cx, this.node, first, &coordinates)
 }
 
 fn index(cx: &mut Lowering, args: &Args) -> Result<Value> {

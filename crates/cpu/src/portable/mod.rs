@@ -6,7 +6,7 @@ mod array;
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::expand::extremes;
-use qfuse_plan::{Affine, AxisSet, Expr, Kernel, Sink, ValueId};
+use qfuse_plan::{Access, Affine, AxisSet, Expr, Kernel, Sink, ValueId};
 
 use crate::chunk::{Chunk, Destination};
 use crate::{Addresses, Engine, FailedCheck};
@@ -117,12 +117,18 @@ impl Interpreter {
                 });
             }
             Expr::Lookup(table, position) => {
-                let base = addresses(table.buffer) as i64 + table.offset;
-                let places = u32::of(&arrays[position.index()])
-                    .iter()
-                    .map(|&position| base + (position as i64).min(table.length - 1) * dtype.size());
-                // SAFETY: the positions are inside the table, which the buffer covers.
-                unsafe { read(&mut out, places, dtype) };
+                let Access { buffer, at } = &table.first;
+                let base = addresses(*buffer) as i64 + at.at(&chunk.start);
+                let repeated = self.broadcast(arrays, *position, value.axes, shape);
+                let rows = u32::of(repeated.as_ref().unwrap_or(&arrays[position.index()]));
+                out.reserve(count);
+                for_each_row(at, value.axes, shape, |offset, step, length| {
+                    let places = (0..).zip(&rows[out.len()..][..length]).map(|(col, &row)| {
+                        base + offset + col * step + (row as i64).min(table.length - 1) * table.step
+                    });
+                    // SAFETY: the positions are inside the table, which the buffer covers.
+                    unsafe { read(&mut out, places, dtype) };
+                });
             }
             Expr::Apply(op, operands) => {
                 let repeat = |&id: &ValueId| self.broadcast(arrays, id, value.axes, shape);

@@ -6,6 +6,24 @@ use std::arch::x86_64::*;
 
 /// The bytes in a cache line.
 pub const LINE: usize = 64;
+/// The largest element that is copied.
+pub const LARGEST: i64 = 16;
+
+/// Evaluates `$body` with an element's size as the constant `$name`.
+macro_rules! with_size {
+    ($name:ident = $size:expr, $body:expr) => {
+        with_size!($name = $size, $body, 1 2 4 8 16)
+    };
+    ($name:ident = $size:expr, $body:expr, $($each:literal)*) => {
+        match $size {
+            $($each => {
+                const $name: usize = $each;
+                $body
+            })*
+            size => unreachable!("no element has {size} bytes"),
+        }
+    };
+}
 
 /// Rows and columns of elements in memory, with steps in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -29,21 +47,53 @@ impl Grid {
     }
 }
 
-/// Copies `rows` by `cols` elements of `size` bytes, which is 1, 2, 4, 8 or 16.
+/// A table of `length` rows that are `step` bytes apart, with elements of `size` bytes.
+#[derive(Clone, Copy)]
+pub struct Rows {
+    pub size: usize,
+    pub step: i64,
+    pub length: i64,
+}
+
+impl Rows {
+    /// Copies as [`copy`] does from the `first` row, but each element from the row at its position.
+    ///
+    /// # Safety
+    /// As for [`copy`] from each row, and `positions` is a readable grid of aligned `I32`.
+    pub unsafe fn pick(&self, grids: [Grid; 3], rows: usize, cols: usize) {
+        // SAFETY: the caller's promise is what this needs.
+        unsafe { with_size!(SIZE = self.size, self.pick_sized::<SIZE>(grids, rows, cols)) }
+    }
+
+    unsafe fn pick_sized<const SIZE: usize>(&self, grids: [Grid; 3], rows: usize, cols: usize) {
+        let ([to, first, positions], Rows { step, length, .. }) = (grids, *self);
+        // SAFETY: each cell is inside the grids, and its position is held to the table's last row.
+        unsafe {
+            let from = |row, col| {
+                let position = *positions.from(row, col).address.cast::<u32>() as i64;
+                let bytes = (position.min(length - 1) * step) as isize;
+                Grid { address: first.from(row, col).address.offset(bytes), ..first }
+            };
+            for row in 0..rows {
+                if positions.col == 0 {
+                    copy_sized::<SIZE>(to.from(row, 0), from(row, 0), 1, cols);
+                } else {
+                    (0..cols).for_each(|col| {
+                        one_by_one::<SIZE>(to.from(row, col), from(row, col), 1, 1)
+                    });
+                }
+            }
+        }
+    }
+}
+
+/// Copies `rows` by `cols` elements of `size` bytes, which is a power of two up to [`LARGEST`].
 ///
 /// # Safety
 /// Every element of `to` is writable, every element of `from` is readable, and they don't overlap.
 pub unsafe fn copy(size: usize, to: Grid, from: Grid, rows: usize, cols: usize) {
-    // SAFETY: the caller's promise is what each of these needs.
-    unsafe {
-        match size {
-            1 => copy_sized::<1>(to, from, rows, cols),
-            2 => copy_sized::<2>(to, from, rows, cols),
-            4 => copy_sized::<4>(to, from, rows, cols),
-            8 => copy_sized::<8>(to, from, rows, cols),
-            _ => copy_sized::<16>(to, from, rows, cols),
-        }
-    }
+    // SAFETY: the caller's promise is what this needs.
+    unsafe { with_size!(SIZE = size, copy_sized::<SIZE>(to, from, rows, cols)) }
 }
 
 unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {

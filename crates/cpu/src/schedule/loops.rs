@@ -2,6 +2,7 @@
 
 use qfuse_plan::{Access, Affine, Axis, AxisSet};
 
+use super::copy::LARGEST;
 use crate::chunk::{Chunk, Chunks, Destination};
 
 /// Memory with an element for each position of a chunk.
@@ -104,4 +105,16 @@ pub fn nest(
     loops.resize(loops.len().max(2), Loop::ONCE);
     loops.reverse();
     loops
+}
+
+/// Makes a short innermost loop that has no gaps at either end of a copy into one element. It
+/// returns the size of an element from then on.
+pub fn join_short_run(loops: &mut Vec<Loop>, size: i64, ends: [&Affine; 2]) -> i64 {
+    let is_short_run = |run: &mut Loop| {
+        let (bytes, is_dense) = (run.count * size, ends.iter().all(|at| run.step(at) == size));
+        is_dense && run.ragged.is_none() && bytes <= LARGEST && bytes.count_ones() == 1
+    };
+    let Some(run) = loops.pop_if(is_short_run) else { return size };
+    loops.insert(0, Loop::ONCE);
+    size * run.count
 }

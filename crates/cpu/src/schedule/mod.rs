@@ -8,6 +8,7 @@ mod copy;
 mod hopeful;
 mod loops;
 mod low_bits;
+mod picks;
 mod prepare;
 mod reciprocals;
 pub mod routine;

@@ -2,7 +2,7 @@
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::expand::{casts, extremes, math};
-use qfuse_plan::{Access, Builder, Expr, Kernel, Sink, Value, ValueId};
+use qfuse_plan::{Access, Builder, Expr, Kernel, Sink, Table, Value, ValueId};
 
 use super::low_bits;
 
@@ -12,7 +12,7 @@ const MOST_PHASES: i64 = 16;
 pub fn prepare(kernel: &Kernel) -> Kernel {
     let kernel = &low_bits::rewrite(kernel);
     pack_stores(&kernel.map(|b, value, images| match &value.expr {
-        Expr::Load(access) => load_from_word(b, kernel, value, access),
+        Expr::Load(_) | Expr::Lookup(..) => read_from_word(b, kernel, value, images),
         Expr::Reduce(op @ (Op::Minimum | Op::Maximum), operand, axes) => {
             let parts = kernel.leaves(*op, *operand);
             let parts: Vec<ValueId> = parts.iter().map(|part| images[part.index()]).collect();
@@ -82,6 +82,13 @@ pub fn interleaving<'a>(
     (filled && within % size == 0).then_some(Interleaving { first, phase: within / size, phases })
 }
 
+/// How a load or a row lookup interleaves with those that read the same rows.
+pub fn read_interleaving(kernel: &Kernel, value: &Value) -> Option<Interleaving> {
+    let rows = |value: &Value| value.row_lookup().map(|(table, at)| (table.step, table.length, at));
+    let reads = kernel.runs_read().map(|(id, access)| (&kernel[id], access));
+    interleaving(reads.filter(|read| rows(read.0) == rows(value)), value.dtype, value.source()?)
+}
+
 /// The word that holds a narrow interleaved element: its access, its dtype and the element's shift.
 fn word_of(found: Interleaving, dtype: DType) -> Option<(Access, DType, u64)> {
     let (byte, word) = (found.phase * dtype.size(), (found.phases * dtype.size()).min(4));
@@ -91,15 +98,17 @@ fn word_of(found: Interleaving, dtype: DType) -> Option<(Access, DType, u64)> {
 }
 
 /// Takes a narrow element out of the word that it shares with its neighbours, which needs no shuffle.
-fn load_from_word(
+fn read_from_word(
     b: &mut Builder,
     kernel: &Kernel,
     value: &Value,
-    access: &Access,
+    images: &[ValueId],
 ) -> Option<ValueId> {
-    let loads = kernel.loads().map(|(id, access)| (&kernel[id], access));
-    let (access, dtype, shift) = word_of(interleaving(loads, value.dtype, access)?, value.dtype)?;
-    let word = b.load(access, dtype);
+    let (first, dtype, shift) = word_of(read_interleaving(kernel, value)?, value.dtype)?;
+    let word = match value.row_lookup() {
+        Some((table, at)) => b.lookup(Table { first, ..*table }, images[at.index()], dtype),
+        None => b.load(first, dtype),
+    };
     let word = b.cast(word, DType::I32);
     let shifted = b.with_bits(Op::ShrU, word, shift);
     let raw = b.cast(shifted, DType::raw(value.dtype.size()));

@@ -6,12 +6,14 @@
 use std::collections::BTreeMap;
 
 use qfuse_ir::{DType, Op};
-use qfuse_plan::{Access, Affine, AxisSet, Effect, Expr, Kernel, Sink, Table, ValueId};
+use qfuse_plan::{Access, Affine, AxisSet, Effect, Expr, Kernel, Sink, Table, Value, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::Schedule;
+use super::copy::LARGEST;
 use super::loops::Memory;
-use super::prepare::interleaving;
+use super::picks::Pick;
+use super::prepare::{interleaving, read_interleaving};
 use super::routine::{Node, SHORT_TABLE};
 use super::step::{Action, Step};
 use super::vectorize::{Port, Role, Scratch, Stage, Totals};
@@ -35,6 +37,8 @@ enum Task<'a> {
     Keep(ValueId, Affine),
     /// Gather the totals of a reduction.
     Accumulate(ValueId),
+    /// Copy rows of a table to scratch memory, before the stage runs.
+    Pick(Pick, Affine),
 }
 
 struct Planner<'a> {
@@ -43,6 +47,8 @@ struct Planner<'a> {
     scratch: Scratch<'a>,
     tasks: BTreeMap<Key, Vec<Task<'a>>>,
     kept: FxHashMap<ValueId, Affine>,
+    /// The rows that are picked before the stage at hand.
+    picked: FxHashMap<Pick, Affine>,
     /// For each value, the ops that compute it from memory and from values of fewer axes.
     costs: Vec<u32>,
 }
@@ -64,6 +70,7 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
         scratch: Scratch::new(chunks),
         tasks: BTreeMap::new(),
         kept: FxHashMap::default(),
+        picked: FxHashMap::default(),
         costs: costs(kernel),
     };
     for effect in &kernel.effects {
@@ -85,14 +92,22 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
             before: Vec::new(),
             after: Vec::new(),
         };
-        tasks.into_iter().for_each(|task| planner.perform(&mut draft, task));
+        tasks.iter().for_each(|task| planner.perform(&mut draft, task));
+        // A stage with the same key may still come before this one, to compute positions.
+        for task in &tasks {
+            if let Task::Pick(pick, _) = task {
+                planner.picked.remove(pick);
+            }
+        }
         drafts.push(draft);
     }
     planner.look_ahead(&mut drafts);
     let (mut steps, mut totals) = (Vec::new(), Totals::default());
     for draft in drafts.into_iter().rev() {
         steps.extend(draft.before);
-        draft.stage.vectorize(isa, &mut planner.scratch, &mut totals, &mut steps)?;
+        if !draft.stage.ports.is_empty() {
+            draft.stage.vectorize(isa, &mut planner.scratch, &mut totals, &mut steps)?;
+        }
         steps.extend(draft.after);
     }
     Ok(Schedule { steps, scratch_bytes: planner.scratch.bytes() })
@@ -105,6 +120,7 @@ fn costs(kernel: &Kernel) -> Vec<u32> {
         let inherited = peers.fold(0u32, |sum, id| sum.saturating_add(costs[id.index()]));
         costs.push(match value.expr {
             Expr::Const(_) | Expr::Load(_) | Expr::Index(_) => 0,
+            Expr::Lookup(..) if value.row_lookup().is_some() => 0,
             Expr::Apply(Op::Bitcast(_), _) => inherited,
             Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _)
             | Expr::Reduce(..)
@@ -120,10 +136,17 @@ impl<'a> Planner<'a> {
         self.tasks.entry(key).or_default().push(task);
     }
 
-    fn perform(&mut self, draft: &mut Draft, task: Task) {
+    fn perform(&mut self, draft: &mut Draft, task: &Task) {
         let (kernel, axes) = (self.kernel, draft.key.2);
-        let (value, memory) = match task {
-            Task::Keep(value, at) => (value, Memory::Scratch(at)),
+        let (value, memory) = match *task {
+            Task::Keep(value, ref at) => (value, Memory::Scratch(at.clone())),
+            Task::Pick(ref pick, ref to) => {
+                let position = &kernel[pick.position];
+                let positions = self.scratch.array(position.axes, position.dtype.size());
+                draft.before.push(pick.step(kernel, self.chunks, to.clone(), positions.clone()));
+                let home = key(position.phase, position.axes);
+                return self.ask(home, Task::Keep(pick.position, positions));
+            }
             Task::Accumulate(reduction) => {
                 let Expr::Reduce(op, operand, reduced) = kernel[reduction].expr else { return };
                 let role =
@@ -229,16 +252,9 @@ impl<'a> Planner<'a> {
         let here = home == draft.key || (along_columns && is_cheap);
         let node = match &value.expr {
             Expr::Const(bits) => Node::Const(value.dtype, *bits),
-            Expr::Load(access) => {
-                let loads = kernel.loads().map(|(id, access)| (&kernel[id], access));
-                match interleaving(loads, value.dtype, access)
-                    .filter(|_| value.dtype.size() >= 4 && along_columns)
-                {
-                    Some(found) => {
-                        draft.read(Memory::of(&found.first), value.dtype, found.phase, found.phases)
-                    }
-                    None => draft.read(Memory::of(access), value.dtype, 0, 1),
-                }
+            Expr::Load(access) => self.read(draft, value, access, along_columns),
+            Expr::Lookup(table, _) if value.row_lookup().is_some() => {
+                self.read(draft, value, &table.first, along_columns)
             }
             Expr::Index(at) => {
                 let memory = Memory::Scratch(self.scratch.array(value.axes, 4));
@@ -283,13 +299,32 @@ impl<'a> Planner<'a> {
         draft.stage.nodes.len() - 1
     }
 
-    /// The port for a table.
+    /// Reads a load where it is, and a row lookup from where its rows have been picked to.
+    fn read(&mut self, draft: &mut Draft, value: &Value, access: &Access, by_column: bool) -> Node {
+        let (size, lookup) = (value.dtype.size(), value.row_lookup());
+        let found = read_interleaving(self.kernel, value).filter(|found| {
+            size >= 4 && by_column && (lookup.is_none() || size * found.phases <= LARGEST)
+        });
+        let (first, phase, phases) =
+            found.map_or((access.clone(), 0, 1), |found| (found.first, found.phase, found.phases));
+        let Some((table, position)) = lookup else {
+            return draft.read(Memory::of(&first), value.dtype, phase, phases);
+        };
+        let pick = Pick { table: Table { first, ..*table }, position, size: size * phases };
+        if !self.picked.contains_key(&pick) {
+            let at = self.scratch.array_in_order(pick.order(self.kernel).into_iter(), pick.size);
+            self.picked.insert(pick.clone(), at.clone());
+            self.ask(key(value.phase, value.axes), Task::Pick(pick.clone(), at));
+        }
+        draft.read(Memory::Scratch(self.picked[&pick].clone()), value.dtype, phase, phases)
+    }
+
+    /// The port for a vector.
     fn table(&mut self, draft: &mut Draft, table: &Table, dtype: DType) -> usize {
-        if let Some(&port) = draft.tables.get(&(*table, dtype)) {
+        if let Some(&port) = draft.tables.get(&(table.clone(), dtype)) {
             return port;
         }
-        let mut memory =
-            Memory::of(&Access { buffer: table.buffer, at: Affine::constant(table.offset) });
+        let mut memory = Memory::of(&table.first);
         if table.length <= SHORT_TABLE {
             let bytes = table.length * dtype.size();
             let copy = Memory::Scratch(self.scratch.array(AxisSet::EMPTY, bytes));
@@ -302,7 +337,7 @@ impl<'a> Planner<'a> {
             ));
         }
         draft.stage.ports.push(Port { memory, dtype, phases: 1, role: Role::Table(table.length) });
-        draft.tables.insert((*table, dtype), draft.stage.ports.len() - 1);
+        draft.tables.insert((table.clone(), dtype), draft.stage.ports.len() - 1);
         draft.stage.ports.len() - 1
     }
 
@@ -311,7 +346,8 @@ impl<'a> Planner<'a> {
     /// only if it reads more than it writes.
     fn look_ahead(&self, drafts: &mut [Draft]) {
         let all = self.kernel.axes();
-        let mut whole = drafts.iter_mut().filter(|draft| draft.key.2 == all);
+        let mut whole =
+            drafts.iter_mut().filter(|draft| draft.key.2 == all && !draft.stage.ports.is_empty());
         // A batch that fits one chunk has the code of a larger one.
         let batch = AxisSet::of(0) & (all - self.kernel.tile());
         let next = (self.chunks.cut() | batch).iter().next_back();

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use qfuse_plan::{Affine, AxisSet};
+use qfuse_plan::AxisSet;
 
-use super::copy::{Grid, copy};
-use super::loops::{Loop, Memory, nest};
+use super::copy::{Grid, Rows, copy};
+use super::loops::{Loop, Memory, join_short_run, nest};
 use crate::chunk::{Chunk, Chunks};
 use crate::x86::Code;
 use crate::{Addresses, FailedCheck};
@@ -17,6 +17,8 @@ pub enum Action {
     Run(Arc<Code>),
     /// Copies elements of this size from the second operand to the first.
     Copy(usize),
+    /// The same from rows of a table, which the third operand has the `I32` positions of.
+    Pick(Rows),
     /// Copies this many adjacent bytes from the second operand to the first.
     Fetch(usize),
     /// Fills this many 64-bit words of scratch memory with these bits.
@@ -88,25 +90,13 @@ impl Step {
     }
 
     /// A copy that writes along its columns and, where it transposes, reads along its rows.
-    pub fn copy(chunks: &Chunks, axes: AxisSet, mut size: i64, to: Memory, from: Memory) -> Step {
+    pub fn copy(chunks: &Chunks, axes: AxisSet, size: i64, to: Memory, from: Memory) -> Step {
         let mut order: Vec<usize> = axes.iter().collect();
         order.sort_by_key(|&axis| std::cmp::Reverse(to.at().step(axis)));
         let mut loops = nest(chunks, order.into_iter(), &[to.at(), from.at()]);
-        let along = |level: &Loop, at: &Affine, size| level.step(at) == size;
-        // A short run that is contiguous on both sides moves as one element.
-        if let Some(run) = loops.pop_if(|run| {
-            let bytes = run.count * size;
-            along(run, to.at(), size)
-                && along(run, from.at(), size)
-                && run.ragged.is_none()
-                && bytes <= 16
-                && bytes.count_ones() == 1
-        }) {
-            size *= run.count;
-            loops.insert(0, Loop::ONCE);
-        }
+        let size = join_short_run(&mut loops, size, [to.at(), from.at()]);
         let cols = loops.len() - 1;
-        if let Some(position) = loops[..cols].iter().position(|level| along(level, from.at(), size))
+        if let Some(position) = loops[..cols].iter().position(|level| level.step(from.at()) == size)
         {
             loops[position..cols].rotate_left(1);
         }
@@ -196,6 +186,9 @@ impl Step {
                     code.call([rows, cols], streams, &mut frame.arguments, work);
                 }
                 Action::Copy(size) => copy(*size, grid(0), grid(1), rows as usize, cols as usize),
+                Action::Pick(table) => {
+                    table.pick([0, 1, 2].map(grid), rows as usize, cols as usize)
+                }
                 Action::Fetch(bytes) => grid(0).address.copy_from(grid(1).address, *bytes),
                 Action::Fill(words, bits) => {
                     std::slice::from_raw_parts_mut(grid(0).address.cast(), *words).fill(*bits)
@@ -229,6 +222,9 @@ impl fmt::Display for Step {
                 write!(f, "; loops {counts:?} on {operands}\n{}", code.disassembly())
             }
             Action::Copy(size) => writeln!(f, "; copy {counts:?} of {size} bytes: {operands}"),
+            Action::Pick(Rows { size, .. }) => {
+                writeln!(f, "; pick {counts:?} of {size} bytes: {operands}")
+            }
             Action::Fill(words, bits) => {
                 writeln!(f, "; fill {words} words with {bits:#x}: {operands}")
             }

@@ -2,7 +2,7 @@
 //! whose strides generated code can't follow.
 
 use qfuse_ir::{DType, Op};
-use qfuse_plan::{Affine, AxisSet, ValueId};
+use qfuse_plan::{Affine, Axis, AxisSet, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::copy::LINE;
@@ -31,9 +31,21 @@ impl<'a> Scratch<'a> {
 
     /// A new row-major array with `unit` bytes for each position of `axes`.
     pub fn array(&mut self, axes: AxisSet, unit: i64) -> Affine {
-        let mut at = Affine::dense(axes, self.chunks.shape(), unit);
-        at.offset = self.used;
-        self.used += (axes.volume(self.chunks.shape()) * unit + 63) / 64 * 64;
+        self.array_in_order(axes.iter(), unit)
+    }
+
+    /// The same with the axes in this order, outermost first.
+    pub fn array_in_order(
+        &mut self,
+        order: impl DoubleEndedIterator<Item = Axis>,
+        unit: i64,
+    ) -> Affine {
+        let (mut at, mut bytes) = (Affine::constant(self.used), unit);
+        for axis in order.rev() {
+            at.add_term(axis, bytes);
+            bytes *= self.chunks.shape()[axis];
+        }
+        self.used += (bytes + 63) / 64 * 64;
         at
     }
 

@@ -10,13 +10,16 @@ use super::positions::Origin;
 use super::text::{sum, times};
 use super::{Emitter, Parameter};
 use crate::select::{Form, Term};
+use crate::streams::Stream;
 
 impl Emitter<'_> {
     /// The values of one phase, each run of like ones in one loop.
-    pub(super) fn compute(&mut self, phase: u32) {
+    pub(super) fn compute(&mut self, phase: u32, streams: &[Stream]) {
         let (kernel, forms, order) = (self.kernel, self.forms, self.order(phase));
-        let is_scalar =
-            |id: ValueId| matches!(forms[id.index()], Some(Form::Plain | Form::Folded(_)));
+        let is_row = |id: ValueId| kernel[id].row_lookup().is_some();
+        let is_scalar = |id: ValueId| {
+            matches!(forms[id.index()], Some(Form::Plain | Form::Folded(_))) && !is_row(id)
+        };
         let alike = |&a: &ValueId, &b: &ValueId| {
             (kernel[a].axes == kernel[b].axes && is_scalar(a) && is_scalar(b))
                 || self.divide_together(a, b)
@@ -26,6 +29,7 @@ impl Emitter<'_> {
         let reductions = kernel.reductions().map(|(id, _)| id);
         let mut unfed: Vec<ValueId> =
             reductions.filter(|&id| kernel[id].phase == phase + 1).collect();
+        let mut unread: Vec<_> = streams.iter().enumerate().filter(|s| s.1.row.is_some()).collect();
         let mut done = 0;
         self.feed(&mut unfed, &order);
         for group in groups {
@@ -36,6 +40,9 @@ impl Emitter<'_> {
             match &forms[group[0].index()] {
                 Some(Form::Quotient(_)) => self.divide(&quotients),
                 Some(Form::Pair(word, axis)) => self.in_pairs(group[0], word, *axis),
+                _ if is_row(group[0]) => unread
+                    .extract_if(.., |(_, stream)| stream.values.contains(&group[0]))
+                    .for_each(|(number, stream)| self.load(number, stream)),
                 _ => self.elementwise(group),
             }
             done += group.len();
@@ -149,7 +156,7 @@ impl Emitter<'_> {
             }
             (_, Expr::Lookup(table, position)) => {
                 let pointer = format!("const {}*", memory_type(kernel[id].dtype));
-                let address = Parameter::Address(table.buffer, table.offset);
+                let address = Parameter::Address(table.first.buffer, table.first.at.offset);
                 let name = self.parameter(&pointer, format!("table_{id}"), address);
                 format!("{name}[{}]", self.value(*position))
             }

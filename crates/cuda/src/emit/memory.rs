@@ -74,6 +74,11 @@ impl Emitter<'_> {
                 None => times(&position, self.stream_step(number, stream, axis)),
             });
         }
+        if let Some(row) = stream.row {
+            loops += &self.each(stream.axes() - stream.access.at.axes());
+            let step = self.step(format!("{}_{number}_row", stream.access.buffer), row.step, false);
+            terms.push(times(&format!("({}){}", self.index, self.value(row.position)), step));
+        }
         let address = match stage {
             Some(stage) => {
                 inside.clear();

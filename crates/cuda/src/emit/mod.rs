@@ -19,7 +19,7 @@ use crate::driver::Shape;
 use crate::schedule::{Split, schedule};
 use crate::select::{Form, Lane, Selector, Term};
 use crate::staging::{Stage, stages};
-use crate::streams::{Direction, Stream};
+use crate::streams::Stream;
 use crate::{Architecture, Error, driver};
 use text::Text;
 
@@ -71,11 +71,8 @@ pub fn emit(
     let selector = Selector::new(kernel, splits, architecture);
     let (forms, inputs) = select(kernel, &selector, splits, streams);
     let padded: Vec<i64> = splits.iter().map(|split| split.blocks * split.span()).collect();
-    let furthest = streams
-        .iter()
-        .map(|stream| stream.access.at.max(&padded) - stream.access.at.offset)
-        .chain(padded.iter().copied())
-        .max();
+    let furthest =
+        streams.iter().map(|stream| stream.reach(&padded)).chain(padded.iter().copied()).max();
     let index = if furthest.unwrap_or(0) < i32::MAX as i64 - 16 { "int" } else { "long long" };
     let local = vec![false; kernel.values.len()];
     let mut e = Emitter {
@@ -166,19 +163,17 @@ impl Emitter<'_> {
         }
         kernel.reductions().for_each(|(id, _)| self.start_reduction(id));
         let loops = self.open_trips();
-        for (number, stream) in streams
-            .iter()
-            .enumerate()
-            .filter(|entry| matches!(entry.1.direction, Direction::Load | Direction::Host))
-        {
-            self.load(number, stream);
+        for (number, stream) in streams.iter().enumerate() {
+            if !stream.is_written() && stream.row.is_none() {
+                self.load(number, stream);
+            }
         }
         for phase in 0..=last_phase {
             kernel
                 .reductions()
                 .filter(|(id, _)| kernel[*id].phase == phase)
                 .for_each(|(id, axes)| self.finish_reduction(id, axes));
-            self.compute(phase);
+            self.compute(phase, streams);
 
             for (number, stream) in
                 streams.iter().enumerate().filter(|entry| phase_of(entry.1) == Some(phase))

@@ -16,16 +16,12 @@ fn transplant(builder: &mut Builder, kernel: &Kernel, images: &[Affine]) {
     let mut copies: Vec<ValueId> = Vec::with_capacity(kernel.values.len());
     for value in &kernel.values {
         copies.push(match &value.expr {
-            Expr::Index(at) => builder.index(at.substitute(images)),
-            Expr::Load(access) => {
-                builder.load(moved(access, access.at.substitute(images)), value.dtype)
-            }
             Expr::Reduce(op, operand, reduced) => {
                 let reduced =
                     reduced.iter().fold(AxisSet::EMPTY, |set, axis| set | images[axis].axes());
                 builder.reduce(*op, copies[operand.index()], reduced)
             }
-            _ => builder.copy(value, &copies),
+            _ => builder.copy_moved(value, &copies, |at| at.substitute(images)),
         });
     }
     for effect in &kernel.effects {
@@ -96,10 +92,6 @@ pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
         for position in 0..copies.len() {
             let copy = match &value.expr {
                 _ if position > 0 && !value.axes.has(axis) => copies[0][copies[position].len()],
-                Expr::Index(at) => builder.index(at.pin(axis, position as i64)),
-                Expr::Load(access) => {
-                    builder.load(moved(access, access.at.pin(axis, position as i64)), value.dtype)
-                }
                 Expr::Reduce(op, operand, reduced) if reduced.has(axis) => {
                     let mut combined = copies[0][operand.index()];
                     for copy in &copies[1..] {
@@ -107,7 +99,9 @@ pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
                     }
                     builder.reduce(*op, combined, *reduced - AxisSet::of(axis))
                 }
-                _ => builder.copy(value, &copies[position]),
+                _ => {
+                    builder.copy_moved(value, &copies[position], |at| at.pin(axis, position as i64))
+                }
             };
             copies[position].push(copy);
         }
@@ -126,23 +120,35 @@ pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
     Some(builder.finish())
 }
 
+/// A row lookup's element size, and how it would go through memory if it took the rows in order.
+fn walk_over_rows(kernel: &Kernel, id: ValueId) -> Option<(i64, Affine)> {
+    let (table, position) = kernel[id].row_lookup()?;
+    let mut at = table.first.at.clone();
+    kernel[position].axes.iter().for_each(|axis| at.add_term(axis, table.step));
+    Some((kernel[id].dtype.size(), at))
+}
+
 /// Drops unused axes, orders the rest by memory, and joins neighbours that always step together.
 pub fn normalize(kernel: Kernel) -> Kernel {
     let indices = kernel.values.iter().filter_map(|value| match &value.expr {
         Expr::Index(at) => Some(at),
         _ => None,
     });
-    let mut accesses: Vec<(ValueId, &Access)> = kernel.loads().chain(kernel.stores()).collect();
-    accesses.sort_by_key(|&(id, access)| {
-        Reverse((access.at.axes().volume(&kernel.extents), kernel[id].dtype.size()))
-    });
-    let functions: Vec<&Affine> = accesses.iter().map(|entry| &entry.1.at).chain(indices).collect();
+    let accesses = || kernel.runs_read().chain(kernel.stores());
+    let functions: Vec<&Affine> =
+        accesses().map(|entry| &entry.1.at).chain(indices.clone()).collect();
+    let walk = |(id, access): (ValueId, &Access)| (kernel[id].dtype.size(), access.at.clone());
+    let rows = kernel.iter().filter_map(|(id, _)| walk_over_rows(&kernel, id));
+    let mut walks: Vec<(i64, Affine)> =
+        kernel.loads().map(walk).chain(rows).chain(kernel.stores().map(walk)).collect();
+    walks.sort_by_key(|(size, at)| Reverse((at.axes().volume(&kernel.extents), *size)));
 
     let used = functions.iter().fold(AxisSet::EMPTY, |set, at| set | at.axes());
     let mut order: Vec<Axis> = used.iter().filter(|&axis| kernel.extents[axis] > 1).collect();
     // The largest access decides. An axis that it lacks goes outside, by the next that has it.
     order.sort_by_key(|&axis| {
-        Reverse(functions.iter().map(|at| at.step(axis)).enumerate().find(|step| step.1 != 0))
+        let all = walks.iter().map(|walk| &walk.1).chain(indices.clone());
+        Reverse(all.map(|at| at.step(axis)).enumerate().find(|step| step.1 != 0))
     });
 
     let joins = |outer: Axis, inner: Axis| {

@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use qfuse_ir::{DType, Graph, Kind, Layout, NodeId, Op, Origin};
+use qfuse_ir::{DType, Graph, Kind, Layout, Node, NodeId, Op, Origin};
 use rustc_hash::FxHashMap;
 
 use super::axes;
@@ -161,9 +161,12 @@ impl Tracer<'_, '_> {
 
     fn compute(&mut self, id: NodeId, index: &[Affine], larger: bool) -> Result<ValueId, Restart> {
         let node = &self.graph[id];
-        if let Some(place) =
-            self.storage.input_place(id).or_else(|| self.view_of_memory(id, larger))
-        {
+        // A reshape of memory needs no splitting, if strides can describe it.
+        let place = match node.kind {
+            Kind::Reshape(_) => self.view_of_memory(id, larger),
+            _ => self.storage.input_place(id),
+        };
+        if let Some(place) = place {
             return Ok(self.builder.load(access(&place, index, node.dtype), node.dtype));
         }
         self.origins.insert(node.origin);
@@ -203,28 +206,33 @@ impl Tracer<'_, '_> {
             }
             Kind::Concat(parts, dim) => self.concat(id, parts, *dim, inner, larger),
             &Kind::Take([source, positions]) => {
-                let table = self.table(source)?;
+                let table = self.table(source, index)?;
                 let position = self.visit(positions, inner, larger)?;
                 Ok(self.builder.lookup(table, position, node.dtype))
             }
         }
     }
 
-    /// A vector as memory without gaps.
-    fn table(&mut self, id: NodeId) -> Result<Table, Restart> {
+    /// A table as memory, whose rows are read at the end of `index`. A vector is given no gaps.
+    fn table(&mut self, id: NodeId, index: &[Affine]) -> Result<Table, Restart> {
+        let Node { dtype, ref shape, ref kind, .. } = self.graph[id];
+        let is_vector = shape.len() == 1;
         let place = self.storage.place(id, true).or_else(|| self.view_of_memory(id, true));
-        let place = place.filter(|place| place.layout.is_contiguous()).ok_or(Restart::Cut(id))?;
-        let offset = place.offset * self.graph[id].dtype.size();
-        Ok(Table { buffer: place.buffer, offset, length: self.graph[id].numel() })
+        let place = place.filter(|place| !is_vector || place.layout.is_contiguous());
+        // A computed table is stored in the order that it was computed in.
+        let unpermuted = if let Kind::Permute(source, _) = kind { *source } else { id };
+        let place = place.ok_or(Restart::Cut(unpermuted))?;
+        let first = [&[Affine::default()], &index[index.len() + 1 - shape.len()..]].concat();
+        let step = place.layout.strides[0] * dtype.size();
+        Ok(Table { first: access(&place, &first, dtype), step, length: shape[0] })
     }
 
-    /// The place of a reshape of memory, which needs no splitting if strides can describe it.
+    /// The place of a view of memory, if strides can describe it.
     fn view_of_memory(&mut self, id: NodeId, larger: bool) -> Option<Place> {
-        let Kind::Reshape(source) = self.graph[id].kind else { return None };
-        let mut views = vec![id];
-        let mut base = source;
+        let (mut views, mut base) = (Vec::new(), id);
         let mut place = loop {
-            match (self.storage.place(base, larger), &self.graph[base].kind) {
+            let place = self.storage.place(base, larger).filter(|_| base != id);
+            match (place, &self.graph[base].kind) {
                 (Some(place), _) => break place,
                 (
                     None,
