@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.recipes import RECIPES
+from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS, Workload
 from qfuse import _native
 from qfuse._measure import timing
@@ -17,7 +17,7 @@ from qfuse._measure.caches import empty_caches
 from qfuse._measure.compare import count_differing
 from qfuse._measure.contest import machine_of
 
-KNOWN = WORKLOADS | RECIPES
+KNOWN = WORKLOADS | RECIPES | LOOKUPS
 RIVALS = ("eager", "aot_eager", "inductor")
 # What `--sweep` changes in each of its runs.
 SWEEP: list[dict[str, int]] = [

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import FP8, FP8_MAX, Inputs, Workload
+from benchmarks.workloads import FP8, FP8_MAX, Inputs, Workload, per_token_fp8
 
 
 def column_int8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,6 +85,17 @@ def rotated_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     return (rotated / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8), scale
 
 
+def embedding_fp8(tokens: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
+    return per_token_fp8(torch.embedding(weight, tokens))
+
+
+def dequant_act_order(packed: Tensor, zero: Tensor, scale: Tensor, group: Tensor) -> Tensor:
+    """GPTQ's layout: eight rows in an int32, and each row names the group that it belongs to."""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=packed.device)
+    codes = (packed[:, None] >> shifts[:, None] & 15).to(torch.int8).flatten(0, 1)
+    return (codes - zero[group]) * scale[group]
+
+
 def _normal(dtype: torch.dtype) -> Inputs:
     return lambda rows, cols, device: (torch.randn(rows, cols, device=device).to(dtype),)
 
@@ -108,6 +119,17 @@ def _indices(rows: int, cols: int, device: str) -> tuple[Tensor, ...]:
     return packed, torch.rand(rows, cols // 64, 1, device=device), codebook
 
 
+def _tokens(rows: int, cols: int, device: str) -> tuple[Tensor, ...]:
+    return torch.randperm(rows, device=device), torch.randn(rows, cols, device=device).bfloat16()
+
+
+def _act_order(rows: int, cols: int, device: str) -> tuple[Tensor, ...]:
+    packed = torch.randint(-(2**31), 2**31, (rows // 8, cols), dtype=torch.int32, device=device)
+    zero = torch.randint(16, (rows // 128, cols), dtype=torch.int8, device=device)
+    scale = torch.rand(zero.shape, device=device).half()
+    return packed, zero, scale, torch.randperm(rows, device=device) // 128
+
+
 RECIPES = {
     "column_int8": Workload(column_int8, _normal(torch.bfloat16), passes=2),
     "column_group_int4": Workload(column_group_int4, _normal(torch.float16)),
@@ -120,4 +142,9 @@ RECIPES = {
     "dequant_block_fp8": Workload(dequant_block_fp8, _blocks),
     "dequant_codebook": Workload(dequant_codebook, _indices),
     "rotated_fp8": Workload(rotated_fp8, _normal(torch.bfloat16)),
+}
+# These are run by name.
+LOOKUPS = {
+    "embedding_fp8": Workload(embedding_fp8, _tokens),
+    "dequant_act_order": Workload(dequant_act_order, _act_order),
 }

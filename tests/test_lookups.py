@@ -149,6 +149,42 @@ def test_positions_that_were_looked_up(target):
     check(fn, torch.randn(300, 67, device=target), *torch.randint(67, (2, 300, 67)).to(target))
 
 
+@pytest.mark.parametrize(
+    ("fn", "table"),
+    [(lambda t, c: t.gather(0, c.long()), (16, 256)), (lambda t, c: t[c.long()].amax(2), (16, 4))],
+)
+def test_narrow_positions_keep_their_order(fn, table):
+    codes = torch.randint(16, (64, 256), dtype=torch.uint8)
+    (kernel,) = qfuse.explain(lambda *x: fn(*x) * 2, torch.randn(table), codes).kernels
+    assert "; copy" not in kernel.code
+
+
+@pytest.mark.parametrize("target", ["avx512", "avx2"], indirect=True)
+def test_a_chain_of_lookups_picks_each_once(target):
+    def fn(table, positions):
+        total = positions
+        for _ in range(8):
+            positions = table.gather(1, positions)
+            total = total + positions
+        return total
+
+    args = torch.randint(67, (2, 300, 67)).unbind()
+    check(fn, *args)
+    assert sum(kernel.code.count("; pick") for kernel in qfuse.explain(fn, *args).kernels) == 8
+
+
+def test_an_empty_table_takes_any_index_as_in_eager():
+    def fn(x, i):
+        return x[i + 0] + 1
+
+    args = torch.empty(5, 0), torch.tensor([7])
+    try:
+        expected = fn(*args)
+    except IndexError:
+        pytest.skip("this release checks the index")
+    assert_identical(torch.compile(fn, backend="qfuse")(*args), expected)
+
+
 def test_assignments(target):
     def fn(x):
         y = torch.zeros_like(x)

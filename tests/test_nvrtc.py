@@ -10,7 +10,7 @@ from test_lookups import INDEXING, ROWS
 from test_rewrites import EDGES, ONLY_ON_CUDA, operands
 
 import qfuse
-from benchmarks.recipes import RECIPES
+from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS, per_token_fp8
 from qfuse import _native, _program
 from qfuse._fused import RECORDING
@@ -107,7 +107,7 @@ def test_row_lookups(name):
     assert regions_of(qfuse.jit(ROWS[name]), *args).compile_for(90)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", RECIPES | LOOKUPS)
 def test_further_recipes(name):
-    recipe = RECIPES[name]
+    recipe = (RECIPES | LOOKUPS)[name]
     assert regions_of(qfuse.jit(recipe.fn), *recipe.inputs(256, 768, "cpu")).compile_for(90)

@@ -6,7 +6,7 @@ from conformance import assert_identical, call_fused
 from torch.utils._pytree import tree_leaves
 
 import qfuse
-from benchmarks.recipes import RECIPES
+from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS
 from qfuse._verify.hard import KINDS, hardened
 
@@ -153,12 +153,16 @@ def test_fast_mode_is_as_accurate_as_eager(name, target):
     assert _error(fast, reference) <= 1.05 * _error(fn(*args), reference)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+def _is_wide_float_matrix(x):
+    return x.is_floating_point() and x.itemsize > 1 and x.dim() > 1
+
+
+@pytest.mark.parametrize("name", RECIPES | LOOKUPS)
 def test_further_recipes(name, target):
-    recipe = RECIPES[name]
+    recipe = (RECIPES | LOOKUPS)[name]
     jitted, args = qfuse.jit(recipe.fn), recipe.inputs(256, 768, target)
     assert not qfuse.explain(jitted, *args).fallbacks
     for kind in ("ties", "subnormals"):
-        hard = [hardened(x, kind) if x.itemsize > 1 and x.dim() > 1 else x for x in args]
+        hard = [hardened(x, kind) if _is_wide_float_matrix(x) else x for x in args]
         hard = [torch.empty_like(x).copy_(y) for x, y in zip(args, hard, strict=True)]
         assert_identical(call_fused(jitted, *hard), recipe.fn(*hard))

@@ -102,7 +102,7 @@ impl Chunks {
                 shape[axis] = (shape[axis] << factor.ilog2()).min(extents[axis]);
             }
         };
-        let accesses = kernel.runs_read().chain(kernel.stores());
+        let accesses = kernel.loads_and_rows().chain(kernel.stores());
         let large = accesses.filter(|&(id, access)| access.at.axes() | kernel[id].axes == all);
         let large: Vec<&Access> = large.map(|entry| entry.1).collect();
         for wanted in [SHORT_RUN, LONG_RUN] {

@@ -49,7 +49,7 @@ pub fn stages(kernel: &Kernel, streams: &[Stream], splits: &[Split]) -> Vec<Opti
 }
 
 fn bytes_in_block(stream: &Stream, splits: &[Split]) -> i64 {
-    stream.access.at.axes().iter().map(|axis| splits[axis].span()).product::<i64>() * stream.unit()
+    stream.axes().iter().map(|axis| splits[axis].span()).product::<i64>() * stream.unit()
 }
 
 /// The stage, and how many of its bytes in a row are next to each other in memory too.

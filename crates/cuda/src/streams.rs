@@ -100,7 +100,7 @@ impl Stream {
 }
 
 pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bool) -> Vec<Stream> {
-    let loads = kernel.runs_read().map(|(id, access)| (Direction::Load, id, access));
+    let loads = kernel.loads_and_rows().map(|(id, access)| (Direction::Load, id, access));
     let stores = kernel.effects.iter().filter_map(|effect| match &effect.sink {
         Sink::Store(access) => Some((Direction::Store, effect.value, access)),
         Sink::Partial(access) => Some((Direction::Partial, effect.value, access)),

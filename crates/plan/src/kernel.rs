@@ -99,7 +99,7 @@ pub struct Value {
 
 impl Value {
     /// The memory that it is loaded from, or the first row of its table.
-    pub fn source(&self) -> Option<&Access> {
+    pub fn access(&self) -> Option<&Access> {
         match &self.expr {
             Expr::Load(first) | Expr::Lookup(Table { first, .. }, _) => Some(first),
             _ => None,
@@ -236,14 +236,14 @@ impl Kernel {
     }
 
     /// Each load, and the first row of each [row lookup](Value::row_lookup).
-    pub fn runs_read(&self) -> impl Iterator<Item = (ValueId, &Access)> {
+    pub fn loads_and_rows(&self) -> impl Iterator<Item = (ValueId, &Access)> {
         let rows = self.iter().filter_map(|(id, value)| Some((id, &value.row_lookup()?.0.first)));
         self.loads().chain(rows)
     }
 
     /// The buffer of each load and lookup.
     pub fn sources(&self) -> impl Iterator<Item = Buffer> {
-        self.values.iter().filter_map(|value| Some(value.source()?.buffer))
+        self.values.iter().filter_map(|value| Some(value.access()?.buffer))
     }
 
     /// Each write, with the value that it writes.
@@ -263,7 +263,7 @@ impl Kernel {
     pub fn bytes_read(&self) -> i64 {
         let bytes = |value: &Value| {
             let rows = if let Expr::Lookup(table, _) = &value.expr { table.length } else { 1 };
-            let all = value.source()?.at.axes().volume(&self.extents).saturating_mul(rows);
+            let all = value.access()?.at.axes().volume(&self.extents).saturating_mul(rows);
             Some(all.min(value.axes.volume(&self.extents)) * value.dtype.size())
         };
         self.values.iter().filter_map(bytes).sum()

@@ -77,6 +77,9 @@ fn look_up(
     coordinates: &[NodeId],
 ) -> Result<Value> {
     let Node { dtype, shape, .. } = cx.graph[table].clone();
+    if shape.contains(&0) {
+        return decline("eager may not check indices into an empty tensor");
+    }
     let (before, rest) = shape.split_at(first);
     let (indexed, after) = rest.split_at(coordinates.len());
     let mut positions = coordinates[0];

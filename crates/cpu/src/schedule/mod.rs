@@ -5,6 +5,7 @@
 //! scratch memory, which stays in the cache. So each scale is computed once, many to a vector.
 
 mod copy;
+mod homes;
 mod hopeful;
 mod loops;
 mod low_bits;

@@ -85,8 +85,8 @@ pub fn interleaving<'a>(
 /// How a load or a row lookup interleaves with those that read the same rows.
 pub fn read_interleaving(kernel: &Kernel, value: &Value) -> Option<Interleaving> {
     let rows = |value: &Value| value.row_lookup().map(|(table, at)| (table.step, table.length, at));
-    let reads = kernel.runs_read().map(|(id, access)| (&kernel[id], access));
-    interleaving(reads.filter(|read| rows(read.0) == rows(value)), value.dtype, value.source()?)
+    let reads = kernel.loads_and_rows().map(|(id, access)| (&kernel[id], access));
+    interleaving(reads.filter(|read| rows(read.0) == rows(value)), value.dtype, value.access()?)
 }
 
 /// The word that holds a narrow interleaved element: its access, its dtype and the element's shift.

@@ -6,11 +6,12 @@
 use std::collections::BTreeMap;
 
 use qfuse_ir::{DType, Op};
-use qfuse_plan::{Access, Affine, AxisSet, Effect, Expr, Kernel, Sink, Table, Value, ValueId};
+use qfuse_plan::{Access, Affine, AxisSet, Effect, Expr, Kernel, Sink, Table, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::Schedule;
 use super::copy::LARGEST;
+use super::homes::{Key, costs, homes, key};
 use super::loops::Memory;
 use super::picks::Pick;
 use super::prepare::{interleaving, read_interleaving};
@@ -22,13 +23,6 @@ use crate::{Error, Isa};
 
 /// A value that takes at most this many ops is computed again, and not passed through memory.
 const CHEAP: u32 = 4;
-
-/// Orders stages so that each comes after those it reads from: phase, number of axes, axes.
-type Key = (u32, usize, AxisSet);
-
-fn key(phase: u32, axes: AxisSet) -> Key {
-    (phase, axes.iter().count(), axes)
-}
 
 /// Something that a stage must do.
 enum Task<'a> {
@@ -47,9 +41,8 @@ struct Planner<'a> {
     scratch: Scratch<'a>,
     tasks: BTreeMap<Key, Vec<Task<'a>>>,
     kept: FxHashMap<ValueId, Affine>,
-    /// The rows that are picked before the stage at hand.
     picked: FxHashMap<Pick, Affine>,
-    /// For each value, the ops that compute it from memory and from values of fewer axes.
+    homes: Vec<Key>,
     costs: Vec<u32>,
 }
 
@@ -71,15 +64,18 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
         tasks: BTreeMap::new(),
         kept: FxHashMap::default(),
         picked: FxHashMap::default(),
+        homes: homes(kernel),
         costs: costs(kernel),
     };
     for effect in &kernel.effects {
         // The stores to one buffer share a stage, since they may be interleaved.
         let buffer = effect.access().map(|access| access.buffer);
         let siblings = kernel.stores().filter(|(_, access)| Some(access.buffer) == buffer);
-        let phase =
-            siblings.map(|(id, _)| kernel[id].phase).max().unwrap_or(kernel[effect.value].phase);
-        planner.ask(key(phase, kernel.effect_axes(effect)), Task::Effect(effect));
+        let values = siblings.map(|(id, _)| id).chain([effect.value]);
+        let homes: Vec<Key> = values.map(|id| planner.homes[id.index()]).collect();
+        let phase = homes.iter().map(|home| home.0).max().unwrap_or(0);
+        let stage = key(phase, kernel.effect_axes(effect), homes.into_iter(), 0);
+        planner.ask(stage, Task::Effect(effect));
     }
     let mut drafts = Vec::new();
     while let Some((key, tasks)) = planner.tasks.pop_last() {
@@ -92,13 +88,7 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
             before: Vec::new(),
             after: Vec::new(),
         };
-        tasks.iter().for_each(|task| planner.perform(&mut draft, task));
-        // A stage with the same key may still come before this one, to compute positions.
-        for task in &tasks {
-            if let Task::Pick(pick, _) = task {
-                planner.picked.remove(pick);
-            }
-        }
+        tasks.into_iter().for_each(|task| planner.perform(&mut draft, task));
         drafts.push(draft);
     }
     planner.look_ahead(&mut drafts);
@@ -113,39 +103,28 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
     Ok(Schedule { steps, scratch_bytes: planner.scratch.bytes() })
 }
 
-fn costs(kernel: &Kernel) -> Vec<u32> {
-    let mut costs: Vec<u32> = Vec::new();
-    for value in &kernel.values {
-        let peers = value.expr.operands().iter().filter(|&&id| kernel[id].axes == value.axes);
-        let inherited = peers.fold(0u32, |sum, id| sum.saturating_add(costs[id.index()]));
-        costs.push(match value.expr {
-            Expr::Const(_) | Expr::Load(_) | Expr::Index(_) => 0,
-            Expr::Lookup(..) if value.row_lookup().is_some() => 0,
-            Expr::Apply(Op::Bitcast(_), _) => inherited,
-            Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _)
-            | Expr::Reduce(..)
-            | Expr::Lookup(..) => u32::MAX,
-            Expr::Apply(..) => inherited.saturating_add(1),
-        });
-    }
-    costs
-}
-
 impl<'a> Planner<'a> {
     fn ask(&mut self, key: Key, task: Task<'a>) {
         self.tasks.entry(key).or_default().push(task);
     }
 
-    fn perform(&mut self, draft: &mut Draft, task: &Task) {
+    /// Where a value's own stage leaves it.
+    fn keep(&mut self, id: ValueId) -> Affine {
+        if !self.kept.contains_key(&id) {
+            let at = self.scratch.array(self.kernel[id].axes, self.kernel[id].dtype.size());
+            self.kept.insert(id, at.clone());
+            self.ask(self.homes[id.index()], Task::Keep(id, at));
+        }
+        self.kept[&id].clone()
+    }
+
+    fn perform(&mut self, draft: &mut Draft, task: Task) {
         let (kernel, axes) = (self.kernel, draft.key.2);
-        let (value, memory) = match *task {
-            Task::Keep(value, ref at) => (value, Memory::Scratch(at.clone())),
-            Task::Pick(ref pick, ref to) => {
-                let position = &kernel[pick.position];
-                let positions = self.scratch.array(position.axes, position.dtype.size());
-                draft.before.push(pick.step(kernel, self.chunks, to.clone(), positions.clone()));
-                let home = key(position.phase, position.axes);
-                return self.ask(home, Task::Keep(pick.position, positions));
+        let (value, memory) = match task {
+            Task::Keep(value, at) => (value, Memory::Scratch(at)),
+            Task::Pick(pick, to) => {
+                let positions = self.keep(pick.position);
+                return draft.before.push(pick.step(kernel, self.chunks, to, positions));
             }
             Task::Accumulate(reduction) => {
                 let Expr::Reduce(op, operand, reduced) = kernel[reduction].expr else { return };
@@ -243,8 +222,7 @@ impl<'a> Planner<'a> {
         if let Some(&node) = draft.nodes.get(&id) {
             return node;
         }
-        let (kernel, value) = (self.kernel, &self.kernel[id]);
-        let home = key(value.phase, value.axes);
+        let (value, home) = (&self.kernel[id], self.homes[id.index()]);
         let along_columns = draft.key.2.iter().next_back().is_none_or(|axis| value.axes.has(axis));
         // A negation is never kept beside its operand, since an FMA that uses it gets it for nothing.
         let is_cheap =
@@ -252,9 +230,9 @@ impl<'a> Planner<'a> {
         let here = home == draft.key || (along_columns && is_cheap);
         let node = match &value.expr {
             Expr::Const(bits) => Node::Const(value.dtype, *bits),
-            Expr::Load(access) => self.read(draft, value, access, along_columns),
+            Expr::Load(access) => self.read(draft, id, access, along_columns),
             Expr::Lookup(table, _) if value.row_lookup().is_some() => {
-                self.read(draft, value, &table.first, along_columns)
+                self.read(draft, id, &table.first, along_columns)
             }
             Expr::Index(at) => {
                 let memory = Memory::Scratch(self.scratch.array(value.axes, 4));
@@ -275,7 +253,7 @@ impl<'a> Planner<'a> {
                 operand: self.table(draft, table, value.dtype),
             },
             Expr::Reduce(_, operand, _) if here => {
-                self.ask(key(kernel[*operand].phase, kernel[*operand].axes), Task::Accumulate(id));
+                self.ask(self.homes[operand.index()], Task::Accumulate(id));
                 let memory = Memory::Scratch(Affine::default());
                 draft.stage.ports.push(Port {
                     memory,
@@ -285,14 +263,7 @@ impl<'a> Planner<'a> {
                 });
                 Node::Read { operand: draft.stage.ports.len() - 1, phase: 0 }
             }
-            _ => {
-                if !self.kept.contains_key(&id) {
-                    let at = self.scratch.array(value.axes, value.dtype.size());
-                    self.kept.insert(id, at.clone());
-                    self.ask(home, Task::Keep(id, at));
-                }
-                draft.read(Memory::Scratch(self.kept[&id].clone()), value.dtype, 0, 1)
-            }
+            _ => draft.read(Memory::Scratch(self.keep(id)), value.dtype, 0, 1),
         };
         draft.stage.nodes.push(node);
         draft.nodes.insert(id, draft.stage.nodes.len() - 1);
@@ -300,7 +271,8 @@ impl<'a> Planner<'a> {
     }
 
     /// Reads a load where it is, and a row lookup from where its rows have been picked to.
-    fn read(&mut self, draft: &mut Draft, value: &Value, access: &Access, by_column: bool) -> Node {
+    fn read(&mut self, draft: &mut Draft, id: ValueId, access: &Access, by_column: bool) -> Node {
+        let value = &self.kernel[id];
         let (size, lookup) = (value.dtype.size(), value.row_lookup());
         let found = read_interleaving(self.kernel, value).filter(|found| {
             size >= 4 && by_column && (lookup.is_none() || size * found.phases <= LARGEST)
@@ -314,7 +286,7 @@ impl<'a> Planner<'a> {
         if !self.picked.contains_key(&pick) {
             let at = self.scratch.array_in_order(pick.order(self.kernel).into_iter(), pick.size);
             self.picked.insert(pick.clone(), at.clone());
-            self.ask(key(value.phase, value.axes), Task::Pick(pick.clone(), at));
+            self.ask(self.homes[id.index()], Task::Pick(pick.clone(), at));
         }
         draft.read(Memory::Scratch(self.picked[&pick].clone()), value.dtype, phase, phases)
     }

@@ -121,11 +121,14 @@ pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
 }
 
 /// A row lookup's element size, and how it would go through memory if it took the rows in order.
+/// There is no such walk if the position changes within a row.
 fn walk_over_rows(kernel: &Kernel, id: ValueId) -> Option<(i64, Affine)> {
     let (table, position) = kernel[id].row_lookup()?;
-    let mut at = table.first.at.clone();
-    kernel[position].axes.iter().for_each(|axis| at.add_term(axis, table.step));
-    Some((kernel[id].dtype.size(), at))
+    let (mut at, across) = (table.first.at.clone(), kernel[position].axes);
+    (across & at.axes()).is_empty().then(|| {
+        across.iter().for_each(|axis| at.add_term(axis, table.step));
+        (kernel[id].dtype.size(), at)
+    })
 }
 
 /// Drops unused axes, orders the rest by memory, and joins neighbours that always step together.
@@ -134,7 +137,7 @@ pub fn normalize(kernel: Kernel) -> Kernel {
         Expr::Index(at) => Some(at),
         _ => None,
     });
-    let accesses = || kernel.runs_read().chain(kernel.stores());
+    let accesses = || kernel.loads_and_rows().chain(kernel.stores());
     let functions: Vec<&Affine> =
         accesses().map(|entry| &entry.1.at).chain(indices.clone()).collect();
     let walk = |(id, access): (ValueId, &Access)| (kernel[id].dtype.size(), access.at.clone());
@@ -145,10 +148,13 @@ pub fn normalize(kernel: Kernel) -> Kernel {
 
     let used = functions.iter().fold(AxisSet::EMPTY, |set, at| set | at.axes());
     let mut order: Vec<Axis> = used.iter().filter(|&axis| kernel.extents[axis] > 1).collect();
-    // The largest access decides. An axis that it lacks goes outside, by the next that has it.
-    order.sort_by_key(|&axis| {
+    // The largest access decides. An axis that it lacks goes outside, by the next that has it,
+    // which also settles a tie.
+    order.sort_by_cached_key(|&axis| {
         let all = walks.iter().map(|walk| &walk.1).chain(indices.clone());
-        Reverse(all.map(|at| at.step(axis)).enumerate().find(|step| step.1 != 0))
+        Reverse(
+            all.map(|at| at.step(axis)).enumerate().filter(|step| step.1 != 0).collect::<Vec<_>>(),
+        )
     });
 
     let joins = |outer: Axis, inner: Axis| {

@@ -213,7 +213,8 @@ impl Tracer<'_, '_> {
         }
     }
 
-    /// A table as memory, whose rows are read at the end of `index`. A vector is given no gaps.
+    /// A table as memory, whose rows are read at the end of `index`. A vector is given no gaps,
+    /// so that targets can hold a short one in registers.
     fn table(&mut self, id: NodeId, index: &[Affine]) -> Result<Table, Restart> {
         let Node { dtype, ref shape, ref kind, .. } = self.graph[id];
         let is_vector = shape.len() == 1;

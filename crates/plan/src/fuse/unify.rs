@@ -20,7 +20,7 @@ struct Stream<'a> {
 
 fn streams(kernel: &Kernel) -> Vec<Stream<'_>> {
     let mut streams: Vec<Stream> = Vec::new();
-    for (_, access) in kernel.runs_read() {
+    for (_, access) in kernel.loads_and_rows() {
         let (buffer, terms, offset) = (access.buffer, access.at.terms(), access.at.offset);
         match streams.iter_mut().find(|stream| stream.buffer == buffer && stream.terms == terms) {
             Some(stream) => stream.offsets.push(offset),
