@@ -18,7 +18,8 @@ demo: develop
 test: lint develop
 	cargo test --locked -- --nocapture
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
-	$(SIMULATED) tests/test_simulator.py tests/test_transposes.py tests/test_workloads.py::test_hard_values
+	$(SIMULATED) tests/test_simulator.py tests/test_transposes.py tests/test_workloads.py::test_hard_values \
+		tests/test_rows.py::test_rows_of_every_width
 	$(SIMULATED) --architecture 75 tests/test_workloads.py::test_hard_values
 
 # The CUDA half of the suite. It fails where `make test` would skip it for want of a GPU.
@@ -28,7 +29,7 @@ test-gpu: develop
 # The part of that half which compares kernels with eager, with the kernels run on the CPU.
 test-simulated: develop
 	$(SIMULATED) $(ARGS) $(foreach suite,simulator transposes workloads rewrites random_graphs \
-		reciprocals lookups edge_cases exhaustive functions,tests/test_$(suite).py)
+		reciprocals lookups rows edge_cases exhaustive functions,tests/test_$(suite).py)
 
 # The long forms of the checks in docs/testing.md.
 exhaustive opinfo reciprocals: develop

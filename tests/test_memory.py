@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from conformance import assert_identical, call_fused
-from test_lookups import ROWS
+from test_rows import ROWS
 
 import qfuse
 from benchmarks.workloads import WORKLOADS

@@ -6,8 +6,9 @@ from cuda_without_gpu import Regions, regions_of
 from direct import traced
 from edge_cases import CASES
 from random_graphs import RandomGraph
-from test_lookups import INDEXING, ROWS
+from test_lookups import INDEXING
 from test_rewrites import EDGES, ONLY_ON_CUDA, operands
+from test_rows import ROWS
 
 import qfuse
 from benchmarks.recipes import LOOKUPS, RECIPES
