@@ -54,7 +54,7 @@ def _fresh_start():
 @pytest.fixture(autouse=True)
 def _fuse_at_any_size(monkeypatch):
     """Tests use tensors so small that `jit` would leave some ops on a GPU to PyTorch."""
-    monkeypatch.setattr("qfuse._jit.trace.HOST_BOUND", {})
+    monkeypatch.setattr("qfuse._jit.costs.HOST_BOUND", {})
 
 
 def _select(target, monkeypatch):

@@ -23,7 +23,7 @@ import qfuse
 from benchmarks.workloads import WORKLOADS
 from qfuse import _native
 from qfuse._copies import copied
-from qfuse._jit import cache_of, trace
+from qfuse._jit import cache_of, costs
 
 pytestmark = pytest.mark.filterwarnings("error:qfuse")
 
@@ -552,7 +552,7 @@ def test_a_jitted_module_and_a_jitted_forward_are_copied_whole():
 
 
 def test_one_small_op_with_state_is_left_to_a_gpu_quietly(monkeypatch):
-    monkeypatch.setitem(trace.HOST_BOUND, "cpu", 2**10)
+    monkeypatch.setitem(costs.HOST_BOUND, "cpu", 2**10)
     observer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
     jitted = qfuse.jit(observer)
     for _ in range(8):

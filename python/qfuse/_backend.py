@@ -5,15 +5,24 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from qfuse import _capture, _cuda_graphs, _overlap, _program, _shortcut
+from qfuse import _capture, _cuda_graphs, _program, _routing, _shortcut
+from qfuse._jit.cache import Cache
+from qfuse._jit.limits import current_line
+from qfuse._nodes import PLAIN, source_line
+from qfuse._overlap import overlaps
 from qfuse._report import GraphBreak, SourceLine
+from qfuse._second_order import refuse_through
 
 MODES = (*_program.MODES, "reduce-overhead")
+_NO_SECOND = (
+    "qfuse has no second derivative through torch.compile. Call the function uncompiled for that"
+)
 
 
 def compile_graph(
@@ -29,6 +38,61 @@ def compile_graph(
     if options:
         raise ValueError(f"qfuse takes no options, but was given {', '.join(map(repr, options))}")
     breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
+    _capture.retrace_if_rewritten(module)
+    recorded = functools.cache(lambda: _through_recorder(module, mode))
+    if _routing.needs_recorder(module):
+        return recorded()
+    compiled, writes = _through_aot(module, example_inputs, mode, breaks)
+    tensors = [n for n, x in enumerate(example_inputs) if _has_memory(x)]
+    written = [n for n in _routing.written_inputs(module) if writes and n in tensors]
+    trained = [n for n, x in enumerate(example_inputs) if getattr(x, "requires_grad", False)]
+    trained *= torch.is_grad_enabled()
+
+    def run(*args: Any) -> Any:
+        # AOTAutograd has made the graph's writes functional, and knows nothing of tangents.
+        if forward_ad._current_level >= 0 or (written and overlaps(args, written, tensors)):
+            return recorded()(*args)
+        results = compiled(*args)
+        if trained and (node := _compiled_node(results)):
+            refuse_through(node, [args[n] for n in trained], _NO_SECOND)
+        return results
+
+    return run
+
+
+def _has_memory(value: Any) -> bool:
+    return type(value) in PLAIN and value.layout == torch.strided and not value.is_nested
+
+
+def _compiled_node(results: Sequence[Any]) -> Any:
+    """The node that AOTAutograd has put in autograd's graph, perhaps behind a view."""
+    for result in (x for x in results if isinstance(x, torch.Tensor) and x.requires_grad):
+        node = (result if result._base is None else result._base).grad_fn
+        if node is not None and node.name() == "CompiledFunctionBackward":
+            return node
+    return None
+
+
+def _through_recorder(module: GraphModule, mode: str) -> Callable[..., Any]:
+    module.recompile()
+    cache, nodes = Cache(module.forward, mode == "fast"), {n.name: n for n in module.graph.nodes}
+
+    def line() -> SourceLine | None:
+        """Each line of the graph's code is a node's, which knows the user's line."""
+        here = current_line()
+        node = (
+            nodes.get(here.text.partition(" ")[0]) if here and here.file.startswith("<") else None
+        )
+        return source_line(node) if node else here
+
+    cache.name, cache.line, cache.warns = "graph", line, False
+    return lambda *args: cache.traces.call(args, {})
+
+
+def _through_aot(
+    module: GraphModule, example_inputs: Sequence[Any], mode: str, breaks: list[GraphBreak]
+) -> tuple[Callable[..., Any], bool]:
+    """Also gives whether it may write to an input."""
     # What AOTAutograd has found of the graph, and the program if it needs no gradients.
     traced: Any = None
     sole: _program.Program | None = None
@@ -50,15 +114,14 @@ def compile_graph(
     trace = aot_autograd(
         fw_compiler=build,
         inference_compiler=functools.partial(build, inference=True),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_capture.partition,
         keep_inference_input_mutations=True,
     )
-    _capture.retrace_if_rewritten(module)
     with _capture.faithful_tracing():
         compiled = trace(module, example_inputs)
     if not traced or any(each.mutates_data for each in traced.input_info):
-        return _overlap.guarded(compiled, module, example_inputs)
-    return _shortcut.shortened(compiled, module, sole, traced) if sole else compiled
+        return compiled, True
+    return _shortcut.shortened(compiled, module, sole, traced) if sole else compiled, False
 
 
 def graph_breaks(reasons: Sequence[Any]) -> list[GraphBreak]:

@@ -10,7 +10,12 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from qfuse._jit.split import ancestors
+from qfuse._nodes import is_tensor, owner_of, tensors_of, viewed
 
 _TENSORIFY = "TENSORIFY_PYTHON_SCALARS"
 _PYTHON_COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
@@ -44,21 +49,22 @@ def _may_be_rewritten(node: Node) -> bool:
 
 
 @functools.cache
-def _resampling_ops() -> list[Any]:
-    packets = (getattr(torch.ops.aten, name) for name in dir(torch.ops.aten) if "upsample" in name)
+def _ops_kept_whole() -> list[Any]:
+    names = ["dropout", *(name for name in dir(torch.ops.aten) if "upsample" in name)]
+    packets = (getattr(torch.ops.aten, name) for name in names)
     return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
 
 
 @contextlib.contextmanager
 def faithful_tracing() -> Iterator[None]:
-    """Has AOTAutograd keep Python floats as numbers, and `interpolate` as eager's own kernels.
+    """Has AOTAutograd keep Python floats as numbers, and `interpolate` and `dropout` as eager's.
 
     A float that became a 0-d tensor would be rounded to f32 before CUDA takes its reciprocal.
     Dynamo holds its compile lock meanwhile, so no other compilation sees these changes.
     """
     kernels = [
         (op, key)
-        for op in _resampling_ops()
+        for op in _ops_kept_whole()
         for key in _PYTHON_COMPOSITE_KEYS
         if key in op.py_kernels
     ]
@@ -75,3 +81,45 @@ def faithful_tracing() -> Iterator[None]:
         for op, key, kernel in removed:
             op.py_kernels[key] = kernel
             op._dispatch_cache.clear()
+
+
+def partition(
+    joint: GraphModule, inputs: Any, *, num_fwd_outputs: int, **options: Any
+) -> tuple[GraphModule, GraphModule]:
+    """PyTorch's cut, which may compute again from an input. Where eager wouldn't have saved that
+    input, the caller may change it before the backward pass, so a copy is saved."""
+    results = tree_leaves(joint.graph.output_node().args)[:num_fwd_outputs]
+    first = ancestors(node for node in results if isinstance(node, Node))
+    readers = (
+        node
+        for node in joint.graph.nodes
+        # A checkpoint has saved its own inputs.
+        if node.meta.get("ac_graph_id") is not None
+        or (node not in first and not viewed(node) and _reads_values(node))
+    )
+    eagers = {owner_of(source).name for node in readers for source in node.all_input_nodes}
+    forward, backward = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+    )
+    output = forward.graph.output_node()
+    kept: list[Any] = [*output.args[0]]  # type: ignore[misc]
+    for n, node in enumerate(kept[num_fwd_outputs:], num_fwd_outputs):
+        if (
+            is_tensor(node)
+            and (owner := owner_of(node)).op == "placeholder"
+            and owner.name not in eagers
+        ):
+            with forward.graph.inserting_after(node):
+                kept[n] = forward.graph.call_function(torch.ops.aten.clone.default, (node,))
+            kept[n].meta.update(node.meta, val=node.meta["val"].clone())
+    output.args = (tuple(kept),)
+    forward.recompile()
+    return forward, backward
+
+
+def _reads_values(node: Node) -> bool:
+    return (
+        node.op == "call_function"
+        and node.target is not torch.ops.aten.copy_.default
+        and bool(tensors_of(node))
+    )

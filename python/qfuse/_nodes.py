@@ -124,3 +124,10 @@ def viewed(node: Node) -> Node | None:
     if isinstance(viewer, Node) and viewer.op == "call_function" and _is_view(op_name(viewer)):
         return node.all_input_nodes[0]
     return None
+
+
+def owner_of(node: Node) -> Node:
+    """The first node with this one's storage."""
+    while (source := viewed(node)) is not None:
+        node = source
+    return node

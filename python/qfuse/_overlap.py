@@ -1,61 +1,37 @@
-"""Leaves to PyTorch a call whose written inputs overlap others in a way that wasn't traced.
+"""Whether a tensor that a graph writes to shares memory with another that it uses.
 
-AOTAutograd makes writes functional for the overlap that it traced, and doesn't notice another.
+A graph holds writes as new values, which is right only for inputs that lie apart.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch.fx import GraphModule
-
-from qfuse._fused import RECORDING
-from qfuse._nodes import PLAIN
-from qfuse._report import Fallback
-
-_REASON = "it writes to an input, and the inputs overlap otherwise than when it was traced"
+from torch import Tensor
 
 
-def guarded(
-    compiled: Callable[..., Any], module: GraphModule, inputs: Sequence[Any]
-) -> Callable[..., Any]:
-    """`compiled` for a graph that writes to some input, with `module` to fall back on."""
-    traced = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    plain = [
-        n
-        for n, x in enumerate(inputs)
-        if type(x) in PLAIN and x.layout == torch.strided and not x.is_nested
-    ]
-    if len(plain) < 2 or len(traced) != len(inputs):
-        return compiled
-    written = [n for n in plain if _may_be_written(traced[n])]
+def overlaps(tensors: Sequence[Any], written: Iterable[int], used: Sequence[int]) -> bool:
+    """`written` and `used` are positions, and the second has all of the first.
 
-    def overlap(args: Sequence[Any]) -> list[tuple[int, int, int]]:
-        """Nothing, or for each input the last on its storage, and its offset."""
-        storages = {n: args[n].untyped_storage()._cdata for n in plain}
-        if len({*storages.values()}) == len(plain) or not any(
-            compute_overlapping_tensors([args[n], args[other]], symbolic=False)
-            for n in written
-            for other in plain
-            if other != n and storages[other] == storages[n]
-        ):
-            return []
-        last = {storage: n for n, storage in storages.items()}
-        return [(n, last[storages[n]], args[n].storage_offset()) for n in plain]
-
-    as_traced = overlap(inputs)
-
-    def run(*args: Any) -> Any:
-        if overlap(args) == as_traced:
-            return compiled(*args)
-        if (recording := RECORDING.get()) is not None:
-            recording.fallbacks.append(Fallback(op="graph", source_line=None, reason=_REASON))
-        return module(*args)
-
-    return run
+    It goes by addresses, since two storages may have the same memory.
+    """
+    storages = sorted((*_storage_span(tensors[n]), n) for n in used)
+    if all(first[1] <= second[0] for first, second in zip(storages, storages[1:], strict=False)):
+        return False
+    spans = {n: _span(tensors[n]) for n in used}
+    return any(
+        n != other and max(spans[n][0], start) < min(spans[n][1], end)
+        for n in written
+        for other, (start, end) in spans.items()
+    )
 
 
-def _may_be_written(traced: Any) -> bool:
-    """Tracing counts the writes to a tensor, unless it is in inference mode."""
-    return not isinstance(traced, torch.Tensor) or traced.is_inference() or traced._version > 0
+def _storage_span(tensor: Tensor) -> tuple[int, int]:
+    storage = tensor.untyped_storage()
+    start = storage.data_ptr()
+    return start, start + storage.nbytes()
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.data_ptr()
+    return start, start + (last + 1) * tensor.itemsize * (tensor.numel() > 0)

@@ -37,6 +37,8 @@ def survey(graph: Graph, fast: bool) -> dict[Node, str]:
         if node.target is operator.getitem:
             source = node.all_input_nodes[0]
             reason = reasons.get(source) if source.op == "call_function" else "it reads an input"
+        elif node.meta.get("must_run"):
+            reason = "nothing reads its result, but it may raise"
         else:
             reason = why_unfused(node, dialect_on)
         reasons.update({node: reason} if reason else {})

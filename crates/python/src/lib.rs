@@ -20,7 +20,7 @@ mod _native {
     #[pymodule_export]
     use crate::faults::{Fault, plant_panic};
     #[pymodule_export]
-    use crate::jit::{Key, Trace, Traces, add_observers};
+    use crate::jit::{Guards, Key, Trace, Traces, add_observers};
     #[pymodule_export]
     use crate::logs::{LogError, LogReader, extract_torchscript, read_log_text};
     #[pymodule_export]

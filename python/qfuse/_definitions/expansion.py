@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 from qfuse._definitions import derived, recording
 from qfuse._definitions.check import UNCOVERED, summary, trusted
 from qfuse._definitions.registry import Definition, Function, bound, definition_of, is_functional
-from qfuse._nodes import Traced, device_of, hint, is_tensor, tensors_of, viewed
+from qfuse._nodes import Traced, device_of, hint, is_tensor, owner_of, tensors_of
 from qfuse._tracer import Call, Symbol, Tape
 
 Position = Callable[[Node], int]
@@ -158,9 +158,7 @@ def _splice(graph: Graph, node: Node, position: Position, tape: Tape, describe: 
 
     def result(inner: Node) -> Any:
         """An op's result never shares an argument's storage."""
-        owner, symbol = inner, Symbol(tape, places[inner])
-        while (source := viewed(owner)) is not None:
-            owner = source
+        owner, symbol = owner_of(inner), Symbol(tape, places[inner])
         return symbol.clone() if owner.op == "placeholder" and is_tensor(inner) else symbol
 
     return map_arg(graph.output_node().args[0], result)

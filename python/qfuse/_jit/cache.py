@@ -1,10 +1,7 @@
 """Decides what to do with a call that no trace serves: record it, or just run it."""
 
-import argparse
 import dataclasses
-import threading
 import time
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,84 +9,42 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.autograd import forward_ad
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from qfuse import _native
 from qfuse._fused import RECORDING
-from qfuse._jit.limits import Obstacle
+from qfuse._jit.interrupts import note_thread
+from qfuse._jit.limits import Obstacle, current_line
 from qfuse._jit.replay import Replay
-from qfuse._jit.trace import Session, is_checkpointed, saving_privately
+from qfuse._jit.switches import CONTEXT, is_checkpointed
+from qfuse._jit.trace import Session, saving_privately
 from qfuse._report import Fallback, SourceLine
 
-# A key is recorded this many times in a row before it is left to eager, and then only rarely.
+# A call is recorded this many times in a row before it is left to eager.
 _ATTEMPTS = 4
-# After this many recordings with no replay, a key is recorded only when it comes a second time.
+# After this many recordings with no replay, a call is recorded only when it comes a second time.
 _UNUSED_RECORDINGS = 8
-_REMEMBERED_KEYS = 4096
-
-_SETTINGS = (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype)
-_TRANSFORMS = (
-    torch._C._len_torch_dispatch_stack,
-    torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
-)
-_ALARMS = (
-    *_TRANSFORMS,
-    torch._C._is_any_autocast_enabled,
-    torch._C._is_torch_function_mode_enabled,
-)
-
-
-def _ambience() -> Any:
-    """Autocast and the default device. It is `None` while something else needs to see each op."""
-    modes = _get_current_function_mode_stack()
-    if any(active() for active in _TRANSFORMS) or not all(type(m) is DeviceContext for m in modes):
-        return None
-    casts = [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")]
-    return casts, [mode.device for mode in modes]
-
-
-def _parts_of(value: Any) -> Any:
-    """What tells an argument from others of its class: `None` for its identity, or why not."""
-    kind = type(value)
-    if kind in (int, str, complex, bytes, range, torch.device):
-        return [ascii(value)]
-    if kind in (set, frozenset):
-        return [*value]
-    if kind is slice:
-        return value.start, value.stop, value.step
-    if kind.__module__ == "numpy":
-        is_number = getattr(value, "shape", None) == () and kind.__name__ != "ndarray"
-        return (
-            [value.item()]
-            if is_number
-            else None
-            if callable(value)
-            else "it is given a NumPy array"
-        )
-    if isinstance(value, torch.Tensor) and not hasattr(kind, "__tensor_flatten__"):
-        return f"it is given a {kind.__name__}"
-    if kind in (types.SimpleNamespace, argparse.Namespace) or (
-        dataclasses.is_dataclass(kind) and not callable(value)
-    ):
-        has_slots = not hasattr(value, "__dict__")
-        return (
-            [getattr(value, f.name) for f in dataclasses.fields(value)]
-            if has_slots
-            else vars(value)
-        )
-    return None
+# And after this many, only when the wait is over.
+_WASTED_RECORDINGS = 64
+# The wait after a recording is this many times as long as that took, and grows with each retry.
+_WAIT = 100
+# After a run of eager calls, up to this many more aren't looked at. A prime falls in with no loop.
+_MOST_BYPASSED = 251
+_REMEMBERED_CALLS = 4096
+_SLOWER = Obstacle("its replay was timed, and is slower than eager", chosen=True)
 
 
 @dataclasses.dataclass
 class _History:
-    """Of one key, since a trace last served it."""
+    """Of calls with one key and the same objects, since a trace last served that key."""
 
     hits: int
     misses: int = 0
     obstacle: Obstacle | None = None
     latest: Replay | None = None
+    retries: int = 0
+    # What failed the latest trace's guards last time, and for how many calls it has stayed so.
+    changed: Any = None
+    steady: int = 0
 
 
 class Allowance:
@@ -106,7 +61,7 @@ class Allowance:
 
     def admits(self, caller: int) -> bool:
         # The model has been called again when one of its quantizers has, with the same key.
-        if caller in self.callers or len(self.callers) > _REMEMBERED_KEYS:
+        if caller in self.callers or len(self.callers) > _REMEMBERED_CALLS:
             self.left, self.callers = self.SECONDS, set()
         self.callers.add(caller)
         return self.left > 0
@@ -116,116 +71,164 @@ class Cache:
     def __init__(self, fn: Callable[..., Any], fast: bool, parent: "Cache | None" = None) -> None:
         """A method has a cache for each instance, whose `parent` gives the one warning."""
         self.fn, self.fast, self._parent = fn, fast, parent
-        self._recording = threading.Lock()
+        # What a warning calls it, and the function whose first line it gives for want of another.
+        self.name, self.defined = getattr(fn, "__qualname__", type(fn).__name__), fn
         self.allowance: Allowance | None = None
-        self.traces = _native.Traces(self._miss, _parts_of, _SETTINGS, _ALARMS, _ambience)
+        self.line: Callable[[], SourceLine | None] = current_line
+        self.warns = True
+        self.traces = _native.Traces(fn, self._miss, CONTEXT)
         self._histories: dict[int, _History] = {}
-        self._hits, self._unused, self._warned = 0, 0, False
+        self._is_recording = False
+        # Why calls that need gradients run eagerly, once a backward pass has found that they must.
+        self._refusal: Obstacle | None = None
+        # The hits so far. Since the last one: the recordings, and the calls that ran eagerly.
+        self._hits = self._unused = self._eager = 0
+        self._looked_last, self._wait_ends = False, 0.0
 
     def _miss(
         self, key: _native.Key | str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if key is None or forward_ad._current_level >= 0:
+        if key is None or forward_ad._current_level >= 0 or _has_proxy(args, kwargs):
             return self.fn(*args, **kwargs)
+        if self.traces.hits != self._hits:
+            self._hits, self._unused, self._eager = self.traces.hits, 0, 0
         if isinstance(key, str):
-            self._report(Obstacle(key))
-            return self.fn(*args, **kwargs)
-        if any(isinstance(value, torch.fx.Proxy) for value in key.objects):
-            return self.fn(*args, **kwargs)
-        if self.allowance and not _must_record() and not self.allowance.admits(hash((self, key))):
-            return self.fn(*args, **kwargs)
-        # While one thread records, the others run eagerly.
-        if self._recording.locked() and not _must_record():
+            return self._run_eagerly(Obstacle(key), args, kwargs)
+        if key.is_slower:
+            return self._run_eagerly(_SLOWER, args, kwargs)
+        if self._refusal and torch.is_grad_enabled():
+            return self._run_eagerly(self._refusal, args, kwargs)
+        must_record = RECORDING.get() is not None or is_checkpointed()
+        if not must_record and (
+            # While one thread records, the others run eagerly.
+            self._is_recording
+            or (self.allowance and not self.allowance.admits(hash((self, key.digest))))
+        ):
             return self.fn(*args, **kwargs)
         history = self._history_of(key)
-        if self._should_record(key, history) and self._recording.acquire(_must_record()):
-            # Around a graph break, Dynamo would go on to compile this code.
-            callback, start = set_eval_frame(None), time.perf_counter()
-            try:
-                return self._record(key, history, args, kwargs)
-            finally:
-                set_eval_frame(callback)
-                self._recording.release()
-                if self.allowance:
-                    self.allowance.left -= time.perf_counter() - start
-        if history.misses > _ATTEMPTS or (history.obstacle and RECORDING.get() is not None):
+        if self._should_record(key, history, must_record):
+            return self._record(key, history, args, kwargs)
+        if history.obstacle is None and history.misses > _ATTEMPTS:
             self._give_up(key, history)
-        with saving_privately(is_checkpointed()):
+        return self._run_eagerly(history.obstacle, args, kwargs)
+
+    def _run_eagerly(
+        self, obstacle: Obstacle | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if obstacle:
+            self._report(obstacle)
+        # Two calls in a row are looked at, which shows when they have become alike.
+        self._eager += 1
+        if self._eager > _UNUSED_RECORDINGS and self._looked_last:
+            self.traces.bypass(bypassed := min(self._eager // 4, _MOST_BYPASSED))
+            self._eager += bypassed
+        self._looked_last = not self._looked_last
+        if not is_checkpointed():
+            return self.fn(*args, **kwargs)
+        with saving_privately(True):
             return self.fn(*args, **kwargs)
 
     def _history_of(self, key: _native.Key) -> _History:
-        if len(self._histories) >= _REMEMBERED_KEYS:
+        if len(self._histories) >= _REMEMBERED_CALLS:
             self._histories.clear()
-        history = self._histories.get(hash(key))
+        history = self._histories.get(key.digest)
         if history is None or key.hits > history.hits:
-            history = self._histories[hash(key)] = _History(key.hits)
+            history = self._histories[key.digest] = _History(key.hits)
         history.misses += 1
-        if self.traces.hits != self._hits:
-            self._hits, self._unused = self.traces.hits, 0
+        changed = key.changed and key.changed[1]
+        history.steady = history.steady + 1 if changed == history.changed is not None else 0
+        history.changed = changed
         return history
 
-    def _should_record(self, key: _native.Key, history: _History) -> bool:
-        # Recording waits for the GPU, which a CUDA graph's capture forbids.
-        if any(x.is_cuda for x in key.tensors) and torch.cuda.is_current_stream_capturing():
-            return False
+    def _should_record(self, key: _native.Key, history: _History, must_record: bool) -> bool:
+        """Activation checkpointing repeats a call, and needs both to take the same way."""
         is_hopeless = history.obstacle is not None and not history.obstacle.passing
-        if _must_record() and not is_hopeless:
-            return True
-        if history.misses == 1:
-            return self._unused < _UNUSED_RECORDINGS
-        is_retry = history.misses >= 16 and history.misses.bit_count() == 1
-        return is_retry or (history.misses <= _ATTEMPTS and not is_hopeless)
+        if must_record and not is_hopeless:
+            is_due = True
+        elif history.misses == 1:
+            is_due = self._unused < _UNUSED_RECORDINGS
+        elif history.misses <= _ATTEMPTS and self._unused < _WASTED_RECORDINGS:
+            is_due = not is_hopeless and (self._unused < 2 * _UNUSED_RECORDINGS or not key.changed)
+        else:
+            has_settled = history.steady >> history.retries > 0
+            is_due = not must_record and (has_settled or time.perf_counter() > self._wait_ends)
+        # Recording waits for the GPU, which a CUDA graph's capture forbids.
+        return is_due and not (
+            torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        )
 
     def _record(
         self, key: _native.Key, history: _History, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        recorded = Session(self.fn, key, self.fast).record(
-            args, kwargs, lambda: self.traces.is_unchanged(key, args, kwargs)
-        )
+        start, put_back, callback = time.perf_counter(), note_thread(), set_eval_frame(None)
+        try:
+            # Around a graph break, Dynamo would go on to compile this code.
+            self._is_recording = True
+            recorded = Session(self.fn, key, self.fast, self._refuse, self.line).record(
+                args, kwargs
+            )
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                put_back()
+            raise
+        finally:
+            self._is_recording = False
+            set_eval_frame(callback)
+        seconds = time.perf_counter() - start
+        history.retries += history.misses > _ATTEMPTS
+        self._wait_ends = start + seconds * _WAIT * 2 ** min(history.retries, 6)
         self._unused += 1
+        self.traces.bypass(0)
+        if self.allowance:
+            self.allowance.left -= seconds
         if recorded.trace is not None:
             self.traces.add(key, recorded.trace)
         if obstacle := recorded.obstacle:
             self._report(obstacle, warn=not obstacle.passing or history.obstacle is not None)
         if history.misses == 4 * _ATTEMPTS and is_checkpointed() and not obstacle:
             self._report(Obstacle("what it reads keeps changing"))
-        history.obstacle = recorded.obstacle
+        history.obstacle, history.steady = recorded.obstacle, 0
         history.latest = recorded.replay if history.misses > 1 else None
         return recorded.result
 
     def _give_up(self, key: _native.Key, history: _History) -> None:
-        if history.obstacle is None:
-            line = history.latest.mismatch if history.latest else None
-            what = "a tensor's value" if line else "Python state"
-            what = f"`{key.changed}`" if isinstance(key.changed, str) and not line else what
-            history.obstacle = Obstacle(f"it reads {what}, which keeps changing", line)
-            history.latest = None
+        line = history.latest.mismatch if history.latest else None
+        label = key.changed and key.changed[0]
+        what = "a tensor's value" if line else label if isinstance(label, str) else "Python state"
+        what = what if " " in what else f"`{what}`"
+        history.obstacle = Obstacle(f"it reads {what}, which keeps changing", line)
+        history.latest = None
+        if line:
+            # Each trace would run kernels to find that it doesn't hold.
             self.traces.forget(key)
-        self._report(history.obstacle)
+
+    def _refuse(self, reason: str) -> None:
+        self._refusal = Obstacle(reason)
 
     def _report(self, obstacle: Obstacle, warn: bool = True) -> None:
         if self._parent:
             self._parent._report(obstacle, warn)
             return
-        name = getattr(self.fn, "__qualname__", type(self.fn).__name__)
-        line = obstacle.line or _first_line(self.fn)
-        if (recording := RECORDING.get()) is not None:
+        recording = RECORDING.get()
+        if recording is None and not (warn and self.warns and not obstacle.chosen):
+            return
+        line = obstacle.line or _first_line(self.defined)
+        if recording is not None:
             reason = f"the whole function runs eagerly, because {obstacle.reason}"
-            recording.fallbacks.append(Fallback(op=name, source_line=line, reason=reason))
-        elif warn and not obstacle.chosen and not self._warned:
-            self._warned = True
-            where = f" ({line.file}, line {line.line}: {line.text})" if line else ""
-            message = f"qfuse.jit runs {name} eagerly, because {obstacle.reason}{where}"
-            warnings.warn_explicit(
-                message, UserWarning, *((line.file, line.line) if line else (name, 0))
-            )
+            recording.fallbacks.append(Fallback(op=self.name, source_line=line, reason=reason))
+            return
+        self.warns = False
+        where = f" ({line.file}, line {line.line}: {line.text})" if line else ""
+        message = f"qfuse.jit runs {self.name} eagerly, because {obstacle.reason}{where}"
+        warnings.warn_explicit(
+            message, UserWarning, *((line.file, line.line) if line else (self.name, 0))
+        )
 
 
-def _must_record() -> bool:
-    """Activation checkpointing repeats a call, and needs both to take the same way."""
-    return RECORDING.get() is not None or is_checkpointed()
+def _has_proxy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(x, torch.fx.Proxy) for x in (*args, *kwargs.values()))
 
 
 def _first_line(fn: Any) -> SourceLine | None:
-    code = getattr(getattr(fn, "forward", fn), "__code__", None)
+    code = getattr(fn, "__code__", None)
     return code and SourceLine(file=code.co_filename, line=code.co_firstlineno, text=code.co_name)

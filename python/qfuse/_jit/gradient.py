@@ -1,18 +1,24 @@
 """A recorded call as one node of autograd's graph."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from qfuse import _native
+from qfuse._fused import run_in_pytorch
 from qfuse._jit.split import extract
 from qfuse._nodes import Traced, is_tensor, tensors_of
 from qfuse._program import Program
+from qfuse._second_order import refuse_through
 
 aten = torch.ops.aten
+
+_AGAIN = "From now on the function runs eagerly where it needs gradients, so compute it again"
+_NO_SECOND = f"qfuse has no second derivative of this call of a jitted function. {_AGAIN}"
 
 
 class Interrupted(Exception):
@@ -23,6 +29,28 @@ class Interrupted(Exception):
 
     def __init__(self, error: Exception, values: list[Tensor]) -> None:
         self.error, self.values = error, values
+
+
+@dataclass
+class BackwardGuards:
+    """The Python state that a custom backward read when it was recorded, and must find again."""
+
+    guards: _native.Guards | None
+    # The position of each of their roots among a replay's inputs.
+    roots: list[int]
+    # It is told why calls that need gradients must run eagerly from now on.
+    on_refusal: Callable[[str], None]
+    is_refused: bool = False
+
+    def refuse(self, reason: str) -> None:
+        self.is_refused = True
+        self.on_refusal(reason)
+
+    def check(self, roots: tuple[Any, ...]) -> None:
+        if self.guards and (label := self.guards.changed(roots)) is not None:
+            reason = f"`{label}` changes between its forward pass and its backward pass"
+            self.refuse(reason)
+            raise RuntimeError(f"qfuse can't give a jitted function's gradient: {reason}. {_AGAIN}")
 
 
 @dataclass
@@ -37,31 +65,53 @@ class Gradient:
     tangents: dict[int, Traced]
     # The operand that each of the graph's results is a gradient for.
     owners: list[int]
+    # Whether the gradients depend on the inputs only in steps, as with a straight-through estimator.
+    is_linear: bool
     _programs: dict[tuple[bool, ...], Program] = field(default_factory=dict)
 
-    def apply(self, forward: Program, operands: list[Tensor]) -> list[Tensor]:
+    def apply(
+        self, forward: Program, operands: list[Tensor], guards: BackwardGuards, inputs: list[Any]
+    ) -> list[Tensor]:
         # An operand is given once for each of its gradients, so that autograd adds them up among
         # those from outside in eager's order.
         receivers = [operands[owner] for owner in self.owners]
         made: list[Tensor] = []
+        roots = tuple(inputs[position] for position in guards.roots)
         try:
-            return [*_Node.apply((forward, self, operands, made), *receivers)]
+            results = [*_Node.apply((forward, self, operands, made, guards, roots), *receivers)]
         except Exception as error:
             if made:
                 raise Interrupted(error, made) from None
             raise
+        if not self.is_linear:
+            refuse = functools.partial(guards.refuse, "its second derivative is taken")
+            refuse_through(results[min(self.tangents)].grad_fn, receivers, _NO_SECOND, refuse)
+        return results
 
     def run(self, saved: Sequence[Tensor], given: Sequence[Tensor | None]) -> Any:
         tangents = [(given[n], like) for n, like in self.tangents.items()]
         present = tuple(tangent is not None for tangent, _ in tangents)
-        if present not in self._programs:
-            self._programs[present] = Program(
-                _pruned(self.graph, present), self.constants, self.fast
-            )
         # The bits of a sum depend on strides, so a tangent keeps its own wherever it can.
         lay_out = _laid_out if self._is_rigid else lambda tangent, _like: tangent
         live = [lay_out(tangent, like) for tangent, like in tangents if tangent is not None]
-        return self._programs[present]([*saved, *live])
+        if torch.is_grad_enabled() and self.is_linear:
+            return self._run_in_autograd(present, [*(x.detach() for x in saved), *live])
+        if present not in self._programs:
+            graph = _pruned(self.graph, present)
+            self._programs[present] = Program(graph, self.constants, self.fast)
+        with torch.no_grad():
+            return self._programs[present]([*saved, *live])
+
+    def _run_in_autograd(self, present: tuple[bool, ...], inputs: list[Tensor]) -> Any:
+        """Under `create_graph`, eager's own ops give eager's second derivative."""
+        graph = _pruned(self.graph, present)
+        values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                values[node] = self.constants[node.target]
+            elif node.op == "call_function":
+                run_in_pytorch(node, values)
+        return fx.node.map_arg(graph.output_node().args[0], values.__getitem__)
 
     @functools.cached_property
     def _is_rigid(self) -> bool:
@@ -103,10 +153,8 @@ def _pruned(whole: fx.Graph, present: tuple[bool, ...]) -> fx.Graph:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Program, Gradient, list[Tensor], list[Tensor]], *_receivers: Tensor
-    ) -> Any:
-        forward, gradient, operands, made = call
+    def forward(ctx: Any, call: tuple[Any, ...], *_receivers: Tensor) -> Any:
+        forward, gradient, operands, made, ctx.guards, ctx.roots = call
         ctx.gradient = gradient
         with torch._C._DisableAutocast():
             values = forward([*operands])
@@ -122,26 +170,9 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        with torch.no_grad(), torch._C._DisableAutocast():
-            grads = ctx.gradient.run(ctx.saved_tensors, given)
-        if torch.is_grad_enabled():
-            grads = [
-                grad if grad is None else _Final.apply(grad.detach().requires_grad_())
-                for grad in grads
-            ]
-        return None, *grads
-
-
-class _Final(torch.autograd.Function):
-    """Under `create_graph`, a gradient would otherwise pass for a constant."""
-
-    @staticmethod
-    def forward(_ctx: Any, grad: Tensor) -> Tensor:
-        return grad.detach()
-
-    @staticmethod
-    def backward(_ctx: Any, *_grads: Tensor) -> None:
-        raise RuntimeError("a function under qfuse.jit has no second derivative")
+        ctx.guards.check(ctx.roots)
+        with torch._C._DisableAutocast():
+            return None, *ctx.gradient.run(ctx.saved_tensors, given)
 
 
 def _unviewed(result: Tensor, operands: Sequence[Tensor]) -> Tensor:

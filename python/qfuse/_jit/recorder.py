@@ -16,29 +16,21 @@ from torch.utils._pytree import tree_leaves
 from qfuse._definitions import is_defined
 from qfuse._jit import mutation
 from qfuse._jit.limits import Obstacle, Unrecordable
+from qfuse._jit.rules import OPAQUE_TENSOR_METHODS, TENSOR_METADATA
 from qfuse._jit.tape import Tape, Value
 from qfuse._nodes import PLAIN, traced
 
 aten = torch.ops.aten
 
-# These read or change a tensor in ways that no op shows.
-_OPAQUE = {
-    **dict.fromkeys(
-        "numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr untyped_storage storage "
-        "apply_ map_ __reduce_ex__ __deepcopy__".split(),
-        "it reaches a tensor's memory with {}",
-    ),
-    **dict.fromkeys(["__repr__", "__format__"], "it prints a tensor"),
-    **dict.fromkeys(
-        "backward grad register_hook retain_grad requires_grad_".split(), "it uses autograd's {}"
-    ),
-}
 # These read the values of tensors in a list, or in a later argument, and no op shows it.
 _BUILDERS = frozenset("tensor as_tensor asarray new_tensor".split())
 # These say nothing that a tensor's type and layout don't.
-_INERT = frozenset(["_has_compatible_shallow_copy_type", "is_same_size", "is_pinned"])
-_WATCHED = frozenset([*_OPAQUE, *_BUILDERS, "tolist", "tensor_split", "storage_offset"])
+_INERT = frozenset(["_has_compatible_shallow_copy_type", "is_same_size"])
+_WATCHED = frozenset(
+    [*OPAQUE_TENSOR_METHODS, *_BUILDERS, "tolist", "tensor_split", "storage_offset"]
+)
 _MOST_CHECKED = 4096
+_CONVERSIONS = frozenset("to type type_as half bfloat16 double".split())
 
 
 class Mismatch(Exception):
@@ -95,33 +87,71 @@ class Recorder:
         self.rebound: dict[int, tuple[Tensor, Tensor]] = {}
         # Each random generator that may have been drawn from, with its state before that.
         self.rewinds: dict[int, tuple[Any, Tensor]] = {}
+        # Whether it is a backward pass that nobody has asked for, which must stop short of any effect.
+        self.is_speculative = False
+        # Whether an op has done something that can't be taken back, and so mustn't be done twice.
+        self.has_acted = False
+        # The nodes that such a pass reads from tensors that need a gradient.
+        self.differentiable: set[fx.Node] = set()
+        # The inputs that autocast has cast.
+        self.autocast_inputs: list[Tensor] = []
+        # The function that is running, and the number of ops so far.
+        self.function, self.ops = "", 0
+        self._functions: _Functions | None = None
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        # A cast that autocast had kept would come from nowhere.
-        cached = torch.is_autocast_cache_enabled()
-        torch.set_autocast_cache_enabled(False)
+        with self.seeing_functions(), self.seeing_ops():
+            yield
+
+    def seeing_ops(self) -> TorchDispatchMode:
+        return _Ops(self)
+
+    @contextlib.contextmanager
+    def seeing_functions(self) -> Iterator[None]:
+        self._functions = _Functions(self)
         try:
-            with _Functions(self), _Ops(self):
-                yield
+            torch.overrides._push_mode(self._functions)
+            yield
         finally:
-            torch.set_autocast_cache_enabled(cached)
+            self.stop_seeing_functions()
+            self._functions = None
+
+    def stop_seeing_functions(self) -> None:
+        """Some of PyTorch's layers take another way while any such mode is active."""
+        if self._functions and torch.overrides._get_current_function_mode() is self._functions:
+            torch.overrides._pop_mode()
+
+    def refuse(self, obstacle: Obstacle) -> None:
+        self.obstacle = self.obstacle or obstacle
+        if self.is_speculative:
+            raise Unrecordable(obstacle.reason, obstacle.line)
 
     def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
             return work(*args)
         except Unrecordable as error:
-            self.obstacle = self.obstacle or error.obstacle
+            self.refuse(error.obstacle)
             return None
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.ops += 1
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            self.refuse(Obstacle(f"it calls {op.name()}, which hides its ops", self.tape.line()))
+            return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
             self.guarded(self.tape.constant, args[0])
             return args[0]
         if op.namespace in ("profiler", "prim") or op.overloadpacket.__name__ in _INERT:
             return op(*args, **kwargs)
         before = self.guarded(self._before, op, args, kwargs)
-        result = op(*args, **kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except Exception:
+            self.obstacle = self.obstacle or Obstacle(
+                f"{op} raises", self.tape.line(), passing=True
+            )
+            raise
         if before is not None:
             self.guarded(self._after, op, args, before, result)
         return result
@@ -131,6 +161,16 @@ class Recorder:
         if names := mutation.written_by(op):
             named = dict(zip((p.name for p in op._schema.arguments), args, strict=False)) | kwargs
             written = [x for name in names for x in tree_leaves(named.get(name)) if x is not None]
+        if self.is_speculative and any(
+            self.tape.value(x).storage.outer is not None for x in written
+        ):
+            raise Unrecordable("it writes to an input", self.tape.line())
+        if acts_beyond_tensors(op):
+            self.has_acted = True
+            if self.is_speculative:
+                raise Unrecordable(f"it calls {op}, which has an effect", self.tape.line())
+        if op is aten._to_copy.default and self.function not in _CONVERSIONS:
+            self.autocast_inputs += [args[0]] * (self.tape.value(args[0]).storage.outer is args[0])
         if torch.Tag.inplace_view not in op.tags or "resize" in op.name():
             for tensor in written:
                 self.tape.before_write(tensor)
@@ -150,6 +190,8 @@ class Recorder:
 
     def _after(self, op: Any, given: Sequence[Any], before: Any, result: Any) -> None:
         (args, kwargs, written), tape = before, self.tape
+        if self.is_speculative:
+            self._note_differentiable(given)
         if written:
             self._write(op, given, args, kwargs, written, result)
         elif op.is_view or op is aten._unsafe_view.default:
@@ -161,6 +203,12 @@ class Recorder:
                     self._take(op, tape.item(node, index), part, given)
             else:
                 self._take(op, node, result, given)
+
+    def _note_differentiable(self, given: Sequence[Any]) -> None:
+        """Marks the saved values through which a second derivative would go."""
+        for tensor in tree_leaves(given):
+            if isinstance(tensor, Tensor) and tensor.requires_grad:
+                self.differentiable.add(self.tape.nodes_for(tensor))
 
     def _take(self, op: Any, node: fx.Node, result: Any, given: Sequence[Any]) -> None:
         if isinstance(result, Tensor):
@@ -175,6 +223,8 @@ class Recorder:
     def expect(self, node: fx.Node, value: Any) -> None:
         if self.rewinds:
             raise Unrecordable("it reads a value after it draws random numbers", self.tape.line())
+        if self.has_acted:
+            raise Unrecordable("it reads a value after an op with an effect", self.tape.line())
         self.tape.emit(Expectation(value, self.tape.line()), [node])
 
     def _view(self, op: Any, parent: Value, given: Sequence[Any], kwargs: Any, result: Any) -> None:
@@ -227,8 +277,8 @@ class Recorder:
 
     def see_function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         name, tape = _name_of(function), self.tape
-        if name in _OPAQUE and not (name == "__format__" and args[0].dim() == 0):
-            raise Unrecordable(_OPAQUE[name].format(name), tape.line())
+        if name in OPAQUE_TENSOR_METHODS and not (name == "__format__" and args[0].dim() == 0):
+            raise Unrecordable(OPAQUE_TENSOR_METHODS[name].format(name), tape.line())
         if function.__name__ == "__set__":
             self._set(name, *args)
         elif name == "storage_offset":
@@ -259,6 +309,12 @@ class Recorder:
         self.tape.bind(tensor, self.tape.value(new))
 
 
+def acts_beyond_tensors(op: Any) -> bool:
+    """An op that neither returns nor writes anything is there to check a value, or for an effect."""
+    is_check = op.namespace == "aten" and ("assert" in op.name() or "check" in op.name())
+    return not (op._schema.returns or op._schema.is_mutable or is_check)
+
+
 def _name_of(function: Any) -> str:
     """A function's name, or that of the attribute that it gets or sets."""
     name = getattr(function, "__name__", "")
@@ -272,19 +328,20 @@ def _has_data_dependent_shape(op: Any, args: Sequence[Any]) -> bool:
     return is_unknown or torch.Tag.dynamic_output_shape in op.tags
 
 
-@contextlib.contextmanager
-def _untraced() -> Iterator[None]:
+def _untraced(work: Callable[..., Any], *args: Any) -> Any:
     """What runs in here isn't the user's Python, so the state that it reads doesn't matter."""
     tracer = sys.gettrace()
-    sys.settrace(None)
     try:
+        sys.settrace(None)
         with torch._C.DisableTorchFunction():
-            yield
+            return work(*args)
     finally:
         sys.settrace(tracer)
 
 
 class _Ops(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self.recorder = recorder
@@ -301,11 +358,10 @@ class _Ops(TorchDispatchMode):
             # The subclass runs its own code, and the ops in that come here.
             return NotImplemented
         devices = {x.device.type for x in args if isinstance(x, Tensor)} or {"cpu"}
-        if all(_is_composite(op, device) for device in devices):
+        if isinstance(op, torch._ops.OpOverload) and all(_is_composite(op, d) for d in devices):
             with self:
                 return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
-        with _untraced():
-            return self.recorder.run(op, args, kwargs or {})
+        return _untraced(self.recorder.run, op, args, kwargs or {})
 
 
 class _Functions(TorchFunctionMode):
@@ -319,7 +375,33 @@ class _Functions(TorchFunctionMode):
         recorder, kwargs = self.recorder, kwargs or {}
         for arg in (*args, *kwargs.values()):
             recorder.touched.update(map(id, arg) if type(arg) in (list, tuple) else [id(arg)])
-        if _name_of(function) in _WATCHED or getattr(function, "__name__", "") == "__set__":
-            with _untraced(), _disable_current_modes():
-                recorder.guarded(recorder.see_function, function, args, kwargs)
-        return function(*args, **kwargs)
+        name = recorder.function = _name_of(function)
+        is_setter = getattr(function, "__name__", "") == "__set__"
+        if name in _WATCHED or is_setter:
+            _untraced(self._see, function, args, kwargs)
+        ops = recorder.ops
+        result = function(*args, **kwargs)
+        is_explained = recorder.ops > ops or is_setter or name in TENSOR_METADATA
+        if not is_explained and not _passes_through(result, [*args, *kwargs.values()]):
+            _untraced(self._refuse, name, args)
+        return result
+
+    def _see(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        with _disable_current_modes():
+            self.recorder.guarded(self.recorder.see_function, function, args, kwargs)
+
+    def _refuse(self, name: str, args: Sequence[Any]) -> None:
+        if any(isinstance(x, Tensor) for x in args):
+            reason = f"it uses a tensor's `{name}`, which no op shows"
+            self.recorder.refuse(Obstacle(reason, self.recorder.tape.line()))
+
+
+def sees_functions() -> bool:
+    """A recorder doesn't in the code that PyTorch runs to serve a function or an op."""
+    return isinstance(torch.overrides._get_current_function_mode(), _Functions)
+
+
+def _passes_through(result: Any, given: list[Any]) -> bool:
+    """Whether a function has given back its own tensors, as `float` does for a float."""
+    results = result if isinstance(result, tuple | list) else [result]
+    return all(isinstance(x, Tensor) and any(x is y for y in given) for x in results)

@@ -1,6 +1,7 @@
-"""A recorded call, as a function of its tensors."""
+"""A recorded call, as a function of its inputs."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,65 +9,81 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import set_eval_frame
 
-from qfuse._jit.gradient import Interrupted
+from qfuse._jit.changes import Access
+from qfuse._jit.gradient import BackwardGuards, Interrupted
 from qfuse._jit.passes import Passes
 from qfuse._jit.recorder import Mismatch
-from qfuse._jit.results import Template
-from qfuse._jit.state import Place
+from qfuse._jit.results import Maker
+from qfuse._overlap import overlaps
 from qfuse._report import SourceLine
 
 
 @dataclass
 class Replay:
+    """Positions are in a list of the inputs, then the program's results, then what `makers` make."""
+
     passes: Passes
-    # The position of each of the program's inputs among the tensors, and of those that it writes.
+    # The program's inputs, and those that it writes.
     operands: list[int]
     written: list[int]
-    # These take the tensors followed by the program's results.
-    result: Template
-    writes: list[tuple[Place, Template]]
-    # The position of each tensor whose `.data` is set, and of its new data.
+    makers: list[Maker]
+    result: int
+    # Each write to Python's state: how it is made, and its holder, key and value.
+    writes: list[tuple[Access, int, int, int]]
+    # Each tensor whose `.data` is set, and its new data.
     rebinds: list[tuple[int, int]]
-    # Whether autograd or autocast would otherwise act on ops that have been through them already.
-    shielded: bool
+    # What keeps autograd and autocast from acting on ops that have been through them already.
+    shield: Callable[[], contextlib.AbstractContextManager[Any]] | None
+    backward_guards: BackwardGuards | None
+    # Those that it draws from.
+    generators: list[torch.Generator]
+    # Whether a run that fails leaves nothing behind, once the generators are put back.
+    can_retry: bool
     # Where the last replay found that a value had changed.
     mismatch: SourceLine | None = field(default=None, init=False)
 
-    def __call__(self, tensors: list[Tensor]) -> Any:
+    def __call__(self, inputs: list[Any]) -> Any:
         """Gives `NotImplemented`, with nothing changed, if the recording doesn't hold for these."""
-        if self.written and self.overlaps(tensors):
+        gradient = self.passes.gradient
+        if (gradient and self.backward_guards.is_refused) or self.overlaps(inputs):  # type: ignore[union-attr]
             return NotImplemented
+        drawn = [(generator, generator.get_state()) for generator in self.generators]
         # Around a graph break, Dynamo would go on to compile this code.
         callback = set_eval_frame(None)
         try:
-            return self.finish(tensors + self.run(tensors))
-        except Mismatch as mismatch:
-            self.mismatch = mismatch.line
-            return NotImplemented
+            return self.finish(inputs + self.run(inputs))
         except Interrupted as interrupted:
-            self.finish(tensors + interrupted.values)
+            self.finish(inputs + interrupted.values)
             raise interrupted.error from None
+        except Exception as error:
+            if not self.can_retry and not isinstance(error, Mismatch):
+                raise
+            # The function may catch the error, or write something before it comes to it.
+            self.mismatch = error.line if isinstance(error, Mismatch) else None
+            for generator, state in drawn:
+                generator.set_state(state)
+            return NotImplemented
         finally:
             set_eval_frame(callback)
 
-    def run(self, tensors: list[Tensor]) -> list[Tensor]:
-        operands = [tensors[position] for position in self.operands]
+    def run(self, inputs: list[Any]) -> list[Tensor]:
+        operands = [inputs[position] for position in self.operands]
         forward, gradient = self.passes.forward, self.passes.gradient
-        if gradient:
-            return gradient.apply(forward, operands)
-        if not self.shielded:
+        if gradient and self.backward_guards:
+            return gradient.apply(forward, operands, self.backward_guards, inputs)
+        if not self.shield:
             return forward(operands)  # type: ignore[no-any-return]
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with self.shield(), torch._C._DisableAutocast():
             return forward(operands)  # type: ignore[no-any-return]
 
-    def finish(self, values: list[Tensor]) -> Any:
+    def finish(self, values: list[Any]) -> Any:
         for position, new in self.rebinds:
             values[position].data = values[new]
-        for place, value in self.writes:
-            place.write(value(values))
-        return self.result(values)
+        for make in self.makers:
+            values.append(make(values))
+        for access, holder, key, value in self.writes:
+            access.write(values[holder], values[key], values[value])
+        return values[self.result]
 
-    def overlaps(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether a tensor that is written shares its storage with another that is used."""
-        storage = {n: tensors[n].untyped_storage()._cdata for n in self.operands}
-        return any([*storage.values()].count(storage[n]) > 1 for n in self.written)
+    def overlaps(self, inputs: list[Any]) -> bool:
+        return bool(self.written) and overlaps(inputs, self.written, self.operands)

@@ -1,109 +1,129 @@
-"""Rebuilds a nested result around new tensors."""
+"""Makes again the objects that a call returned or stored, around the tensors of another call."""
 
-import enum
-import functools
-import operator
+import collections
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from qfuse._jit import rules
 from qfuse._jit.limits import Unrecordable
 from qfuse._nodes import PLAIN
 
-Template = Callable[[Sequence[Any]], Any]
+# It takes the list of a replay's values so far, and gives one more.
+Maker = Callable[[Sequence[Any]], Any]
+# An object as the values that it holds, and a function that makes its like from a list of such.
+_Recipe = tuple[list[Any], Callable[[list[Any]], Any]]
 
-_IMMUTABLE = (
-    *(
-        type(None),
-        type(...),
-        type(NotImplemented),
-        bool,
-        int,
-        float,
-        complex,
-        str,
-        bytes,
-        range,
-        slice,
-    ),
-    *(enum.Enum, type, types.FunctionType, types.BuiltinFunctionType, frozenset),
-    *(torch.Size, torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
-)
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 
 
-def template(
-    value: Any, position: Callable[[Tensor], int], is_outer: Callable[[Any], bool], depth: int = 0
-) -> Template:
-    """A function from a list of tensors to a value like this one.
+class Rebuilder:
+    """Takes objects apart, down to tensors, constants and the objects that were there before."""
 
-    `position` places each tensor in that list. An object that was there before the call is kept.
-    """
-    kind = type(value)
-    of = functools.partial(template, position=position, is_outer=is_outer, depth=depth + 1)
-    if kind in PLAIN:
-        return operator.itemgetter(position(value))
-    if isinstance(value, _IMMUTABLE) or (is_outer(value) and not isinstance(value, tuple)):
-        return lambda _tensors: value
-    if depth > 32:
-        raise Unrecordable("its result is nested too deeply")
-    if isinstance(value, tuple | list):
-        items, make = [*map(of, value)], _sequence_maker(kind)
-        return lambda tensors: make([item(tensors) for item in items])
-    if kind is dict:
-        entries = dict(zip(value, map(of, value.values()), strict=True))
-        return lambda tensors: {key: item(tensors) for key, item in entries.items()}
-    return _subclass(value, of) if isinstance(value, Tensor) else _object(value, of)
+    def __init__(self, roots: Iterable[Any], source_of: Callable[[Any], Any]) -> None:
+        """`source_of` is as for a `State`."""
+        self._source_of = source_of
+        # By `id`: what a replay is given, what its kernels make, and what is made from those.
+        self.given: dict[int, Any] = {}
+        self.tensors: dict[int, Tensor] = {}
+        self._made: dict[int, tuple[Any, _Recipe]] = {}
+        self._unfinished: set[int] = set()
+        for root in roots:
+            self._add(root)
+
+    def makers(self, positions: dict[int, int], first: int) -> list[Maker]:
+        """Takes the position of each object in `given` and `tensors`, and adds the rest from `first`."""
+        makers: list[Maker] = []
+        for identity, (_, (parts, make)) in self._made.items():
+            makers.append(_maker([positions[id(part)] for part in parts], make))
+            positions[identity] = first + len(makers) - 1
+        return makers
+
+    def _add(self, value: Any) -> None:
+        identity, source = id(value), self._source_of(value)
+        if identity in self._unfinished or len(self._unfinished) > 64:
+            raise Unrecordable("its result contains itself, or is nested too deeply")
+        if identity in self.given or identity in self.tensors or identity in self._made:
+            return
+        if isinstance(source, int) and not rules.is_spelled(value):
+            self.given[identity] = value
+        elif type(value) in PLAIN:
+            self.tensors[identity] = value
+        elif source is not None or rules.is_immutable(value) or isinstance(value, rules.Part):
+            self._made[identity] = value, ([], lambda _parts: value)
+        else:
+            recipe = _recipe(value)
+            self._unfinished.add(identity)
+            for part in recipe[0]:
+                self._add(part)
+            self._unfinished.remove(identity)
+            self._made[identity] = value, recipe
 
 
-def _sequence_maker(kind: type) -> Callable[[list[Any]], Any]:
-    if hasattr(kind, "_make"):
-        # A subclass of a named tuple may convert its fields again in `__new__`.
-        return lambda items: tuple.__new__(kind, items)
-    if kind in (tuple, list) or kind.__module__ == "torch.return_types":
-        return kind
-    raise Unrecordable(f"it returns a {kind.__name__}")
+def _maker(positions: list[int], make: Callable[[list[Any]], Any]) -> Maker:
+    return lambda values: make([values[at] for at in positions])
 
 
-def _subclass(tensor: Any, of: Callable[[Any], Template]) -> Template:
-    if not hasattr(tensor, "__tensor_flatten__") or tensor.requires_grad:
-        raise Unrecordable(f"it returns a {type(tensor).__name__} that can't be rebuilt")
-    names, context = tensor.__tensor_flatten__()
-    inner = of({name: getattr(tensor, name) for name in names})
-    unflatten, layout = type(tensor).__tensor_unflatten__, (tensor.shape, tensor.stride())
-    return lambda tensors: unflatten(inner(tensors), context, *layout)
-
-
-def _object(value: Any, of: Callable[[Any], Template]) -> Template:
-    """A dataclass, a subclass of `dict`, or any object that its attributes describe."""
+def _recipe(value: Any) -> _Recipe:
     kind: Any = type(value)
-    slots = [
-        member
-        for base in kind.__mro__
-        for member in vars(base).values()
-        if isinstance(member, types.MemberDescriptorType)
-        and "__slots__" in vars(base)
-        and hasattr(value, member.__name__)
-    ]
-    is_described = hasattr(value, "__dict__") or slots
-    is_python = kind.__new__ in (object.__new__, dict.__new__, types.SimpleNamespace.__new__)
-    if not (is_described and is_python):
-        raise Unrecordable(f"it returns a {kind.__name__}, which can't be rebuilt")
-    items = dict(value) if isinstance(value, dict) else {}
-    parts = of(
-        [dict(getattr(value, "__dict__", {})), [slot.__get__(value) for slot in slots], items]
-    )
+    if kind in (tuple, list, set, frozenset) or kind.__module__ == "torch.return_types":
+        return [*value], kind
+    if kind is dict:
+        return _entries(value), lambda parts: dict(zip(parts[::2], parts[1::2], strict=True))
+    if kind is slice:
+        return [value.start, value.stop, value.step], lambda parts: slice(*parts)
+    if kind is types.MethodType:
+        return [value.__func__, value.__self__], lambda parts: types.MethodType(*parts)
+    if kind is types.FunctionType:
+        raise Unrecordable(f"it makes the function `{value.__name__}`, which outlives the call")
+    return _subclass(value) if isinstance(value, Tensor) else _instance(value)
 
-    def rebuild(tensors: Sequence[Any]) -> Any:
-        attributes, held, entries = parts(tensors)
-        made = kind.__new__(kind)
-        getattr(made, "__dict__", {}).update(attributes)
+
+def _entries(mapping: Any) -> list[Any]:
+    kind: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+    return [part for entry in kind.items(mapping) for part in entry]
+
+
+def _subclass(tensor: Any) -> _Recipe:
+    problem = Unrecordable(f"it returns a {type(tensor).__name__} that can't be rebuilt")
+    if not hasattr(tensor, "__tensor_flatten__") or tensor.requires_grad:
+        raise problem
+    names, context = tensor.__tensor_flatten__()
+    unflatten, layout = type(tensor).__tensor_unflatten__, (tensor.shape, tensor.stride())
+    parts = [{name: getattr(tensor, name) for name in names}, context]
+    if vars(unflatten(*parts, *layout)).keys() != vars(tensor).keys():
+        raise problem
+    return parts, lambda parts: unflatten(*parts, *layout)
+
+
+def _instance(value: Any) -> _Recipe:
+    """Of a class that is written in Python, perhaps on top of a container."""
+    kind: Any = type(value)
+    natives = [base for base in rules.native_bases(kind) if base.__name__ != "Generic"]
+    base: Any = natives[0] if natives else object
+    if base not in (object, types.SimpleNamespace, tuple, list, *_DICTS):
+        raise Unrecordable(f"it returns a {kind.__name__}, which can't be rebuilt")
+    slots = [part for part in rules.slots_of(kind) if hasattr(value, part.name)]
+    is_sequence = base in (tuple, list)
+    members = _entries(value) if base in _DICTS else [*base.__iter__(value)] if is_sequence else []
+    factory = value.default_factory if base is collections.defaultdict else None
+    attributes = dict(vars(value)) if kind.__dictoffset__ else {}
+
+    def make(parts: list[Any]) -> Any:
+        attributes, held, members, factory = parts
+        made = base.__new__(kind, members) if base is tuple else base.__new__(kind)
+        if attributes:
+            object.__getattribute__(made, "__dict__").update(attributes)
         for slot, item in zip(slots, held, strict=True):
-            slot.__set__(made, item)
-        for key, item in entries.items():
-            made[key] = item
+            slot.write(made, item)  # type: ignore[misc]
+        if base is list:
+            list.extend(made, members)
+        for at in range(0, len(members) if base in _DICTS else 0, 2):
+            base.__setitem__(made, members[at], members[at + 1])
+        if factory is not None:
+            made.default_factory = factory
         return made
 
-    return rebuild
+    return [attributes, [slot.read(value) for slot in slots], members, factory], make

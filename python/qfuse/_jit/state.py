@@ -1,377 +1,482 @@
-"""Finds the Python state that a call reads and writes, in attributes, globals and closures.
+"""The Python state that a call can reach, as guards on it and as a record of what it held.
 
-As each piece of code starts to run, the names that it mentions are noted, and whatever those names
-reach from the function and its arguments is copied, one level at a time. So every object is copied
-before the call can change it, and objects that the call never names aren't visited.
+An object is visited as soon as the call could get hold of it, and so before the call can change it.
+A container is followed whole. An attribute is followed, on every object that has been visited, once
+the call names it.
 """
 
 import collections
-import contextlib
-import dis
 import enum
 import functools
 import gc
-import random
+import operator
+import re
 import sys
 import threading
 import types
-import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qfuse._jit.limits import Obstacle, Unrecordable, is_infrastructure
+from qfuse import _native
+from qfuse._jit import rules
+from qfuse._jit.bytecode import formatted_names
+from qfuse._jit.changes import ATTRIBUTE, ITEM, Snapshots
+from qfuse._jit.rules import ABSENT, Part
 from qfuse._nodes import PLAIN
 
-# Stands for an entry that isn't there.
-ABSENT = NotImplemented
-_ATOMS = (type(None), bool, int, float, complex, str, bytes, enum.Enum, torch.dtype, torch.device)
-_MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-_REFLECTION = frozenset(["getattr", "hasattr", "vars", "__dict__", "attrgetter"])
-_SEEDING = frozenset("manual_seed manual_seed_all set_state set_rng_state".split())
-# Objects of these modules change as they are used, and don't steer what a function computes.
-_BYSTANDERS = frozenset("logging warnings typing re os io _io abc inspect".split())
+# Where the guards find an object: a register's number, or the object itself in a tuple.
+Source = int | tuple[Any]
+Check = tuple[Any, ...] | None
+
 _LARGEST_CONTAINER = 4096
-_LRU_CACHE = type(functools.cache(len))
+_PLAIN_DICT = Part("attributes", operator.attrgetter("__dict__"))
+_GENERIC_DICT = Part("attributes", lambda x: object.__getattribute__(x, "__dict__"))
+_CODE, _GLOBALS, _DEFAULTS, _KEYWORDS = (
+    Part("a function", operator.attrgetter(f"__{name}__"))
+    for name in ("code", "globals", "defaults", "kwdefaults")
+)
+_DESCRIPTORS = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+_WRAPPERS = (property, staticmethod, classmethod)
 
 
-class Place(NamedTuple):
-    """Where a value is: an `item`, an `attribute`, a set's `members`, or the holder `itself`."""
+class _Table(NamedTuple):
+    """A dict of attributes, with the entries that haven't been followed yet."""
 
-    kind: str
-    holder: Any
-    key: Any = None
-
-    def read(self) -> Any:
-        try:
-            if self.kind == "item":
-                return (
-                    self.holder.get(self.key, ABSENT)
-                    if isinstance(self.holder, dict)
-                    else self.holder[self.key]
-                )
-            return getattr(self.holder, self.key, ABSENT)
-        except (IndexError, ValueError):  # The second is an empty cell.
-            return ABSENT
-
-    def write(self, value: Any) -> None:
-        if self.kind == "attribute":
-            setattr(self.holder, self.key, value)
-        elif value is ABSENT:
-            self.holder.pop(self.key, None)
-        else:
-            self.holder[self.key] = value
-
-
-@dataclass
-class _Namespace:
-    """Entries that are followed only once some code mentions their names."""
-
-    kind: str
-    holder: Any
+    source: Source
     waiting: dict[str, Any]
-    is_instance: bool = False
-    # Of a class or a module, until it is guarded: a name that `getattr` misses may be added.
-    size: int | None = None
-
-
-@dataclass
-class _Mentions:
-    names: frozenset[str]
-    globals: list[str] = field(default_factory=list)
-    imports: list[str] = field(default_factory=list)
-
-
-@functools.lru_cache(maxsize=4096)
-def _mentions(code: types.CodeType) -> _Mentions:
-    strings = (constant for constant in code.co_consts if isinstance(constant, str))
-    found = _Mentions(frozenset([*code.co_names, *strings]))
-    for instruction in () if is_infrastructure(code.co_filename) else dis.get_instructions(code):
-        if instruction.opname.endswith("_GLOBAL"):
-            found.globals.append(instruction.argval)
-        elif instruction.opname == "IMPORT_NAME":
-            found.imports.append(instruction.argval)
-    return found
-
-
-def _is_users(module_name: str | None) -> bool:
-    module = sys.modules.get(module_name or "")
-    if module is None or module_name == "__main__":
-        return True
-    if (module_name or "").partition(".")[0] in sys.stdlib_module_names:
-        return False
-    return not is_infrastructure(getattr(module, "__file__", None) or "<frozen>")
-
-
-def _has_state(value: Any) -> bool:
-    package = type(value).__module__.partition(".")[0]
-    if package in sys.stdlib_module_names and package != "builtins":
-        return package not in _BYSTANDERS
-    if type(value).__module__.startswith(("torch.optim", "torch.distributions", "torch.amp")):
-        return True
-    return isinstance(value, torch.nn.Module) or _is_users(type(value).__module__)
 
 
 class State:
-    def __init__(self, roots: list[Any]) -> None:
-        # What each place held before the call. Those in `guarded` may have steered it.
-        self.before: dict[tuple[int, Any], tuple[Place, Any]] = {}
-        self.guarded: set[tuple[int, Any]] = set()
-        self.lengths: list[tuple[Any, int]] = []
-        # Guards on what is absent, and on the order of keys.
-        self.shapes: list[tuple[Place, Any]] = []
+    def __init__(self, roots: Sequence[Any], refuse: Callable[[str], None]) -> None:
+        """The roots fill the first registers. `refuse` hears of each thing that has no rule."""
+        self.refuse = refuse
+        self.snapshots = Snapshots()
+        # The plain tensors from outside the call, by their `id`.
         self.tensors: dict[int, Tensor] = {}
-        self.generators: set[int] = set()
-        self.obstacle: Obstacle | None = None
-        self._names: set[str] = set()
-        self._reflects = False
-        self._namespaces: list[_Namespace] = []
+        self.names: set[str] = set()
+        self._steps: list[tuple[Source, str, Any, list[Check], Any]] = []
+        self._registers = len(roots)
+        self._known: dict[int, tuple[Any, Source]] = {}
+        self._queue: collections.deque[tuple[Any, Source, Any]] = collections.deque()
+        self._entries_read: set[tuple[int, Any]] = set()
+        self._tables: dict[int, _Table] = {}
+        self._attributes_of: dict[int, dict[str, Any]] = {}
+        self._on_mention: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
+        self._modules: list[types.ModuleType] = []
+        self._functions: dict[int, list[tuple[types.FunctionType, Source]]] = {}
         self._started: dict[int, types.CodeType] = {}
-        self._functions: dict[int, list[types.FunctionType]] = {}
-        self._visited: dict[int, Any] = {}
-        self._queue = collections.deque(roots)
+        self._switches: dict[Any, Callable[[], Any]] = {}
+        self._caches: list[Any] = []
+        self._slots: list[Callable[[], None]] = []
+        self._is_open = False
+        for register, root in enumerate(roots):
+            self._add(root, register, "an argument")
+        self.mention(rules.CALLED_FROM_C)
+
+    # What the call does
+
+    def reach(self, value: Any, label: Any = None) -> None:
+        """It has an object that is the same in every call."""
+        check = self._check(value, label, is_fixed=True)
+        if check and check[0] not in ("is", "equals"):
+            self._steps.append(((value,), "itself", None, [check], label))
         self._drain()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        previous, dice = sys.gettrace(), random.getstate()
-        sys.settrace(self._on_call)
-        try:
-            yield
-        finally:
-            sys.settrace(previous)
-        if random.getstate() != dice:
-            self.obstacle = Obstacle("it draws from Python's random module")
+    def mention(self, names: Iterable[str]) -> None:
+        """It takes these attributes from objects that could be any."""
+        for name in names:
+            if name not in self.names:
+                self.names.add(name)
+                for follow in self._on_mention.pop(name, ()):
+                    follow()
+                for module in self._modules:
+                    self._follow_in_module(module, name)
+        self._drain()
 
-    def _on_call(self, frame: types.FrameType, _event: str, _arg: Any) -> None:
-        code = frame.f_code
+    def entry(self, namespace: dict[str, Any], name: str) -> Any:
+        """It reads or writes a global. What is there is guarded as that object, but not visited."""
+        value = dict.get(namespace, name, ABSENT)
+        if (id(namespace), name) not in self._entries_read:
+            self._entries_read.add((id(namespace), name))
+            self.snapshots.entry(namespace, name)
+            self._steps.append(((namespace,), "entry", name, [self._identity(value)], name))
+        return value
+
+    def follow(self, namespace: dict[str, Any], name: str) -> None:
+        """As `entry`, for a value that it may use in any way."""
+        self._follow_global(namespace, name)
+        self._drain()
+
+    def open(self, value: Any) -> None:
+        """It may read any attribute of this object."""
+        if isinstance(value, types.ModuleType):
+            self.refuse(f"it reads all the globals of `{value.__name__}`")
+        elif (attributes := self._attributes_of.get(id(value))) is not None:
+            self._open(attributes)
+            self._drain()
+
+    def open_all(self) -> None:
+        """It may read any attribute of any instance."""
+        if self._is_open:
+            return
+        self._is_open = True
+        for follow in self._slots:
+            follow()
+        for identity, attributes in [*self._attributes_of.items()]:
+            if not isinstance(self._known[identity][0], type):
+                self._open(attributes)
+        self._drain()
+
+    def pin(self, value: Any) -> None:
+        """It reads the address of this object."""
+        self.check(value, id, "an object's `id`")
+
+    def check(self, value: Any, ask: Callable[[Any], Any], label: str) -> None:
+        """It depends on what a function gives for this object."""
+        if isinstance(source := self.source_of(value), int):
+            self._steps.append((source, "call", ask, [("equals", ask(value))], label))
+
+    def switch(self, getter: Any, answers: Sequence[Callable[[], Any]]) -> None:
+        """It depends on what these functions give outside the call."""
+        self._switches.update(((getter, n), answer) for n, answer in enumerate(answers))
+
+    def start(self, code: types.CodeType) -> None:
+        """It runs this code, which may be that of any function that has been visited."""
         if id(code) in self._started:
             return
         self._started[id(code)] = code
-        mentions = _mentions(code)
-        for name in mentions.globals:
-            self._follow(Place("item", frame.f_globals, name))
-        self._queue += [sys.modules.get(name) for name in mentions.imports]
-        for function in self._functions.pop(id(code), ()):
-            self._enter_function(function)
-        reflects = not _REFLECTION.isdisjoint(code.co_names) and not is_infrastructure(
-            code.co_filename
-        )
-        reflects |= frame.f_globals.get("__name__") in ("dataclasses", "copy")
-        if not _SEEDING.isdisjoint(code.co_names):
-            self.obstacle = Obstacle("it seeds a random generator")
-        if not mentions.names <= self._names or reflects > self._reflects:
-            self._names |= mentions.names
-            self._reflects |= reflects
-            for namespace in self._namespaces:
-                self._look_up(namespace)
+        is_unreached = code.co_freevars and id(code) not in self._functions
+        if is_unreached and not any(code in outer.co_consts for outer in self._started.values()):
+            # C code has called it, as the dispatcher calls an op that is written in Python.
+            for holder in gc.get_referrers(code):
+                if isinstance(holder, types.FunctionType):
+                    self.reach(holder)
+        for function, source in self._functions.pop(id(code), ()):
+            self._enter(function, source)
         self._drain()
 
-    def _note(self, place: Place, value: Any) -> None:
-        self.before.setdefault((id(place.holder), place.key), (place, value))
-        if type(value) in PLAIN:
-            self.tensors[id(value)] = value
+    # What comes of it
 
-    def _follow(self, place: Place) -> None:
-        self._note(place, place.read())
-        key = id(place.holder), place.key
-        self.guarded.add(key)
-        self._queue.append(self.before[key][1])
+    def source_of(self, value: Any) -> Source | None:
+        """`None` means that the call has made it."""
+        return self._known.get(id(value), (None, None))[1]
 
-    def _look_up(self, namespace: _Namespace) -> None:
-        for name in self._names & namespace.waiting.keys():
-            del namespace.waiting[name]
-            self._follow(Place(namespace.kind, namespace.holder, name))
-        if self._reflects and not namespace.is_instance and namespace.size is not None:
-            entries = (
-                vars(namespace.holder) if isinstance(namespace.holder, type) else namespace.holder
+    def guards(self) -> _native.Guards:
+        """To be called once the call is over, and PyTorch's switches are as they were before it."""
+        steps = [*self._steps]
+        for (getter, _), answer in self._switches.items():
+            steps.append(
+                ((answer,), "call", operator.call, [("equals", answer())], getter.__name__)
             )
-            self.shapes.append((Place("length", entries), namespace.size))
-            namespace.size = None
-        if self._reflects and namespace.is_instance:
-            # A name that is worked out at run time could be any.
-            self.guarded.update((id(namespace.holder), name) for name in namespace.waiting)
+        for cache in self._caches:
+            holds = functools.partial(_still_holds, rules.cached_by(cache))
+            steps.append(((cache,), "call", holds, [("is", True)], cache.__name__))
+        return _native.Guards(steps, self._registers)
 
-    def _add_namespace(
-        self, kind: str, holder: Any, entries: Any, is_instance: bool = False
-    ) -> None:
-        table = vars(holder) if isinstance(holder, type) else holder if kind == "item" else None
-        size = None if table is None else len(table)
-        self._namespaces.append(_Namespace(kind, holder, dict(entries), is_instance, size))
-        self._look_up(self._namespaces[-1])
+    # Checks
+
+    def _add(self, value: Any, source: Source, label: Any) -> None:
+        self._known[id(value)] = value, source
+        self._queue.append((value, source, label))
+
+    def _identity(self, value: Any) -> Check:
+        return ("equals" if rules.is_value(value) else "is"), value
+
+    def _check(self, value: Any, label: Any, is_fixed: bool = False) -> Check:
+        """The check on a value that has been found, which is then visited.
+
+        `is_fixed` says that its place is the same in every call, so that a function is too.
+        """
+        if rules.is_value(value):
+            if type(value) is str and "{" in value:
+                self._queue.append((value, (value,), label))
+            return "equals", value
+        kind, source = type(value), self.source_of(value)
+        is_interchangeable = issubclass(kind, rules.INTERCHANGEABLE) or rules.is_spelled(value)
+        if kind is dict and id(value) in self._tables:
+            # The call has an object's `__dict__` by another way.
+            self._open(value)
+        if isinstance(source, int) and not is_interchangeable:
+            return "again", source
+        if isinstance(source, tuple) or _is_pinned(value, is_fixed):
+            if source is None:
+                self._add(value, (value,), label)
+            return "is", value
+        self._registers += 1
+        self._add(value, self._registers - 1, label)
+        return "new" if is_interchangeable else "unique", self._registers - 1, kind
+
+    def _read(self, holder: Any, source: Source, part: Part, label: Any = None) -> None:
+        value, label = self.snapshots.part(holder, part), label or part.name
+        is_fixed = isinstance(source, tuple)
+        self._steps.append(
+            (source, "call", part.read, [self._check(value, label, is_fixed)], label)
+        )
+
+    def _follow_global(self, namespace: dict[str, Any], name: str) -> None:
+        if (key := (id(namespace), (name,))) not in self._entries_read:
+            self._entries_read.update([key, (id(namespace), name)])
+            value = self.snapshots.entry(namespace, name)
+            self._steps.append(
+                ((namespace,), "entry", name, [self._check(value, name, True)], name)
+            )
+
+    def _follow_in_module(self, module: types.ModuleType, name: str) -> None:
+        if not name.startswith("__") or name in ("__getattr__", "__version__"):
+            self._follow_global(vars(module), name)
+
+    def _follow_attribute(self, table: _Table, name: str) -> None:
+        if name in table.waiting:
+            check = self._check(table.waiting.pop(name), name, isinstance(table.source, tuple))
+            self._steps.append((table.source, "entry", name, [check], name))
+
+    def _when_named(self, name: str, follow: Callable[[], None]) -> None:
+        if name in self.names:
+            follow()
+        else:
+            self._on_mention[name].append(follow)
+
+    def _open(self, attributes: dict[str, Any]) -> None:
+        # One that has no table was first reached as a container, and is followed whole.
+        if table := self._tables.get(id(attributes)):
+            for name in [*table.waiting]:
+                self._follow_attribute(table, name)
+
+    # Visits
 
     def _drain(self) -> None:
         while self._queue:
-            value = self._queue.popleft()
-            if not isinstance(value, _ATOMS) and id(value) not in self._visited:
-                self._visited[id(value)] = value
-                self._visit(value)
+            self._visit(*self._queue.popleft())
 
-    def _visit(self, value: Any) -> None:
+    def _visit(self, value: Any, source: Source, label: Any) -> None:
         kind = type(value)
-        if kind in PLAIN:
-            if id(value) not in self.tensors:
-                self._note(Place("itself", value), value)
-            self._visit_attributes(value)
-        elif kind.__module__.startswith("qfuse.") and not isinstance(value, torch.nn.Module):
-            self._queue += [getattr(value, name, None) for name in ("__wrapped__", "call")]
-        elif kind is types.FunctionType:
-            self._visit_function(value)
-        elif issubclass(kind, dict | list | collections.deque):
-            self._visit_container(value)
-            if _is_users(kind.__module__):
-                self._visit_object(value)
-        elif issubclass(kind, tuple | frozenset):
-            self._queue += value
-        elif issubclass(kind, set):
-            self._note(Place("members", value), frozenset(value))
-            self.guarded.add((id(value), None))
-        elif issubclass(kind, types.ModuleType):
-            if _is_users(value.__name__):
-                self._add_namespace("item", vars(value), vars(value))
+        if kind is str:
+            self.mention(formatted_names(value))
         elif issubclass(kind, type):
             self._visit_class(value)
+        elif issubclass(kind, types.ModuleType):
+            self._visit_module(value)
+        elif rules.is_impure_numpy(value if callable(value) else kind) or value is sys.modules:
+            self.refuse(rules.why_unguarded(value))
+        elif rules.is_constant(value):
+            pass
+        elif kind in _DESCRIPTORS:
+            self._check(value.__objclass__, label)
+        elif kind is types.BuiltinFunctionType and isinstance(source, tuple):
+            self._visit_native_function(value)
+        elif kind is rules.CACHED_FUNCTION:
+            self._visit_cache(value)
         elif kind is torch.Generator:
-            self.generators.add(value._cdata)
-        elif _is_random(value):
-            self.obstacle = Obstacle("it draws from Python's or NumPy's random module")
-        elif parts := _held_by(value):
-            self._queue += parts
-        elif hasattr(kind, "__next__") or (kind.__name__ == "ndarray" and value.flags.writeable):
-            self.obstacle = Obstacle(f"it uses a {kind.__name__}, whose changes can't be seen")
+            for name in rules.GENERATOR_METHODS:
+                self._when_named(name, lambda: self.refuse("it seeds a random generator"))
+        elif kind in _WRAPPERS and isinstance(source, tuple):
+            for part in rules.PARTS[kind]:
+                self.reach(part.read(value), label)
+        elif (parts := rules.parts_of(value)) is None:
+            self.refuse(rules.why_unguarded(value))
         else:
-            self._visit_object(value)
+            self._visit_instance(value, source, label, parts)
 
-    def _visit_function(self, function: types.FunctionType) -> None:
-        if id(function.__code__) in self._started:
-            self._enter_function(function)
+    def _visit_native_function(self, function: Any) -> None:
+        if isinstance(function.__self__, type):
+            self._check(function.__self__, None)
+            return
+        if rules.is_pure(function):
+            return
+        if answers := rules.switches_read_by(function):
+            self.switch(function, answers)
         else:
-            self._functions.setdefault(id(function.__code__), []).append(function)
+            self.refuse(rules.why_unguarded(function))
 
-    def _enter_function(self, function: types.FunctionType) -> None:
-        if is_infrastructure(function.__code__.co_filename):
-            # It may wrap the user's function, as `torch.no_grad()` and `jit` itself do.
-            held = (
-                Place("attribute", cell, "cell_contents").read()
-                for cell in function.__closure__ or ()
-            )
-            self._queue += filter(callable, held)
-            return
-        for cell in function.__closure__ or ():
-            self._follow(Place("attribute", cell, "cell_contents"))
-        self._queue += [function.__defaults__, function.__kwdefaults__, vars(function) or None]
+    def _visit_cache(self, cache: Any) -> None:
+        self._caches.append(cache)
+        self.snapshots.cache(cache)
+        for held in rules.cached_by(cache):
+            self.reach(held, cache.__name__)
+        for name in ("cache_clear", "cache_info"):
+            reason = f"it uses an `lru_cache`'s `{name}`"
+            self._when_named(name, functools.partial(self.refuse, reason))
 
-    def _visit_container(self, container: Any) -> None:
-        if len(container) > _LARGEST_CONTAINER:
-            self.obstacle = Obstacle(
-                f"it uses a {type(container).__name__} of {len(container):,} items"
-            )
+    def _visit_module(self, module: types.ModuleType) -> None:
+        if rules.is_constant(module):
             return
-        self.lengths.append((container, len(container)))
-        if isinstance(container, dict) and len(container) > 1:
-            self.shapes.append((Place("keys", container), tuple(container)))
-        for key in [*container] if isinstance(container, dict) else range(len(container)):
-            self._follow(Place("item", container, key))
+        self._check(type(module), None)
+        self._modules.append(module)
+        for name in [*self.names, "__getattr__"]:
+            self._follow_in_module(module, name)
 
     def _visit_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if base is kind and _is_users(base.__module__):
-                code = {name: v for name, v in vars(base).items() if hasattr(type(v), "__get__")}
-                self._queue += code.values()
-                data = {
-                    name: v
-                    for name, v in vars(base).items()
-                    if name not in code and name[:2] != "__"
-                }
-                self._add_namespace("attribute", base, data)
-            elif base is not kind:
-                self._queue.append(base)
-
-    def _visit_object(self, value: Any) -> None:
-        kind = type(value)
-        if isinstance(value, threading.local):
-            self._add_namespace("attribute", value, vars(value))
-        elif _has_state(value):
-            self._queue.append(kind)
-            slots = (
-                name
-                for base in kind.__mro__
-                for name, member in vars(base).items()
-                if isinstance(member, types.MemberDescriptorType)
-            )
-            self._add_namespace("attribute", value, dict.fromkeys(slots))
-            self._visit_attributes(value, always=True)
-
-    def _visit_attributes(self, value: Any, always: bool = False) -> None:
-        attributes = getattr(value, "__dict__", None)
-        if type(attributes) is not dict or not (attributes or always):
+        natives = rules.native_bases(kind)
+        if rules.is_constant_class(kind):
             return
-        self._visited[id(attributes)] = attributes
-        self.lengths.append((attributes, len(attributes)))
-        for name, held in attributes.items():
-            self._note(Place("item", attributes, name), held)
-        self._add_namespace("item", attributes, attributes, is_instance=True)
-        for name in _MODULE_TABLES if isinstance(value, torch.nn.Module) else ():
-            self._follow(Place("item", attributes, name))
+        if not all(map(rules.is_pure, natives)):
+            self.refuse(rules.why_unguarded(kind))
+        self._guard_class(kind)
 
-    def has_visited(self, value: Any) -> bool:
-        return id(value) in self._visited
+    def _guard_class(self, kind: type) -> None:
+        """Its instances can be used, but perhaps no new one can be made."""
+        for base in (*kind.__mro__, *type(kind).__mro__):
+            if id(base) in self._attributes_of or rules.is_fixed_class(base):
+                continue
+            (attributes,) = gc.get_referents(vars(base))
+            self._known.setdefault(id(base), (base, (base,)))
+            self._attributes_of[id(base)] = attributes
+            self.snapshots.entries(base, attributes, ATTRIBUTE)
+            self._add_table(attributes, (attributes,), is_class=True)
 
-    def changes(self) -> list[tuple[Place, Any]]:
-        """Each place that the call wrote, with its new value."""
-        found = []
-        for place, old in self.before.values():
-            if place.kind == "members" and place.holder != old:
-                raise Unrecordable("it changes a set", passing=True)
-            if place.kind in ("item", "attribute") and not _is_same(new := place.read(), old):
-                found.append((place, new))
-        for holder, length in self.lengths:
-            if isinstance(holder, dict):
-                added = (key for key in holder if (id(holder), key) not in self.before)
-                found += [(Place("item", holder, key), holder[key]) for key in added]
-            elif len(holder) != length:
-                raise Unrecordable(
-                    f"it changes the length of a {type(holder).__name__}", passing=True
-                )
-        return found
+    def _visit_instance(
+        self, value: Any, source: Source, label: Any, parts: Sequence[Part]
+    ) -> None:
+        kind = type(value)
+        if not rules.is_spelled(value):
+            self._guard_class(kind)
+        self.snapshots.class_of(value)
+        for part in parts:
+            self._read(value, source, part, label)
+        if issubclass(kind, dict | list | tuple):
+            self._visit_container(value, source, label)
+        elif kind in PLAIN:
+            self.tensors[id(value)] = value
+        elif issubclass(kind, Tensor):
+            self._read(value, source, rules.SUBCLASS_LAYOUT)
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self.mention(re.findall(r"\w+", repr(value)))
+        elif kind is types.FunctionType:
+            self._visit_function(value, source)
+        for part in rules.slots_of(kind):
+            self._slots.append(follow := functools.partial(self._read, value, source, part))
+            follow() if self._is_open else self._when_named(part.name, follow)
+        if kind.__dictoffset__ or issubclass(kind, threading.local):
+            self._visit_attributes(value, source)
+
+    def _visit_container(self, container: Any, source: Source, label: Any) -> None:
+        kind: Any = next(base for base in (dict, list, tuple) if isinstance(container, base))
+        if kind.__len__(container) > _LARGEST_CONTAINER:
+            self.refuse(f"it uses a {kind.__name__} of {kind.__len__(container):,} items")
+        elif kind is dict:
+            entries = self.snapshots.entries(container, container, ITEM).items()
+            checks = [self._check(x, label) for entry in entries for x in entry]
+            self._steps.append((source, "entries", None, checks, label))
+            if isinstance(container, collections.OrderedDict) and entries:
+                self._read(container, source, rules.ORDER, label)
+        else:
+            items = self.snapshots.part(container, rules.LIST) if kind is list else container
+            checks = [self._check(item, label) for item in tuple.__iter__(items)]
+            self._steps.append((source, "items", None, checks, label))
+
+    def _visit_attributes(self, value: Any, source: Source) -> None:
+        is_custom = isinstance(type(value).__getattribute__, types.FunctionType)
+        part = _GENERIC_DICT if is_custom else _PLAIN_DICT
+        attributes = part.read(value)
+        self._attributes_of[id(value)] = attributes
+        known = self.source_of(attributes)
+        if isinstance(source, tuple) and known is None:
+            self._add_table(attributes, (attributes,))
+        elif known is None:
+            self._add_table(attributes, self._bind(attributes, source, "call", part.read))
+        else:
+            check = ("again", known) if isinstance(known, int) else ("is", attributes)
+            self._steps.append((source, "call", part.read, [check], part.name))
+        if isinstance(value, torch.nn.Module) and known is None:
+            for name in rules.MODULE_TABLES:
+                self._add_module_table(self._tables[id(attributes)], name)
+        if self._is_open or isinstance(value, types.SimpleNamespace):
+            self._open(attributes)
+
+    def _bind(self, attributes: dict[str, Any], source: Source, access: str, operand: Any) -> int:
+        """Puts a dict of attributes in a register."""
+        register, self._registers = self._registers, self._registers + 1
+        check = "unique", register, type(attributes)
+        self._steps.append((source, access, operand, [check], "an object's attributes"))
+        return register
+
+    def _add_module_table(self, owner: _Table, name: str) -> None:
+        """Its entries are attributes, unless the call names the table itself."""
+        held = owner.waiting.get(name)
+        if type(held) is not dict or self.source_of(held) is not None:
+            self._follow_attribute(owner, name)
+            return
+        del owner.waiting[name]
+        self._add_table(held, self._bind(held, owner.source, "entry", name))
+        self._when_named(name, functools.partial(self._open, held))
+
+    def _add_table(
+        self, attributes: dict[str, Any], source: Source, is_class: bool = False
+    ) -> None:
+        """Guards which attributes there are, and the values of those that have been named."""
+        table = self._tables[id(attributes)] = _Table(source, {})
+        self._known[id(attributes)] = attributes, source
+        before = self.snapshots.entries(attributes, attributes, ITEM, table.waiting)
+        checks: list[Check] = []
+        for name, held in before.items():
+            checks.append(("equals", name))
+            is_special = is_class and name[:2] == "__" and hasattr(type(held), "__get__")
+            if is_special and type(held) is types.FunctionType and name not in self.names:
+                # Python calls it without naming it.
+                checks.append(("is", held))
+                self._visit_function(held, (held,))
+            elif is_special or name in self.names:
+                checks.append(self._check(held, name, isinstance(source, tuple)))
+                continue
+            else:
+                checks.append(None)
+            table.waiting[name] = held
+            self._on_mention[name].append(functools.partial(self._follow_attribute, table, name))
+        self._steps.append((source, "entries", None, checks, "which attributes there are"))
+
+    def _visit_function(self, function: types.FunctionType, source: Source) -> None:
+        if id(function.__code__) in self._started:
+            self._enter(function, source)
+        else:
+            self._functions.setdefault(id(function.__code__), []).append((function, source))
+
+    def _enter(self, function: types.FunctionType, source: Source) -> None:
+        self._read(function, source, _CODE, function.__name__)
+        if function.__defaults__:
+            self._read(function, source, _DEFAULTS, function.__name__)
+        if function.__kwdefaults__:
+            self._read(function, source, _KEYWORDS, function.__name__)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        if isinstance(source, int):
+            self._steps.append(
+                (source, "call", _GLOBALS.read, [("is", function.__globals__)], None)
+            )
+        for position, (name, cell) in enumerate(cells):
+            check = self._check(cell, name, isinstance(source, tuple))
+            if isinstance(source, int):
+                self._steps.append((source, "call", _cell_at(position), [check], name))
+            elif check and check[0] == "again":
+                self._steps.append(((cell,), "itself", None, [check], name))
 
 
-def _is_same(new: Any, old: Any) -> bool:
-    return new is old or (
-        type(new) is type(old) and type(new) in (int, float, str) and repr(new) == repr(old)
+def _is_pinned(value: Any, is_fixed: bool) -> bool:
+    """Whether an object is guarded by its identity, and so kept alive by the guards."""
+    kind = type(value)
+    if kind is types.BuiltinFunctionType:
+        holder = value.__self__
+        return (
+            holder is None
+            or isinstance(holder, types.ModuleType | type)
+            or rules.is_capsule(holder)
+        )
+    return (
+        issubclass(kind, type | types.ModuleType | enum.Enum | torch.Generator)
+        or kind in (*_DESCRIPTORS, rules.CACHED_FUNCTION)
+        or (is_fixed and kind in (types.FunctionType, types.CellType, *_WRAPPERS))
+        or rules.is_constant(value)
     )
 
 
-_PARTS: dict[type, Callable[[Any], list[Any]]] = {
-    types.MethodType: lambda method: [method.__self__, method.__func__],
-    types.BuiltinMethodType: lambda method: [method.__self__],
-    functools.partial: lambda call: [call.func, call.args, call.keywords],
-    functools.cached_property: lambda getter: [getter.func],
-    property: lambda accessors: [accessors.fget, accessors.fset],
-    types.MappingProxyType: gc.get_referents,
-    weakref.ref: lambda reference: [reference()],
-    staticmethod: lambda method: [method.__func__],
-    classmethod: lambda method: [method.__func__],
-    # A table that a cached function has made is found as it is, since it is never replaced.
-    _LRU_CACHE: lambda cache: _cached_by(cache),
-}
+def _cell_at(position: int) -> Callable[[Any], Any]:
+    return lambda function: function.__closure__[position]
 
 
-def _cached_by(cache: Any) -> list[Any]:
-    held = gc.get_referents(cache)
-    entries = [x for table in held if type(table) is dict for x in table.values()]
-    return [x for x in (*held, *entries) if not isinstance(x, dict | type)]
-
-
-def _is_random(value: Any) -> bool:
-    is_method = callable(value) and "method" in type(value).__name__
-    owner = getattr(value, "__self__", value) if is_method else value
-    return isinstance(owner, random.Random) or type(owner).__module__.startswith("numpy.random")
-
-
-def _held_by(value: Any) -> list[Any]:
-    """What a kind of callable holds."""
-    return next((parts(value) for kind, parts in _PARTS.items() if isinstance(value, kind)), [])
+def _still_holds(held: list[Any], cache: Any) -> bool:
+    return {*map(id, rules.cached_by(cache))}.issuperset(map(id, held))

@@ -51,6 +51,10 @@ def data(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
+def itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
 class Tape:
     def __init__(self, admit: Callable[[Tensor], bool]) -> None:
         """`admit` says whether a tensor from outside is an input. Otherwise it is a constant."""
@@ -202,6 +206,15 @@ class Tape:
                     target = self.emit(data, [target], result=like)
                 self.emit(aten.copy_.default, (target, storage.node), result=like)
                 storage.node, storage.writes = storage.entry, storage.writes + 1
+
+    def alias_inputs(self) -> dict[fx.Node, Storage]:
+        """From here on, each input is read through a node of its own, which stands for the tensor
+        as it is at that later time."""
+        for storage in self.inputs:
+            like = traced(storage.outer) if storage.outer is not None else None
+            storage.node = self.emit(itself, [storage.node], result=like)
+            storage.writes += 1
+        return {storage.node: storage for storage in self.inputs}
 
     def undo(self) -> list[tuple[Tensor, Tensor]]:
         """Puts the inputs back as they were. Gives each that was written, with what it held."""

@@ -1,8 +1,7 @@
 """Records one call, and turns the recording into guards and a replay."""
 
 import contextlib
-import math
-from collections import Counter
+import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,22 +12,25 @@ from torch.autograd import forward_ad
 
 from qfuse import _native
 from qfuse._errors import describe
-from qfuse._jit.gradient import Interrupted
-from qfuse._jit.limits import Obstacle, Unrecordable
-from qfuse._jit.passes import compile_passes
+from qfuse._jit import costs, switches
+from qfuse._jit.gradient import BackwardGuards, Interrupted
+from qfuse._jit.limits import Obstacle, Unrecordable, current_line
+from qfuse._jit.passes import Joint, Passes
 from qfuse._jit.recorder import Mismatch, Recorder
 from qfuse._jit.replay import Replay
-from qfuse._jit.results import Template, template
-from qfuse._jit.state import Place, State
-from qfuse._jit.tape import Tape, restore
+from qfuse._jit.results import Rebuilder
+from qfuse._jit.speculate import Speculation
+from qfuse._jit.state import State
+from qfuse._jit.tape import restore
+from qfuse._jit.watch import Watcher, run_watched
 from qfuse._measure.compare import differs, is_alike, is_identical
-from qfuse._nodes import PLAIN, is_op, op_name, tensors_of, viewed
+from qfuse._nodes import PLAIN, is_op, viewed
+from qfuse._report import SourceLine
 from qfuse._settings import is_strict
 
-_Guard = tuple[str, Any, Any, Any]
-
-# Below this many elements, a GPU runs a kernel in less time than Python takes to launch it.
-HOST_BOUND = {"cuda": 2**24}
+_CACHED_CAST = (
+    "autocast keeps its cast of a weight from call to call; `cache_enabled=False` turns that off"
+)
 
 
 @contextlib.contextmanager
@@ -39,16 +41,6 @@ def saving_privately(hidden: bool) -> Iterator[None]:
         return
     with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
         yield
-
-
-def _saving_hooks() -> Any:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def is_checkpointed() -> bool:
-    """Activation checkpointing needs a call to save the same tensors each time that it is made."""
-    hooks = _saving_hooks()
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 @dataclass
@@ -62,53 +54,71 @@ class Recorded:
 
 
 class Session:
-    def __init__(self, fn: Callable[..., Any], key: _native.Key, fast: bool) -> None:
-        self.fn, self.key, self.fast = fn, key, fast
-        self.state = State([fn, *key.objects])
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        key: _native.Key,
+        fast: bool,
+        on_refusal: Callable[[str], None],
+        line: Callable[[], SourceLine | None] = current_line,
+    ) -> None:
+        """`on_refusal` is as for `BackwardGuards`."""
+        self.fn, self.key, self.fast, self.on_refusal = fn, key, fast, on_refusal
         self.recorder = Recorder(self._admit)
         self.tape = self.recorder.tape
-        # The arguments' tensors and then the state's, in the order that the guards give them.
-        self.tensors = key.tensors
-        self.arguments = {id(tensor) for tensor in self.tensors}
+        self.tape.line = line
+
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
+        self.state = State([args, kwargs], self._refuse)
+        self.watcher = Watcher(self.state)
+        try:
+            return self._record(args, kwargs)
+        finally:
+            # They refer back to this, and the cycles would keep the call's tensors alive.
+            self.watcher.stop()
+            vars(self.state).clear()
+            vars(self.recorder).clear()
+            vars(self).clear()
+
+    def _refuse(self, reason: str) -> None:
+        self.watcher.stop()
+        self.recorder.stop_seeing_functions()
+        self.recorder.refuse(Obstacle(reason, self.tape.line()))
 
     def _admit(self, tensor: Tensor) -> bool:
-        if self._is_outer(tensor):
+        if id(tensor) in self.state.tensors:
             return True
         if type(tensor) not in PLAIN:
             raise Unrecordable(f"it uses a {type(tensor).__name__}", self.tape.line())
         # PyTorch's C++ wraps numbers in tensors without an op.
         if tensor.dim() == 0 and tensor.is_cpu and id(tensor) not in self.recorder.touched:
             return False
+        is_cast = switches.caches_casts() and tensor.itemsize == 2
         reason = "it uses a tensor that comes from no argument, attribute, global or closure"
-        raise Unrecordable(reason, self.tape.line())
+        raise Unrecordable(_CACHED_CAST if is_cast else reason, self.tape.line())
 
-    def record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_unchanged: Callable[[], bool]
-    ) -> Recorded:
-        try:
-            return self._record(args, kwargs, is_unchanged)
-        finally:
-            # They refer back to this, and the cycle would keep the call's tensors alive.
-            del self.recorder, self.tape
-
-    def _record(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_unchanged: Callable[[], bool]
-    ) -> Recorded:
-        first_node = torch._C._autograd._get_sequence_nr()
+    def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
+        first_node, settable = torch._C._autograd._get_sequence_nr(), switches.settable()
+        self.state.reach(self.fn, "the function")
+        # Forward-mode differentiation changes what every op does.
+        self.state.entry(vars(forward_ad), "_current_level")
+        if obstacle := self.recorder.obstacle:
+            with saving_privately(switches.is_checkpointed()):
+                return Recorded(self.fn(*args, **kwargs), obstacle=obstacle)
         with (
-            saving_privately(_saving_hooks() is not None),
+            saving_privately(switches.saving_hooks() is not None),
             self.recorder.recording(),
-            self.state.watching(),
+            self.watcher.watching(),
         ):
-            result = self.fn(*args, **kwargs)
-        if obstacle := self.recorder.obstacle or self.state.obstacle:
+            result = run_watched(self.fn, args, kwargs)
+        if obstacle := self.recorder.obstacle:
             return Recorded(result, obstacle=obstacle)
-        if _is_quicker_eagerly(self.tape):
+        if costs.is_quicker_eagerly(self.tape):
             reason = "it is one small op, which PyTorch launches sooner"
             return Recorded(result, obstacle=Obstacle(reason, chosen=True))
         try:
-            if not is_unchanged():
-                raise Unrecordable("it changes its arguments", passing=True)
+            if switches.settable() != settable:
+                raise Unrecordable("it leaves grad mode or autocast changed")
             return self._compile(result, first_node)
         except Unrecordable as error:
             return Recorded(result, obstacle=error.obstacle)
@@ -116,79 +126,112 @@ class Session:
             raise interrupted.error from None
 
     def _compile(self, result: Any, first_node: int) -> Recorded:
-        changes = self.state.changes()
-        found: dict[int, Tensor] = {}
-        # This pass only finds the tensors, whose positions depend on the guards.
-        self._templates(
-            result, changes, lambda tensor: found.setdefault(id(tensor), tensor) is None
-        )
-        self.recorder.touched.update(found)
-        outputs = [tensor for tensor in found.values() if not self._is_outer(tensor)]
-        if any(vars(tensor) or type(tensor) is not Tensor for tensor in outputs):
-            raise Unrecordable("it gives a new tensor an attribute or a class", passing=True)
-        generators = (generator for generator, _ in self.recorder.rewinds.values())
-        usual: Any = (torch.default_generator, *torch.cuda.default_generators)
-        if {g._cdata for g in generators} - {g._cdata for g in usual} - self.state.generators:
-            raise Unrecordable("it makes a random generator of its own")
+        state, tape = self.state, self.tape
+        state.snapshots.check_repeatable()
+        changes = state.snapshots.changes()
+        written = [part for change in changes for part in (change.holder, change.key, change.new)]
+        rebuilder = Rebuilder([result, *written], state.source_of)
+        outputs = [*rebuilder.tensors.values()]
+        self.recorder.touched.update(rebuilder.tensors)
+        self._check_tensors(outputs)
         rebound = [tensor for tensor, _ in self.recorder.rebound.values()]
-        passes = compile_passes(
-            self.recorder, outputs + rebound, first_node, self.fast, self.state.watching()
-        )
+        passes, speculation = self._passes(outputs + rebound, first_node)
+        self._guard_switches(passes)
 
-        guards, slots = self._guards()
-        position = {id(tensor): n for n, tensor in enumerate(self.tensors + outputs)}
-        inputs = [(position[id(storage.outer)], storage) for storage in self.tape.inputs]
+        # The inputs, as a `Trace` gives them.
+        used = self.recorder.touched | {id(storage.outer) for storage in tape.inputs}
+        used -= {*map(id, self.key.tensors)}
+        slots = [x for identity, x in state.tensors.items() if identity in used]
+        tensors = {id(x): x for x in (*self.key.tensors, *slots)}
+        given = rebuilder.given | {id(x): x for x in (speculation.roots if speculation else ())}
+        objects = [x for identity, x in given.items() if identity not in tensors]
+        inputs = [*tensors.values(), *objects]
+        position = {id(x): n for n, x in enumerate(inputs + outputs)}
+        made = len(position)
+        rebinds = [(position[id(x)], n) for n, x in enumerate(rebound, made)]
         replay = Replay(
             passes,
-            [at for at, _ in inputs],
-            [at for at, storage in inputs if storage.backup],
-            *self._templates(result, changes, lambda tensor: position[id(tensor)]),
-            [(position[id(x)], n) for n, x in enumerate(rebound, len(position))],
-            torch._C._is_any_autocast_enabled() or any(x.requires_grad for x in self.tensors),
+            [position[id(storage.outer)] for storage in tape.inputs],
+            [position[id(storage.outer)] for storage in tape.inputs if storage.backup],
+            rebuilder.makers(position, made + len(rebound)),
+            position[id(result)],
+            [(c.access, *(position[id(x)] for x in (c.holder, c.key, c.new))) for c in changes],
+            rebinds,
+            self._shield(outputs),
+            self._backward_guards(speculation, position),
+            [generator for generator, _ in self.recorder.rewinds.values()],
+            not self.recorder.has_acted,
         )
-        direct = _direct(replay, None if changes or rebound else _positions(result, position))
+        plainly = None if changes or rebound else _positions(result, position)
+        guards, eager_seconds = state.guards(), costs.least_eager_seconds(tape)
         with self._undone() as held:
-            if replay.overlaps(self.tensors):
+            if replay.overlaps(inputs):
                 raise Unrecordable("it writes to a tensor that shares memory with another input")
-            trace = _native.Trace(self.key, guards, slots, replay, direct)
-            values = replay.run(self.tensors)
+            trace = _native.Trace(
+                self.key,
+                guards,
+                [(state.source_of(x), x) for x in slots],
+                [*map(state.source_of, objects)],
+                replay,
+                _direct(replay, plainly),
+                eager_seconds,
+            )
+            values = replay.run(inputs)
             self._check([*zip(values, outputs, strict=False), *held])
-        return Recorded(replay.finish(self.tensors + values), trace, replay)
+        return Recorded(replay.finish(inputs + values), trace, replay)
 
-    def _is_outer(self, tensor: Tensor) -> bool:
-        return id(tensor) in self.arguments or id(tensor) in self.state.tensors
-
-    def _templates(
-        self, result: Any, changes: list[tuple[Place, Any]], position: Callable[[Tensor], int]
-    ) -> tuple[Template, list[tuple[Place, Template]]]:
-        def of(value: Any) -> Template:
-            return template(value, position, self.state.has_visited)
-
-        return of(result), [(place, of(new)) for place, new in changes]
-
-    def _guards(self) -> tuple[list[_Guard], list[_Guard]]:
-        """The places whose values must be as they were, and those that hold tensors to read."""
-        used = self.recorder.touched | {id(storage.outer) for storage in self.tape.inputs}
-        # A tensor that is in two places may have been put in one of them by the call.
-        places = Counter(
-            id(value) for _, value in self.state.before.values() if type(value) in PLAIN
+    def _check_tensors(self, outputs: list[Tensor]) -> None:
+        recorder = self.recorder
+        if any(vars(tensor) or type(tensor) is not Tensor for tensor in outputs):
+            raise Unrecordable("it gives a new tensor an attribute or a class", passing=True)
+        if any(x.requires_grad and x.is_leaf and not x._is_view() for x in outputs):
+            raise Unrecordable("it makes a new tensor that needs a gradient", passing=True)
+        known = (
+            self.tape.known(x) for x in self.state.tensors.values() if id(x) not in recorder.rebound
         )
-        used |= self.arguments | {identity for identity, count in places.items() if count > 1}
-        before, known = self.state.before, set(self.arguments)
-        # Forward-mode differentiation changes what every op does.
-        guards: list[_Guard] = [("item", vars(forward_ad), "_current_level", -1)]
-        slots: list[_Guard] = []
-        for key, (place, value) in before.items():
-            if type(value) not in PLAIN:
-                guards += [(*place, value)] * (key in self.state.guarded)
-            elif id(value) in used:
-                slots.append((*place, value))
-                self.tensors += [] if id(value) in known else [value]
-                known.add(id(value))
-            elif key in self.state.guarded:
-                guards.append((*place, Tensor))
-        guards += [(*place, value) for place, value in self.state.shapes]
-        return guards + [("length", holder, None, n) for holder, n in self.state.lengths], slots
+        if any(value and (value.parent or value.storage.outer is None) for value in known):
+            raise Unrecordable("it imports a module that makes tensors", passing=True)
+        for weight in recorder.autocast_inputs if switches.caches_casts() else ():
+            if weight.requires_grad and weight.dtype == torch.float32:
+                if weight.is_leaf:
+                    raise Unrecordable(_CACHED_CAST)
+                self.state.check(weight, operator.attrgetter("is_leaf"), "which tensors are leaves")
+
+    def _passes(self, outputs: list[Tensor], first_node: int) -> tuple[Passes, Speculation | None]:
+        tape, speculation, backward = self.tape, None, None
+        tape.nodes_for(outputs)
+        tape.write_back()
+        results, forward = tape.nodes_for(outputs), set(tape.graph.nodes)
+        if any(x.grad_fn is not None for x in outputs):
+            speculation = Speculation(self.recorder, self.state, outputs, first_node)
+            backward = speculation.record(forward, add_up=self.fast)
+        return Joint(tape, forward, results, backward).passes(self.fast), speculation
+
+    def _guard_switches(self, passes: Passes) -> None:
+        if any(is_op(node) and not viewed(node) for node in passes.forward.unfused):
+            for switch in switches.BACKEND_SWITCHES:
+                self.state.switch(switch, [switch])
+        # A device that is named without an index is the current one.
+        if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
+            self.state.switch(torch.cuda.current_device, [torch.cuda.current_device])
+
+    def _shield(self, outputs: list[Tensor]) -> Any:
+        inference = [x.is_inference() for x in outputs if not torch.is_inference_mode_enabled()]
+        if any(inference):
+            if not all(inference):
+                raise Unrecordable("only some of its results are made in inference mode")
+            return torch.inference_mode
+        operands = (storage.outer for storage in self.tape.inputs)
+        needs_grad = any(x is not None and x.requires_grad for x in operands)
+        return torch.no_grad if needs_grad or torch._C._is_any_autocast_enabled() else None
+
+    def _backward_guards(
+        self, speculation: Speculation | None, position: dict[int, int]
+    ) -> BackwardGuards | None:
+        if speculation is None:
+            return None
+        roots = [position[id(root)] for root in speculation.roots]
+        return BackwardGuards(speculation.finish(), roots, self.on_refusal)
 
     @contextlib.contextmanager
     def _undone(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
@@ -237,18 +280,6 @@ def _agrees(replayed: Tensor, eager: Tensor) -> bool:
     return not (differs(replayed, eager) & (replayed != eager)).any()
 
 
-def _is_quicker_eagerly(tape: Tape) -> bool:
-    """One op has nothing to fuse with, and each tensor of its state costs a launch to write."""
-    bookkeeping = ("aten.copy", "aten.detach", "resized")
-    ops = [
-        n for n in tape.graph.nodes if is_op(n) and not viewed(n) and op_name(n) not in bookkeeping
-    ]
-    if len(ops) != 1 or sum(storage.backup is not None for storage in tape.inputs) < 2:
-        return False
-    results = tensors_of(ops[0])
-    return all(math.prod(t.shape) < HOST_BOUND.get(t.device.type, 0) for t in results)
-
-
 def _positions(result: Any, position: dict[int, int]) -> int | list[int] | None:
     """Where a result is found, if it is a tensor or a tuple of them."""
     if type(result) is tuple and all(type(item) in PLAIN for item in result):
@@ -258,7 +289,8 @@ def _positions(result: Any, position: dict[int, int]) -> int | list[int] | None:
 
 def _direct(replay: Replay, result: int | list[int] | None) -> Any:
     """What Rust needs to run a replay by itself, if it is one region and nothing else."""
-    if replay.passes.gradient or (sole := replay.passes.forward.sole) is None:
+    sole = replay.passes.forward.sole
+    if sole is None or replay.passes.gradient or replay.shield is torch.inference_mode:
         return None
     operands = [replay.operands[n] for n in sole.operands]
     return sole.native, operands, sole.results, replay.finish if result is None else result

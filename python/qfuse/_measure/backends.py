@@ -52,12 +52,9 @@ def warm_up(backend: str, device: torch.device) -> None:
 
 def uncompiled(fn: Any) -> Any:
     """The plain function with its own code, so that compiling it uses up no recompilation."""
-    if cache := cache_of(fn):
-        return (
-            types.MethodType(cache.fn, fn.__self__)
-            if isinstance(fn, types.MethodType)
-            else cache.fn
-        )
+    if cache_of(fn):
+        is_method = isinstance(fn, types.MethodType)
+        return types.MethodType(fn.__wrapped__, fn.__self__) if is_method else fn.__wrapped__
     fn = torch._dynamo.eval_frame.innermost_fn(getattr(fn, "_orig_mod", fn))
     if not isinstance(fn, types.FunctionType):
         return fn

@@ -12,8 +12,9 @@ from qfuse._fused import Values, run_in_pytorch
 from qfuse._jit.limits import Unrecordable
 from qfuse._jit.recorder import Recorder
 from qfuse._jit.split import ancestors
-from qfuse._jit.state import ABSENT, Place, State
+from qfuse._jit.state import State
 from qfuse._jit.tape import restore
+from qfuse._jit.watch import Watcher, run_watched
 from qfuse._measure.compare import parts_of
 from qfuse._nodes import source_line
 from qfuse._rewrites import inline_constants
@@ -24,39 +25,29 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 def _seeded(fn: Callable[..., Any], call: Call) -> Any:
     with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
         torch.manual_seed(0)
-        return fn(*call[0], **call[1])
-
-
-def _places_set(state: State) -> list[tuple[Place, Any]]:
-    """The attributes and entries that a call set, each with what it held before."""
-    try:
-        changes = state.changes()
-    except Unrecordable:
-        return []
-    held = (
-        state.before.get((id(place.holder), place.key), (place, ABSENT)) for place, _ in changes
-    )
-    return [*held]
+        return run_watched(fn, *call)
 
 
 class Run:
     def __init__(self, fn: Callable[..., Any], call: Call) -> None:
         self.fn, recorder = fn, Recorder(admit=lambda _tensor: True)
         self.tape = tape = recorder.tape
-        state = State([fn, *tree_leaves(call)])
+        state = State([fn], refuse=lambda _reason: None)
+        for leaf in tree_leaves(call):
+            state.reach(leaf)
         try:
-            with recorder.recording(), state.watching():
+            with recorder.recording(), Watcher(state).watching():
                 result = _seeded(self._naming_logged_lines(fn), call)
             # The call's own results, then each tensor that it writes to.
             written = [s.outer for s in tape.inputs if s.backup and s.outer is not None]
-            held = [place.read() for place, _ in _places_set(state)]
+            held = [change.new for change in state.snapshots.changes()]
             tensors = [x for x in parts_of([result, written, held]) if isinstance(x, Tensor)]
             self.results: list[fx.Node] = [] if recorder.obstacle else tape.nodes_for(tensors)
         except Unrecordable:
             self.results = []
         finally:
             self.rebound = [*recorder.rebound.values()]
-            self.set = _places_set(state)
+            self.set = state.snapshots.changes()
             self._unbind()
             tape.undo()
         inline_constants(tape.graph, tape.constants)
@@ -81,8 +72,8 @@ class Run:
     def _unbind(self) -> None:
         for tensor, old in self.rebound:
             tensor.data = old
-        for place, old in self.set:
-            place.write(old)
+        for change in self.set:
+            change.undo()
 
     def again(self, fn: Callable[..., Any], call: Call) -> Any:
         """The result of another function on a copy of the arguments, with what it wrote."""
@@ -92,7 +83,7 @@ class Run:
         before = [tensor.detach().clone() for tensor in written]
         try:
             result = parts_of(_seeded(fn, call))
-            held = parts_of([place.read() for place, _ in self.set])
+            held = parts_of([change.read() for change in self.set])
             return tree_map_only(Tensor, torch.clone, (result, written, held))
         finally:
             self._unbind()

@@ -1,11 +1,15 @@
 //! Describes a call's arguments as words, which are quick to hash and to compare.
+//!
+//! The words say all that a kernel needs to know of a tensor. For the rest they only narrow down the
+//! traces to try, whose guards decide.
 
-use std::hash::BuildHasher;
+use std::hash::{Hash, Hasher};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::FxHasher;
 
+use super::guards::Failure;
 use crate::tensors::{Metadata, Torch};
 
 /// Arguments that are nested deeper than this probably contain themselves.
@@ -20,7 +24,6 @@ enum Tag {
     Int,
     Float,
     Text,
-    Attributes,
     Object,
 }
 
@@ -50,36 +53,39 @@ pub struct Description<'a, 'py> {
     /// Each distinct tensor, and its address.
     pub tensors: Vec<Bound<'py, PyAny>>,
     pub addresses: Vec<usize>,
-    /// The objects that are described by their address, which must therefore be kept alive.
-    objects: Vec<Bound<'py, PyAny>>,
+    /// A digest of the identities of the objects that are described by their class alone.
+    identities: FxHasher,
     torch: &'a Torch,
-    /// Gives the parts by which another object is told apart, or `None` if that is its identity.
-    parts_of: &'a Bound<'py, PyAny>,
 }
 
 impl<'a, 'py> Description<'a, 'py> {
-    pub fn new(torch: &'a Torch, parts_of: &'a Bound<'py, PyAny>) -> Self {
+    pub fn new(torch: &'a Torch) -> Self {
         Description {
             words: Vec::with_capacity(64),
             tensors: Vec::with_capacity(8),
             addresses: Vec::with_capacity(8),
-            objects: Vec::new(),
+            identities: FxHasher::default(),
             torch,
-            parts_of,
         }
     }
 
-    pub fn into_key(self, hits: u64, changed: Option<Py<PyAny>>) -> PyResult<Key> {
-        let mut alone = Description::new(self.torch, self.parts_of);
+    pub fn into_key(
+        mut self,
+        hits: u64,
+        failure: Option<Failure>,
+        is_slower: bool,
+    ) -> PyResult<Key> {
+        let mut alone = Description::new(self.torch);
         self.tensors.iter().try_for_each(|tensor| alone.add_tensor(tensor))?;
-        let unbound = |all: Vec<Bound<PyAny>>| all.into_iter().map(Bound::unbind).collect();
+        self.words.hash(&mut self.identities);
         Ok(Key {
             words: self.words,
             tensor_words: alone.words,
-            tensors: unbound(self.tensors),
-            objects: unbound(self.objects),
+            tensors: self.tensors.into_iter().map(Bound::unbind).collect(),
+            digest: self.identities.finish(),
             hits,
-            changed,
+            changed: failure.map(|failure| (failure.label.unbind(), failure.digest)),
+            is_slower,
         })
     }
 
@@ -88,63 +94,26 @@ impl<'a, 'py> Description<'a, 'py> {
             return Err(Undescribed::Because("its arguments are nested too deeply".into()));
         }
         if self.torch.is_plain_tensor(value) {
-            let known = self.tensors.len();
-            self.add_tensor(value)?;
-            return if self.tensors.len() > known {
-                self.add_attributes(value, depth)
-            } else {
-                Ok(())
-            };
-        }
-        let is_builtin = value.is_exact_instance_of::<PyTuple>()
-            || value.is_exact_instance_of::<PyDict>()
-            || value.is_exact_instance_of::<PyList>();
-        let is_container = value.is_instance_of::<PyTuple>()
-            || value.is_instance_of::<PyDict>()
-            || value.is_instance_of::<PyList>();
-        if is_container && !is_builtin {
-            self.objects.push(value.get_type().into_any());
-            self.add_attributes(value, depth)?;
+            return self.add_tensor(value);
         }
         let kind = value.get_type_ptr() as u64;
         if let Ok(items) = value.cast::<PyTuple>() {
             self.words.extend([kind, items.len() as u64]);
             items.iter().try_for_each(|item| self.add(&item, depth + 1))?;
-        } else if let Ok(entries) = value.cast::<PyDict>() {
+        } else if let Ok(entries) = value.cast_exact::<PyDict>() {
             self.words.extend([kind, entries.len() as u64]);
             for (key, item) in if entries.is_empty() { vec![] } else { entries.iter().collect() } {
                 self.add(&key, depth + 1)?;
                 self.add(&item, depth + 1)?;
             }
-        } else if let Ok(items) = value.cast::<PyList>() {
+        } else if let Ok(items) = value.cast_exact::<PyList>() {
             self.words.extend([kind, items.len() as u64]);
             items.iter().try_for_each(|item| self.add(&item, depth + 1))?;
         } else if !self.add_atom(value) {
-            let parts = self.parts_of.call1((value,))?;
-            if let Ok(reason) = parts.cast::<PyString>() {
-                return Err(Undescribed::Because(reason.to_string()));
-            }
-            let identity =
-                if parts.is_none() { value.clone() } else { value.get_type().into_any() };
-            self.words.extend([Tag::Object as u64, identity.as_ptr() as u64]);
-            self.objects.push(identity);
-            self.add(&parts, depth + 1)?;
+            self.words.extend([Tag::Object as u64, kind]);
+            value.as_ptr().hash(&mut self.identities);
         }
         Ok(())
-    }
-
-    fn add_attributes(
-        &mut self,
-        value: &Bound<'py, PyAny>,
-        depth: usize,
-    ) -> Result<(), Undescribed> {
-        match value.getattr_opt(pyo3::intern!(value.py(), "__dict__"))? {
-            Some(attributes) if attributes.is_truthy()? => {
-                self.words.push(Tag::Attributes as u64);
-                self.add(&attributes, depth + 1)
-            }
-            _ => Ok(()),
-        }
     }
 
     fn add_atom(&mut self, value: &Bound<'py, PyAny>) -> bool {
@@ -200,20 +169,16 @@ pub struct Key {
     /// The distinct tensors among the arguments.
     #[pyo3(get)]
     pub tensors: Vec<Py<PyAny>>,
-    /// The other objects among them, and the classes of those that are described by their parts.
+    /// It is the same for calls with the same words and the same other objects.
     #[pyo3(get)]
-    pub objects: Vec<Py<PyAny>>,
-    /// How many calls with this key a trace has served.
+    pub digest: u64,
+    /// How many calls with these words a trace has served.
     #[pyo3(get)]
     pub hits: u64,
-    /// The name of the last piece of state that a guard found changed.
+    /// The label of the guard that the latest trace failed, and a digest of what it found.
     #[pyo3(get)]
-    pub changed: Option<Py<PyAny>>,
-}
-
-#[pymethods]
-impl Key {
-    fn __hash__(&self) -> u64 {
-        FxBuildHasher.hash_one(&self.words)
-    }
+    pub changed: Option<(Py<PyAny>, isize)>,
+    /// Whether a trace holds, but has been found slower than eager.
+    #[pyo3(get)]
+    pub is_slower: bool,
 }

@@ -2,27 +2,33 @@
 //!
 //! Recording is Python's part, and happens in the `miss` callback.
 
+mod guards;
 mod key;
+mod race;
 mod trace;
 
 use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 use rustc_hash::FxHashMap;
 
+pub use guards::Guards;
 pub use key::Key;
 use key::{Description, Undescribed};
-use trace::Served;
+use race::Turn;
 pub use trace::Trace;
 
 use crate::tensors::Torch;
 
 /// A function keeps the keys that were used last, and the latest traces of each.
 const KEPT_KEYS: usize = 256;
-const KEPT_TRACES: usize = 8;
+const KEPT_TRACES: usize = 32;
+/// A value that Python read is checked by running kernels, so few traces may fail that way in a call.
+const MOST_MISMATCHES: usize = 8;
 
 static OBSERVERS: AtomicIsize = AtomicIsize::new(0);
 
@@ -35,42 +41,44 @@ pub fn add_observers(count: isize) {
 struct Entry {
     /// The latest first.
     traces: Vec<Py<Trace>>,
-    /// These keep the addresses in the key from being reused.
-    objects: Vec<Py<PyAny>>,
     hits: AtomicU64,
     last_use: AtomicU64,
 }
 
 type Entries = FxHashMap<Vec<u64>, Arc<Entry>>;
 
+/// What a call depends on apart from its arguments, as functions without parameters.
+#[derive(FromPyObject)]
+struct Context {
+    /// Their results are part of every key.
+    settings: Vec<Py<PyAny>>,
+    /// These are false as a rule. If one isn't, `describe_modes` gives more of the key, or else
+    /// `None` or a reason if the function must run as it is.
+    mode_flags: Vec<Py<PyAny>>,
+    describe_modes: Py<PyAny>,
+    /// Whether the call will be repeated, and must then take the same way.
+    is_checkpointed: Py<PyAny>,
+}
+
 /// The traces of one function.
 #[pyclass(frozen, module = "qfuse._native")]
 pub struct Traces {
+    function: Py<PyAny>,
     /// Called with a key, or with `None` or a reason if there is none, and the arguments.
     miss: Py<PyAny>,
-    parts_of: Py<PyAny>,
-    /// Functions whose results are part of every key.
-    settings: Vec<Py<PyAny>>,
-    /// Functions that are false as a rule. If one isn't, `ambience` is called for more of the key,
-    /// and gives `None` if the function must run as it is.
-    alarms: Vec<Py<PyAny>>,
-    ambience: Py<PyAny>,
+    context: Context,
     entries: Mutex<Entries>,
     hits: AtomicU64,
+    /// How many of the next calls go straight to the function.
+    bypassed: AtomicU64,
 }
 
 #[pymethods]
 impl Traces {
     #[new]
-    fn new(
-        miss: Py<PyAny>,
-        parts_of: Py<PyAny>,
-        settings: Vec<Py<PyAny>>,
-        alarms: Vec<Py<PyAny>>,
-        ambience: Py<PyAny>,
-    ) -> Traces {
-        let (entries, hits) = Default::default();
-        Traces { miss, parts_of, settings, alarms, ambience, entries, hits }
+    fn new(function: Py<PyAny>, miss: Py<PyAny>, context: Context) -> Traces {
+        let (entries, hits, bypassed) = Default::default();
+        Traces { function, miss, context, entries, hits, bypassed }
     }
 
     /// How many calls a trace has served.
@@ -83,12 +91,27 @@ impl Traces {
         self.entries().len()
     }
 
+    /// Has the next calls run the function as it is, without a look at their arguments.
+    fn bypass(&self, calls: u64) {
+        self.bypassed.store(calls, Ordering::Relaxed);
+    }
+
     fn call<'py>(
         &self,
         args: &Bound<'py, PyTuple>,
         kwargs: &Bound<'py, PyDict>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, miss) = (args.py(), self.miss.bind(args.py()));
+        let py = args.py();
+        let eagerly = || self.function.bind(py).call(args, Some(kwargs));
+        let is_observed = OBSERVERS.load(Ordering::Relaxed) > 0;
+        if let Some(left) = self.bypassed.load(Ordering::Relaxed).checked_sub(1)
+            && !is_observed
+            && !self.is_checkpointed(py)?
+        {
+            self.bypass(left);
+            return eagerly();
+        }
+        let (start, miss) = (Instant::now(), self.miss.bind(py));
         let mut call = match self.describe(args, kwargs) {
             Ok(Some(call)) => call,
             Ok(None) => return miss.call1((py.None(), args, kwargs)),
@@ -96,32 +119,36 @@ impl Traces {
             Err(Undescribed::Raised(error)) => return Err(error),
         };
         let entry = self.entries().get(&call.words).cloned();
-        let (words, tensors, mut changed) = (call.words.len(), call.tensors.len(), None);
-        let directly = OBSERVERS.load(Ordering::Relaxed) == 0;
-        for (entry, trace) in entry.iter().flat_map(|e| e.traces.iter().map(move |t| (e, t))) {
-            match trace.get().serve(py, &mut call, directly)? {
-                Served::With(result) => {
-                    entry.hits.fetch_add(1, Ordering::Relaxed);
-                    entry
-                        .last_use
-                        .store(self.hits.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
-                    return Ok(result);
-                }
-                Served::Not(key) => changed = changed.or(key.map(Bound::unbind)),
+        let (words, tensors) = (call.words.len(), call.tensors.len());
+        let (mut changed, mut mismatches, mut is_slower) = (None, 0, false);
+        for (entry, trace) in entry.iter().flat_map(|e| e.traces.iter().map(move |t| (e, t.get())))
+        {
+            match trace.admit(py, [args, kwargs], &mut call)? {
+                Err(failure) => changed = changed.or(Some(failure)),
+                Ok(objects) => match trace.race.turn(is_observed, || self.is_checkpointed(py))? {
+                    Turn::Lost => is_slower = true,
+                    Turn::TimedEager => return trace.race.time_eager(eagerly),
+                    turn => match trace.serve(py, &call, objects, !is_observed)? {
+                        None => mismatches += 1,
+                        Some(result) => {
+                            trace.race.replayed(turn, start);
+                            entry.hits.fetch_add(1, Ordering::Relaxed);
+                            let hits = self.hits.fetch_add(1, Ordering::Relaxed);
+                            entry.last_use.store(hits, Ordering::Relaxed);
+                            return Ok(result);
+                        }
+                    },
+                },
             }
             call.words.truncate(words);
             call.tensors.truncate(tensors);
             call.addresses.truncate(tensors);
+            if is_slower || mismatches == MOST_MISMATCHES {
+                break;
+            }
         }
         let hits = entry.map_or(0, |entry| entry.hits.load(Ordering::Relaxed));
-        miss.call1((call.into_key(hits, changed)?, args, kwargs))
-    }
-
-    /// Whether the arguments still hold what they held when the key was made.
-    fn is_unchanged(&self, key: &Key, args: &Bound<PyTuple>, kwargs: &Bound<PyDict>) -> bool {
-        self.describe(args, kwargs).ok().flatten().is_some_and(|call| {
-            call.words == key.words && call.tensors.iter().zip(&key.tensors).all(|(a, b)| a.is(b))
-        })
+        miss.call1((call.into_key(hits, changed, is_slower)?, args, kwargs))
     }
 
     fn add(&self, key: &Key, trace: Py<Trace>, py: Python) {
@@ -130,7 +157,6 @@ impl Traces {
         let older = old.iter().flat_map(|entry| &entry.traces).map(|trace| trace.clone_ref(py));
         let entry = Entry {
             traces: [trace].into_iter().chain(older).take(KEPT_TRACES).collect(),
-            objects: key.objects.iter().map(|object| object.clone_ref(py)).collect(),
             hits: key.hits.into(),
             last_use: self.hits().into(),
         };
@@ -151,10 +177,10 @@ impl Traces {
     }
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
+        visit.call(&self.function)?;
         visit.call(&self.miss)?;
         for entry in self.entries.try_lock().iter().flat_map(|entries| entries.values()) {
             entry.traces.iter().try_for_each(|trace| visit.call(trace))?;
-            entry.objects.iter().try_for_each(|object| visit.call(object))?;
         }
         Ok(())
     }
@@ -165,24 +191,31 @@ impl Traces {
         self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn is_checkpointed(&self, py: Python) -> PyResult<bool> {
+        self.context.is_checkpointed.bind(py).call0()?.is_truthy()
+    }
+
     fn describe<'a, 'py: 'a>(
         &'a self,
         args: &Bound<'py, PyTuple>,
         kwargs: &Bound<'py, PyDict>,
     ) -> Result<Option<Description<'a, 'py>>, Undescribed> {
         let py = args.py();
-        let mut call = Description::new(Torch::get(py)?, self.parts_of.bind(py));
-        for alarm in &self.alarms {
-            if alarm.bind(py).call0()?.is_truthy()? {
-                let ambience = self.ambience.bind(py).call0()?;
-                if ambience.is_none() {
+        let mut call = Description::new(Torch::get(py)?);
+        for flag in &self.context.mode_flags {
+            if flag.bind(py).call0()?.is_truthy()? {
+                let modes = self.context.describe_modes.bind(py).call0()?;
+                if modes.is_none() {
                     return Ok(None);
                 }
-                call.add(&ambience, 0)?;
+                if let Ok(reason) = modes.cast::<PyString>() {
+                    return Err(Undescribed::Because(reason.to_string()));
+                }
+                call.add(&modes, 0)?;
                 break;
             }
         }
-        for setting in &self.settings {
+        for setting in &self.context.settings {
             call.words.push(setting.bind(py).call0()?.as_ptr() as u64);
         }
         call.add(args, 0)?;

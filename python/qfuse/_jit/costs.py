@@ -1,0 +1,46 @@
+"""What eager would take for a recorded call, as far as its ops tell."""
+
+import math
+
+import torch
+from torch import fx
+
+from qfuse._jit.tape import Tape
+from qfuse._nodes import is_op, op_name, tensors_of, viewed
+
+# Below this many elements, a GPU runs a kernel in less time than Python takes to launch it.
+HOST_BOUND = {"cuda": 2**24}
+# Eager seldom beats these: the time of an op, and the bytes that a core writes in a second.
+_OP_SECONDS, _CORE_BYTES = 1.5e-6, 20e9
+_BOOKKEEPING = ("aten.copy", "aten.copy_", "aten.detach", "resized", "data", "itself")
+
+
+def _ops(tape: Tape) -> list[fx.Node]:
+    return [n for n in tape.graph.nodes if is_op(n) and op_name(n) not in _BOOKKEEPING]
+
+
+def _is_host_bound(ops: list[fx.Node]) -> bool:
+    tensors = (t for op in ops for node in (op, *op.all_input_nodes) for t in tensors_of(node))
+    return all(math.prod(t.shape) < HOST_BOUND.get(t.device.type, 0) for t in tensors)
+
+
+def is_quicker_eagerly(tape: Tape) -> bool:
+    """One op has nothing to fuse with, and each tensor of its state costs a launch to write."""
+    if sum(storage.backup is not None for storage in tape.inputs) < 2:
+        return False
+    ops = [op for op in _ops(tape) if not viewed(op)]
+    return len(ops) == 1 and _is_host_bound(ops)
+
+
+def least_eager_seconds(tape: Tape) -> float:
+    """A replay that is quicker than this needs no comparison with eager.
+
+    Nor does one that keeps a GPU busy, where the time until a call returns says nothing.
+    """
+    ops = _ops(tape)
+    results = [t for op in ops if not viewed(op) for t in tensors_of(op)]
+    on_gpu = sum(math.prod(t.shape) for t in results if t.device.type != "cpu")
+    if on_gpu > len(ops) * HOST_BOUND.get("cuda", 0) / 16:
+        return math.inf
+    written = sum(math.prod(t.shape) * t.dtype.itemsize for t in results if t.device.type == "cpu")
+    return len(ops) * _OP_SECONDS + written / (_CORE_BYTES * torch.get_num_threads())

@@ -1,0 +1,430 @@
+"""What a call may reach and still be replayed. Anything without a rule here makes it run eagerly.
+
+Python code is followed instruction by instruction, so the rules are about what can't be followed:
+callables and objects that are written in C, and the few libraries that are taken on trust.
+"""
+
+import builtins
+import collections
+import contextvars
+import enum
+import functools
+import gc
+import operator
+import re
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+# Stands for an entry or an attribute that isn't there.
+ABSENT = NotImplemented
+
+
+def _is_within(module: str | None, packages: tuple[str, ...]) -> bool:
+    return f"{module}.".startswith(packages)
+
+
+def _packages(names: str) -> tuple[str, ...]:
+    return tuple(f"{name}." for name in names.split())
+
+
+# Python code
+
+
+class Trust(enum.Enum):
+    # It is followed.
+    NONE = enum.auto()
+    # It only passes calls on, or is pure. What it calls is followed, unless it is Python's own.
+    FRAME = enum.auto()
+    # It logs, imports or describes the machine. Nothing that it calls is followed.
+    SUBTREE = enum.auto()
+
+
+_TRUSTED_SUBTREES = _packages("logging warnings _py_warnings importlib._bootstrap loguru")
+_TRUSTED_FRAMES = _packages(
+    "abc enum re typing typing_extensions importlib numpy torch.overrides torch._ops "
+    "torch._library torch.library torch.utils._pytree torch._dynamo.eval_frame "
+    "torch.autograd.profiler torch.utils._python_dispatch"
+)
+_TRUST_BY_NAME = {
+    **dict.fromkeys(
+        "inspect.signature torch.cuda.is_available torch.cuda.device_count torch.cuda._lazy_init "
+        "torch.cuda.get_device_capability torch.cuda.get_device_name torch.cuda.is_bf16_supported "
+        "torch.cuda.get_device_properties torch.xpu.is_available torch.accelerator.is_available "
+        "torch.accelerator.current_accelerator importlib.util.find_spec "
+        "torch.cpu.get_capabilities torch._ops._OpNamespace.__getattr__ torch._ops.OpOverloadPacket.__getattr__".split(),
+        Trust.SUBTREE,
+    ),
+    **dict.fromkeys(
+        "functools.cached_property.__get__ torch.nn.modules.module.Module.__getattr__ "
+        "torch.utils._device.DeviceContext.__torch_function__".split(),
+        Trust.FRAME,
+    ),
+}
+# These take one attribute from `__dict__`, by the name that their caller gave.
+BY_NAME = ("Module.__setattr__", "Module.__delattr__")
+# Where a module keeps its attributes apart from `__dict__`.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+# PyTorch's C++ looks these up on an `autograd.Function`.
+CALLED_FROM_C = ("forward", "setup_context", "backward", "vjp")
+# Whoever names one of these may read every attribute of an object.
+READS_EVERYTHING = frozenset(["__reduce_ex__", "__reduce__", "__getstate__"])
+# Calls of these take an attribute's name as their first or second argument.
+TAKES_A_NAME = frozenset(["__getattribute__", "__getattr__", "__setattr__", "__delattr__"])
+# These lead to state that no guard covers, whatever they are taken from.
+UNGUARDED_NAMES = frozenset("__globals__ __subclasses__ f_globals f_locals f_back".split())
+_NUMPY_EFFECTS = frozenset(
+    "load save savez savez_compressed loadtxt savetxt genfromtxt fromfile memmap seterr "
+    "set_printoptions".split()
+)
+
+
+def trust_in(module: str | None, name: str) -> Trust:
+    if _is_within(module, _TRUSTED_SUBTREES):
+        return Trust.SUBTREE
+    usual = Trust.FRAME if _is_within(module, _TRUSTED_FRAMES) else Trust.NONE
+    return _TRUST_BY_NAME.get(f"{module}.{name}", usual)
+
+
+def is_standard(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in sys.stdlib_module_names
+
+
+# Callables and classes that are written in C
+
+_PURE_MODULES = _packages(
+    "math cmath operator _operator itertools functools _functools collections _collections _heapq "
+    "_bisect _struct _json _abc weakref _weakref typing _typing re _sre types unicodedata _string "
+    "_warnings numpy torch._C._nn torch._C._linalg torch._C._special torch._C._fft "
+    "torch.return_types torch._C._cpu"
+)
+# These reach state by a value that is computed. They have a rule only where they are called by name.
+REFLECTION: dict[Any, str] = {
+    **dict.fromkeys([getattr, hasattr, setattr, delattr], "second"),
+    **dict.fromkeys([operator.attrgetter, operator.methodcaller], "first"),
+    **dict.fromkeys([id, hash], "identity"),
+    vars: "all",
+}
+_IMPURE_BUILTINS = frozenset("print input open eval exec globals breakpoint __import__".split())
+_PURE_BUILTINS = {
+    id(value)
+    for name, value in (vars(builtins) | vars(types)).items()
+    if name not in _IMPURE_BUILTINS
+}
+_PURE_NAMES = frozenset(
+    "sys.intern sys.exc_info sys.getrecursionlimit _contextvars.ContextVar _contextvars.Token "
+    "_thread._local posix.fspath".split()
+)
+_PURE_TORCH = frozenset(
+    # Values, and the classes whose work the recorder sees.
+    "Size dtype device layout memory_format qscheme finfo iinfo TensorBase _TensorMeta "
+    "_FunctionBase _FunctionMeta _VariableFunctionsClass DispatchKey DispatchKeySet "
+    # What is in every key, or is the same in every call that is replayed.
+    "is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled "
+    "_is_any_autocast_enabled is_autocast_cpu_enabled _get_tracing_state _is_tracing "
+    "_are_functorch_transforms_active unwrap_if_dead peek_interpreter_stack _is_fwd_grad_enabled "
+    "_is_torch_function_mode_enabled _len_torch_function_stack _get_function_stack_at "
+    "_len_torch_dispatch_stack _get_dispatch_mode _is_autocast_available _get_privateuse1_backend_name _log_api_usage_once "
+    "_disabled_torch_function_impl _disabled_torch_dispatch_impl _parse_to _dispatch_keys "
+    "_dispatch_has_kernel_for_dispatch_key _is_alias_of _infer_size "
+    # Switches that act only above the recorder. A call must leave them as it found them.
+    "_set_grad_enabled _InferenceMode set_autocast_enabled set_autocast_dtype _DisableAutocast "
+    "set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting "
+    "clear_autocast_cache DisableTorchFunctionSubclass _AutoDispatchBelowAutograd "
+    "_AutoDispatchBelowADInplaceOrView".split()
+)
+_IMPURE_TORCH = frozenset("from_numpy frombuffer from_file".split())
+# The recorder's mode makes these true. That is harmless only where the mode is then called.
+OVERRIDE_TESTS = (
+    torch.overrides.has_torch_function,
+    torch.overrides.has_torch_function_unary,
+    torch.overrides.has_torch_function_variadic,
+)
+_SWITCH = re.compile(r"_?(get|is|are)_\w+|_cuda_(getDevice|getDeviceCount)")
+GENERATOR_METHODS = frozenset(
+    "manual_seed seed initial_seed get_state set_state get_offset set_offset graphsafe_get_state "
+    "graphsafe_set_state clone_state".split()
+)
+
+
+def name_of(thing: Any) -> str:
+    module, name = getattr(thing, "__module__", None), getattr(thing, "__name__", "?")
+    module = {"posix": "os", "builtins": "", "_io": "", "io": ""}.get(module or "", module)
+    return f"{module}.{name}" if module else name
+
+
+def is_pure(native: Any) -> bool:
+    """Of a function or a class: whether it reads and changes only its arguments."""
+    module, name = getattr(native, "__module__", None), getattr(native, "__name__", "")
+    if any(native is other for other in REFLECTION) or is_impure_numpy(native):
+        return False
+    if id(native) in _PURE_BUILTINS or _is_within(module, _PURE_MODULES):
+        return True
+    if _is_within(module, ("torch.",)):
+        is_op = getattr(torch._C._VariableFunctions, name, None) is native
+        return name in _PURE_TORCH or (is_op and name not in _IMPURE_TORCH)
+    return f"{module}.{name}" in _PURE_NAMES or name == "pybind11_object"
+
+
+def is_impure_numpy(thing: Any) -> bool:
+    module = getattr(thing, "__module__", None)
+    return _is_within(module, ("numpy.random.",)) or (
+        _is_within(module, ("numpy.",)) and getattr(thing, "__name__", "") in _NUMPY_EFFECTS
+    )
+
+
+def switches_read_by(function: Any) -> list[Callable[[], Any]]:
+    """For a getter of one of PyTorch's global switches, functions that give all its answers."""
+    if function is torch.get_autocast_dtype:
+        return [functools.partial(function, device) for device in ("cpu", "cuda")]
+    is_getter = _is_within(function.__module__, ("torch.",)) and _SWITCH.fullmatch(
+        function.__name__
+    )
+    try:
+        return [function] if is_getter and is_value(function()) else []
+    except (TypeError, RuntimeError):  # It takes arguments.
+        return []
+
+
+def native_bases(kind: type) -> list[type]:
+    """The classes in its ancestry that are written in C, apart from `object`."""
+    own = (types.WrapperDescriptorType, types.MethodDescriptorType)
+
+    def is_native(base: type) -> bool:
+        members = vars(base)
+        return isinstance(members.get("__new__"), types.BuiltinFunctionType) or any(
+            isinstance(member, own) and member.__objclass__ is base for member in members.values()
+        )
+
+    return [base for base in kind.__mro__[:-1] if is_frozen(base) or is_native(base)]
+
+
+def is_frozen(kind: type) -> bool:
+    """Whether a class has `Py_TPFLAGS_IMMUTABLETYPE`, so that its attributes can't be set."""
+    return bool(kind.__flags__ & 1 << 8)
+
+
+# Objects
+
+_VALUES = frozenset(
+    [
+        *(type(None), type(...), type(ABSENT), bool, int, float, str, bytes, torch.Size),
+        *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme),
+    ]
+)
+# Nothing about their instances changes, or matters.
+_CONSTANT_PACKAGES = _packages(
+    "logging loguru typing typing_extensions re torch._ops torch._library torch.library"
+    " qfuse._native qfuse._jit.cache"
+)
+_CONSTANT_CLASSES = frozenset(
+    "finfo iinfo ufunc _ArrayFunctionDispatcher _VariableFunctionsClass GenericAlias UnionType "
+    "code getset_descriptor member_descriptor _tuplegetter _abc_data DispatchKey DispatchKeySet "
+    "_CudaDeviceProperties".split()
+)
+
+
+def is_value(thing: Any) -> bool:
+    """Whether it is immutable, and told from others of its class by `==` in C."""
+    return type(thing) in _VALUES
+
+
+def is_spelled(thing: Any) -> bool:
+    """Whether it is immutable, and told from others of its class by its `repr`."""
+    kind = type(thing)
+    return kind in (complex, range) or (
+        kind.__module__ == "numpy" and any(base.__name__ == "generic" for base in kind.__mro__)
+    )
+
+
+def is_constant(thing: Any) -> bool:
+    kind = type(thing)
+    is_known = kind.__module__.partition(".")[0] in ("torch", "numpy") or is_standard(
+        kind.__module__
+    )
+    return (
+        is_constant_class(kind)
+        or kind.__module__ == "numpy.dtypes"
+        or (is_known and kind.__name__ in _CONSTANT_CLASSES)
+    )
+
+
+def is_immutable(thing: Any) -> bool:
+    """Whether a replay can give the very object that the recorded call gave."""
+    is_shared = isinstance(thing, type | enum.Enum | types.ModuleType)
+    return is_shared or is_value(thing) or is_spelled(thing) or is_constant(thing)
+
+
+def is_constant_class(kind: type) -> bool:
+    return _is_within(kind.__module__, _CONSTANT_PACKAGES)
+
+
+def is_fixed_class(kind: type) -> bool:
+    """Whether its attributes need no guard: they can't be set, or its code is taken on trust."""
+    return is_frozen(kind) or _is_within(kind.__module__, _TRUSTED_FRAMES + _TRUSTED_SUBTREES)
+
+
+def is_capsule(holder: Any) -> bool:
+    """A function from pybind11 is a method of such an object."""
+    return type(holder).__name__ == "PyCapsule" or "pybind11" in type(holder).__name__
+
+
+class Part(NamedTuple):
+    """Something that an object holds apart from its `__dict__`."""
+
+    name: str
+    read: Callable[[Any], Any]
+    # It takes the object and a new value. Without it, a change can't be repeated.
+    write: Callable[[Any, Any], None] | None = None
+
+
+def _attributes(*names: str) -> list[Part]:
+    return [Part(name, operator.attrgetter(name)) for name in names]
+
+
+def _members(kind: Any, extend: Callable[[Any, Any], None]) -> Part:
+    def refill(container: Any, members: Any) -> None:
+        kind.clear(container)
+        extend(container, members)
+
+    return Part(kind.__name__, lambda x: (*kind.__iter__(x),), refill)
+
+
+def _set_cell(cell: Any, value: Any) -> None:
+    if value is ABSENT:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+
+
+def _layout_of_subclass(tensor: torch.Tensor) -> str:
+    with torch._C.DisableTorchFunction():
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return repr((layout, tensor.dtype, tensor.device, tensor.requires_grad))
+
+
+CELL = Part("a closure's variable", operator.attrgetter("cell_contents"), _set_cell)
+LIST = _members(list, list.extend)
+# An `OrderedDict` keeps an order of its own beside that of its entries.
+ORDER = Part("order", lambda x: (*collections.OrderedDict.__iter__(x),))
+SUBCLASS_LAYOUT = Part("a tensor's layout", _layout_of_subclass)
+_SPELLING = [Part("a number", repr)]
+
+# By a class that is written in C, all that its instances hold. Dicts, lists and tuples come apart.
+PARTS: dict[Any, Sequence[Part]] = {
+    **dict.fromkeys([dict, list, tuple, collections.OrderedDict, torch._C.TensorBase], ()),
+    **dict.fromkeys([types.SimpleNamespace, threading.local, types.FunctionType], ()),
+    **{kind: [Part("a value", kind.__repr__)] for kind in (int, float, str, bytes, complex)},
+    collections.defaultdict: _attributes("default_factory"),
+    set: [_members(set, set.update)],
+    frozenset: [Part("set", tuple)],
+    collections.deque: [
+        _members(collections.deque, collections.deque.extend),
+        *_attributes("maxlen"),
+    ],
+    slice: _attributes("start", "stop", "step"),
+    types.CellType: [CELL],
+    types.MethodType: _attributes("__self__", "__func__"),
+    types.BuiltinMethodType: _attributes("__self__", "__name__"),
+    types.MethodWrapperType: _attributes("__self__", "__name__"),
+    types.MappingProxyType: [Part("a mapping", lambda proxy: gc.get_referents(proxy)[0])],
+    functools.partial: _attributes("func", "args", "keywords"),
+    property: _attributes("fget", "fset", "fdel"),
+    staticmethod: _attributes("__func__"),
+    classmethod: _attributes("__func__"),
+    weakref.ref: [Part("a weak reference", weakref.ref.__call__)],
+    contextvars.ContextVar: [Part("a context variable", contextvars.ContextVar.get)],
+    **dict.fromkeys(
+        [operator.itemgetter, operator.attrgetter, operator.methodcaller],
+        (Part("an operator", repr),),
+    ),
+}
+# It makes no difference whether two of these are the same object.
+INTERCHANGEABLE = (
+    *(tuple, frozenset, slice, int, float, str, bytes, complex, weakref.ref),
+    *(types.MethodType, types.BuiltinMethodType, types.MethodWrapperType),
+)
+CACHED_FUNCTION: Any = type(functools.cache(len))
+
+
+def parts_of(thing: Any) -> Sequence[Part] | None:
+    """`None` means that there is no rule for it."""
+    if is_spelled(thing):
+        return _SPELLING
+    natives = [base for base in native_bases(type(thing)) if base.__name__ != "Generic"]
+    return next((PARTS[base] for base in natives if base in PARTS), None if natives else [])
+
+
+def slots_of(kind: type) -> list[Part]:
+    def part(name: str, slot: Any) -> Part:
+        def write(holder: Any, value: Any) -> None:
+            slot.__delete__(holder) if value is ABSENT else slot.__set__(holder, value)
+
+        return Part(name, slot.__get__, write)
+
+    return [
+        part(name, member)
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def cached_by(cache: Any) -> list[Any]:
+    """The function behind an `lru_cache`, and the keys and results that it holds."""
+    held = [x for x in gc.get_referents(cache) if x is not type(cache) and x is not vars(cache)]
+    # One with no limit holds a dict. One with a limit shows its entries first, and then that.
+    at = max(n for n, x in enumerate(held) if type(x) is dict)
+    entries = held.pop(at)
+    is_unlimited = cache.cache_parameters()["maxsize"] is None
+    held += [x for entry in entries.items() for x in entry] if is_unlimited else []
+    return [x for x in held if not (isinstance(x, type) and x.__module__ == "functools")]
+
+
+def why_unguarded(thing: Any) -> str:
+    """For a callable, a class or an object that has no rule."""
+    named = thing if isinstance(thing, type) or hasattr(thing, "__qualname__") else type(thing)
+    kinds = getattr(named, "__mro__", [named])
+    if any(_is_within(getattr(k, "__module__", ""), ("numpy.random.", "_random.")) for k in kinds):
+        return "it draws from Python's or NumPy's random module"
+    if named is torch.Generator:
+        return "it makes a random generator of its own"
+    if name_of(named) == "numpy.ndarray":
+        return "it uses a NumPy array"
+    if named is thing:
+        return f"it uses `{name_of(named)}`, which a replay can't repeat or check"
+    return f"it uses a `{name_of(named)}` object, whose changes can't be seen"
+
+
+# Tensors
+
+# These say nothing about a tensor that its dtype, device and layout don't.
+TENSOR_METADATA = frozenset(
+    "shape size stride dim ndim ndimension numel nelement __len__ dtype device layout type "
+    "requires_grad is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_cpu "
+    "is_cuda is_xpu is_mps is_meta is_xla is_mtia is_sparse is_sparse_csr is_nested is_quantized "
+    "is_mkldnn get_device element_size itemsize nbytes dim_order result_type promote_types "
+    "can_cast is_same_size has_names names __hash__ __iter__ data storage_offset tolist "
+    "_set_grad_enabled _parse_to _assert sym_int sym_float sym_max sym_min".split()
+)
+# Where the recorder isn't told of a call, its name is all that shows these.
+READS_A_TENSOR = frozenset("tolist numpy data_ptr untyped_storage _version grad_fn".split())
+# These read or change a tensor in ways that no op shows.
+OPAQUE_TENSOR_METHODS = {
+    **dict.fromkeys(
+        "numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr untyped_storage storage "
+        "apply_ map_ __reduce_ex__ __deepcopy__ record_stream share_memory_".split(),
+        "it reaches a tensor's memory with {}",
+    ),
+    **dict.fromkeys(["__repr__", "__format__"], "it prints a tensor"),
+    **dict.fromkeys(
+        "backward grad register_hook retain_grad requires_grad_ detach_".split(),
+        "it uses autograd's {}",
+    ),
+}

@@ -1,0 +1,52 @@
+"""All that qfuse names in a pickle, and what opens a `state_dict` of an earlier format.
+
+These names and their parameters are kept in every release.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.nn import Module
+
+import qfuse
+
+
+def jit(fn: Callable[..., Any], mode: str) -> Any:
+    return qfuse.jit(fn, mode=mode)
+
+
+def accelerated(kind: type[Module], mode: str) -> Module:
+    """An accelerated quantizer that is yet to be given its state."""
+    from qfuse._accelerate import install
+
+    module = kind.__new__(kind)
+    install(module, mode)
+    return module
+
+
+def accelerated_forward(forward: Callable[..., Any], mode: str) -> Any:
+    """For a `forward` that an instance had in place of its class's."""
+    from qfuse._accelerate import OwnForward
+
+    return OwnForward(forward, mode)
+
+
+def load_prefixed(twin: Any, module: Module, state: dict[str, Any], prefix: str) -> bool:
+    """Version 1 put `module.` before a jitted module's keys. Gives whether this `state` does.
+
+    If so, the twin is for the rest of its loading what it was then, a parent of the module. That way
+    each child gets its own `_metadata` too.
+    """
+    keys = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
+    if not keys or not all(key.startswith("module.") for key in keys):
+        return False
+    own = module.state_dict(keep_vars=True).keys() if hasattr(module, "module") else set()
+    if own and len(own & keys) >= len(own & {key.removeprefix("module.") for key in keys}):
+        return False
+    parent = Module()
+    parent.module = module
+    parent.register_load_state_dict_post_hook(
+        lambda *_: object.__setattr__(twin, "__dict__", vars(module))
+    )
+    object.__setattr__(twin, "__dict__", vars(parent))
+    return True

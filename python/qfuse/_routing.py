@@ -1,0 +1,218 @@
+"""Picks out the graphs of Dynamo's that AOTAutograd might not keep faithful, for the recorder.
+
+Dynamo's graph is what eager runs. AOTAutograd makes its writes functional, drops what nothing
+reads, and takes some ops apart in Python. That is relied on only in the plain cases below.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from qfuse._harmless import is_harmless
+from qfuse._nodes import traced
+
+_IN_PLACE_OPERATORS = frozenset(
+    "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()
+)
+# A write through one of these has an exact inverse, which keeps the strides of what it views.
+_PLAIN_VIEWS = frozenset(
+    "getitem view view_as reshape flatten unflatten squeeze unsqueeze select narrow detach "
+    "contiguous to float _get_data_attr".split()
+)
+# These never fail for the dtype of their result.
+_STORES = frozenset("setitem copy_ fill_ zero_ masked_fill_ index_put_ index_copy_".split())
+_INTEGER_WRITES = frozenset(
+    "add_ sub_ mul_ neg_ clamp_ iadd isub imul iand ior ixor ilshift irshift bitwise_and_ "
+    "bitwise_or_ bitwise_xor_ scatter_ scatter_add_".split()
+)
+_INTEGER_SAFE = _INTEGER_WRITES - {"scatter_", "scatter_add_"} | {"copy_", "fill_", "output"}
+# Their results don't depend on a tensor's values.
+_SIZES = frozenset("size sym_size stride dim numel sym_numel".split())
+# AOTAutograd follows these itself.
+_BOOKKEEPING = frozenset(
+    "_set_grad_enabled _enter_autocast _exit_autocast set_autocast_enabled set_autocast_dtype "
+    "set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting "
+    "clear_autocast_cache _log_api_usage_once _assert _assert_async _assert_scalar _check "
+    "_assert_tensor_metadata sym_constrain_range_for_size _enter_inference_mode "
+    "_exit_inference_mode item".split()
+)
+_NUMBERS = {
+    **dict.fromkeys([int, torch.SymInt], torch.int64),
+    **dict.fromkeys([float, torch.SymFloat], torch.float32),
+    complex: torch.complex64,
+}
+# Their Python kernels call what the C++ ones do, or `_capture` takes them away.
+_FAITHFUL = ("upsample", "dropout", "matmul", "empty", "broadcast_tensors", "split", "chunk")
+
+
+def needs_recorder(module: GraphModule) -> bool:
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    return not all(map(_is_plain, graphs))
+
+
+def written_inputs(module: GraphModule) -> list[int]:
+    """Tracing counts the writes to a tensor, unless it is in inference mode."""
+    values = map(_value, module.graph.find_nodes(op="placeholder"))
+    return [
+        n
+        for n, x in enumerate(values)
+        if isinstance(x, Tensor) and (x.is_inference() or x._version)
+    ]
+
+
+def _is_plain(graph: Graph) -> bool:
+    live: set[Node] = set()
+    inputs, may_raise_later = {*map(_storage, graph.find_nodes(op="placeholder"))}, False
+    for node in reversed(graph.nodes):
+        if node.op in ("placeholder", "get_attr"):
+            continue
+        targets = [*_written_by(node)]
+        if _has_python_kernel(node) or not all(_is_plain_write(node, each) for each in targets):
+            return False
+        # Inputs are written last, so an error on a value would lose a write that eager has made.
+        if may_raise_later and not inputs.isdisjoint(map(_storage, targets)):
+            return False
+        may_raise_later |= _checks_values(node)
+        if node.op == "output" or targets or node in live or _name(node) in _BOOKKEEPING:
+            live.update(() if _name(node) in _SIZES else node.all_input_nodes)
+        elif not _can_be_dropped(node):
+            return False
+    return True
+
+
+def _name(node: Node) -> str:
+    target = getattr(node.target, "overloadpacket", node.target)
+    return str(getattr(target, "__name__", target))
+
+
+def _value(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def _storage(node: Any) -> int | None:
+    value = _value(node)
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    return value.untyped_storage()._cdata if is_dense and torch._C._has_storage(value) else None
+
+
+def _checks_values(node: Node) -> bool:
+    """Whether it may raise at once for a value. On a GPU such an error ends the context."""
+    operands = [x for x in map(_value, node.all_input_nodes) if isinstance(x, Tensor) and x.is_cpu]
+    if _name(node).startswith(
+        ("linalg_", "_assert", "cholesky", "inverse", "multinomial", "bernoulli")
+    ):
+        return bool(operands)
+    has_integers = any(not x.is_floating_point() and x.dtype != torch.bool for x in operands)
+    return has_integers and _name(node) not in _INTEGER_SAFE and not _can_be_dropped(node)
+
+
+def _can_be_dropped(node: Node) -> bool:
+    name, value = _name(node), _value(node)
+    if name == "getitem":
+        return not any(isinstance(_value(x), Tensor) for x in tree_leaves(node.args[1]))
+    if name in _SIZES or isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return True
+    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    return bool(tensors) and is_harmless(name, all(x.is_floating_point() for x in tensors))
+
+
+@functools.cache
+def _python_kernels() -> frozenset[str]:
+    """The ops that tracing takes apart in Python, in place of what eager runs."""
+    keys = DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd
+    packets = (getattr(torch.ops.aten, name) for name in dir(torch.ops.aten))
+    return frozenset(
+        packet.__name__.removesuffix("_forward")
+        for packet in packets
+        if isinstance(packet, torch._ops.OpOverloadPacket)
+        and not any(part in packet.__name__ for part in _FAITHFUL)
+        and any(key in getattr(packet, n).py_kernels for n in packet.overloads() for key in keys)
+    )
+
+
+def _has_python_kernel(node: Node) -> bool:
+    if _name(node) in ("batch_norm", "instance_norm"):
+        # On a GPU, eager calls cuDNN.
+        return not getattr(_value(node), "is_cpu", False)
+    return node.op == "call_module" or _name(node) in _python_kernels()
+
+
+def _written_by(node: Node) -> Iterator[Any]:
+    name, op = _name(node), getattr(node.target, "_opoverload", node.target)
+    if isinstance(op, torch._ops.OpOverloadPacket) and not op._qualified_op_name.startswith("aten"):
+        op = getattr(op, op.overloads()[0])
+    if isinstance(op, torch._ops.OpOverload):
+        given = (
+            dict(zip((p.name for p in op._schema.arguments), node.args, strict=False)) | node.kwargs
+        )
+        written = (p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
+        targets = [given.get(parameter) for parameter in written]
+    else:
+        is_marked = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
+        is_in_place = (
+            is_marked or name.strip("_") in _IN_PLACE_OPERATORS or _is_asked_in_place(node)
+        )
+        targets = [*node.args[:is_in_place], node.kwargs.get("out")]
+    return (x for x in tree_leaves(targets) if isinstance(_value(x), Tensor))
+
+
+def _is_asked_in_place(node: Node) -> bool:
+    """As with `relu(x, inplace=True)`, however that is spelled."""
+    code = getattr(node.target, "__code__", None)
+    if code is None or "inplace" not in code.co_varnames[: code.co_argcount]:
+        return False
+    at = code.co_varnames.index("inplace")
+    return bool(node.args[at] if at < len(node.args) else node.kwargs.get("inplace"))
+
+
+def _is_plain_write(node: Node, target: Node) -> bool:
+    """Whether it is to a contiguous tensor or a slice of one, which no other input shares."""
+    name, dtype, storage = _name(node), _value(target).dtype, _storage(target)
+    others = [x for x in node.all_input_nodes if x is not target and _storage(x) is not None]
+    if storage is None or "out" in node.kwargs or _changes_metadata(name):
+        return False
+    if storage in map(_storage, others) or not _can_cast(name, dtype, node):
+        return False
+    root = target
+    while root.args and isinstance(source := root.args[0], Node) and _storage(source) == storage:
+        is_view = _name(root) in _PLAIN_VIEWS and _value(root).dtype == _value(source).dtype
+        if not (is_view or source in _written_by(root)):
+            return False
+        root = source
+    inputs = [x for x in node.graph.find_nodes(op="placeholder") if _storage(x) == storage]
+    is_whole = root.op == "placeholder" or _name(root) != "getitem" or not _value(root)._is_view()
+    return inputs in ([], [root]) and is_whole and _is_contiguous(_value(root))
+
+
+def _changes_metadata(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    ops = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return name in ("set_", "requires_grad_") or any(
+        torch.Tag.inplace_view in op.tags for op in ops
+    )
+
+
+def _can_cast(name: str, dtype: torch.dtype, node: Node) -> bool:
+    """A functional op gives a result of any dtype, where one in place may refuse."""
+    if name in _STORES:
+        return True
+    operands = [_value(x) for x in tree_leaves((node.args, dict(node.kwargs)))]
+    kinds = [
+        x.dtype if isinstance(x, Tensor) else _NUMBERS.get(type(x), torch.bool) for x in operands
+    ]
+    is_known = dtype.is_floating_point or name in _INTEGER_WRITES
+    return is_known and all(torch.can_cast(kind, dtype) for kind in kinds)
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    like = traced(tensor)
+    sizes = [max(size, 1) for size in reversed(like.shape)]
+    return like.strides == [*itertools.accumulate(sizes, operator.mul, initial=1)][-2::-1]
