@@ -63,10 +63,21 @@ class Unspecified(Exception):
     """The op would bring out something that eager itself doesn't hold steady."""
 
 
+def acts(node):
+    """Whether it writes or draws."""
+    op = node.target
+    return isinstance(op, torch._ops.OpOverload) and (
+        op._schema.is_mutable or torch.Tag.nondeterministic_seeded in op.tags
+    )
+
+
 class RandomGraph:
     def __init__(self, seed, device, largest=20_000):
         self.random = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
+        # The graph's own draws start from this.
+        self.seed = seed
+        torch.manual_seed(seed)
         self.device, self.largest = device, largest
         self.graph, self.inputs, self.values = Graph(), [], []
         self.new_input(self.shape())
@@ -74,7 +85,7 @@ class RandomGraph:
         growers += 3 * [self.binary, self.view] + 2 * [self.reduce, self.normalize]
         growers += [self.look_up, self.exponent, self.rearrange, self.quantize]
         self.mutates = self.random.random() < 0.2
-        growers += 5 * [self.mutate] if self.mutates else []
+        growers += 5 * [self.mutate] + [self.draw, self.alias_input] if self.mutates else []
         for _ in range(self.random.randint(1, 14)):
             try:
                 self.random.choice(growers)(self.recent())
@@ -82,7 +93,7 @@ class RandomGraph:
                 continue
         results = {self.values[-1]: None} | dict.fromkeys(self.random.choices(self.values, k=2))
         self.graph.output(tuple(results))
-        self.graph.eliminate_dead_code()
+        self.graph.eliminate_dead_code(lambda node: node.op != "call_function" or acts(node))
 
     def shape(self):
         while True:
@@ -120,13 +131,14 @@ class RandomGraph:
             data[tuple(slice(o, None, s) for o, s in zip(offsets, steps, strict=True))]
         )
 
-    def given(self, data):
+    def given(self, data, initially=None):
+        """`initially` is what it held before the writes so far."""
         with self.graph.inserting_before(
             next((n for n in self.graph.nodes if n.op != "placeholder"), self.graph._root)
         ):
             node = self.graph.placeholder(f"x{len(self.inputs)}")
         node.meta["val"] = data
-        self.inputs.append(copied(data))
+        self.inputs.append(copied(data) if initially is None else initially)
         self.values.append(node)
         return node
 
@@ -418,10 +430,48 @@ class RandomGraph:
             aten.slice_scatter.default, x, self.cast(part, x.meta["val"].dtype), *where
         )
 
+    def draw(self, x):
+        """Its result may go unused. Later ops avoid unsteady values, so it must be the same each
+        time."""
+        like = x.meta["val"]
+        if like.dtype not in FLOATS:
+            raise Unspecified
+        return self.random.choice(
+            [
+                lambda: self.call(aten.rand_like.default, x),
+                lambda: self.call(aten.randn_like.default, x),
+                lambda: self.call(aten.randint_like.low_dtype, x, 1, 9),
+                lambda: self.call(aten.uniform_.default, self.call(aten.clone.default, x), 1, 2),
+            ]
+        )()
+
+    def alias_input(self, _x):
+        """Another input with the memory of one that there is."""
+        r, at = self.random, self.random.randrange(len(self.inputs))
+        now = self.graph.find_nodes(op="placeholder")[at].meta["val"]
+        take = r.choice(
+            [lambda x: x[1:], lambda x: x[:-1], lambda x: x[0], lambda x: x.mT, lambda x: x[...]]
+        )
+        return self.given(take(now), take(self.inputs[at]))
+
+    def window(self, x):
+        """A view whose inverse is less plain than those of `view`."""
+        r, dim, value = self.random, self.dim(x), x.meta["val"]
+        size = r.choice([1, 2, 3, 32])
+        return r.choice(
+            [
+                lambda: self.call(aten.unfold.default, x, dim, size, size + r.choice([0, 1])),
+                lambda: self.call(aten.diagonal.default, x, r.choice([0, 1])),
+                lambda: self.call(aten.transpose.int, x, dim, self.dim(x)),
+                lambda: self.call(aten.narrow.default, x, dim, 1, value.shape[dim] - 1),
+            ]
+        )()
+
     def mutate(self, x):
         """Writes in place to a value or a view of it, which may be an input's memory."""
         r = self.random
-        x = self.view(x) if r.random() < 0.5 else x
+        for _ in range(r.choice([0, 0, 1, 1, 2])):
+            x = r.choice([self.view, self.view, self.window])(x)
         value, number, other = x.meta["val"], r.choice(NUMBERS), self.partner(x)
         if _overlaps_itself(value) or value.dtype in FP8:
             raise Unspecified
@@ -441,6 +491,7 @@ class RandomGraph:
                 (aten.fill_.Scalar, number),
                 (aten.round_.default,),
                 (aten.neg_.default,),
+                (aten.masked_fill_.Scalar, self.call(aten.gt.Scalar, other, 0), number),
             ]
         )
         return self.call(op, x, *args)

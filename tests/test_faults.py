@@ -226,8 +226,8 @@ def test_an_overlap_other_than_the_one_that_was_traced(first, context, device):
             assert_identical((results[0], ours), (results[1], eagers))
         with Recording() as seen:
             fused(ours[:9], ours[2:11])
-        assert ["overlap" in each.reason for each in seen.fallbacks] == [True]
-        call_fused(fused, *(ours[n : n + 9] for n in first))
+        assert ["shares memory" in each.reason for each in seen.fallbacks] == [True]
+        call_fused(fused, ours[:9], ours[20:29])
 
 
 def test_after_a_write_an_input_still_has_its_gaps():

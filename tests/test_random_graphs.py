@@ -19,6 +19,15 @@ def test_random_graphs(batch, target, long):
     assert counts["mutating"] > 0
 
 
+@pytest.mark.parametrize("batch", range(2))
+def test_those_that_write_or_draw_through_torch_compile(batch, device, long):
+    size = 1000 if long else 100
+    seeds = range(10_000 + batch * size, 10_000 + (batch + 1) * size)
+    counts, failures = fuzz.run(seeds, device, compiled=size)
+    assert not failures, "\n\n".join(map(str, failures))
+    assert counts["mutating"] > size / 20
+
+
 def culprits():
     """The ops of the first graph that fails. Beside the faulty one, only a view may be left."""
     for seed in range(3000):

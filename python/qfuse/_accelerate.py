@@ -3,21 +3,16 @@
 Libraries are recognised by the names of their classes, so none is imported.
 """
 
-import functools
 import re
-import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch._C import _len_torch_dispatch_stack
-from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from qfuse import _pickled
+from qfuse._forwards import Accelerated, OwnForward, calls_helper, install
 from qfuse._jit.cache import Allowance
-from qfuse._jit.functions import jitted_callable
 from qfuse._nodes import PLAIN
 from qfuse._program import check_mode
 
@@ -32,151 +27,6 @@ _QUANTIZERS = {
 }
 # In other packages, a module with no children quantizes if its class has such a name.
 _NAMES = re.compile(r".*(FakeQuant.*|Quantizer|Quantize)")
-# The `forward` that compressed-tensors gives a layer quantizes through this global.
-_HELPER = "forward_quantize"
-# Python and PyTorch look for these on the instance when they copy a module.
-_COPIERS = ("__reduce_ex__", "_replicate_for_data_parallel")
-# A copy or a pickle doesn't say which of its quantizers are one model's.
-_SHARED_BY_COPIES = Allowance()
-
-
-class _Accelerated:
-    """What an instance has in place of its `forward`."""
-
-    __wrapped__: Any
-
-    def __init__(self, fn: Callable[..., Any], mode: str, allowance: Allowance | None) -> None:
-        self.mode, self.jitted = mode, jitted_callable(fn, mode == "fast")
-        self.cache = self.jitted._qfuse_cache
-        self.cache.allowance = allowance or _SHARED_BY_COPIES
-
-    def __getattr__(self, name: str) -> Any:
-        # A library that wraps or unwraps the method looks for these.
-        if name in ("__func__", "__self__", "__name__", "__qualname__"):
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
-
-
-def _class_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    return type(module).forward(module, *args, **kwargs)
-
-
-class ClassForward(_Accelerated):
-    """Runs the `forward` of the module's class. A copy of the module gets one of its own."""
-
-    def __init__(self, module: Module, mode: str, allowance: Allowance | None) -> None:
-        super().__init__(_class_forward, mode, allowance)
-        self.module, self.cache.defined = module, type(module).forward
-        self.cache.name = f"{type(module).__name__}.forward"
-
-    @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
-        return types.MethodType(type(self.module).forward, self.module)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.jitted(self.module, *args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        """Only something that wraps it gets here."""
-        return _pickled.accelerated_forward, (
-            functools.partial(type(self.module).forward, self.module),
-            self.mode,
-        )
-
-    def attach(self) -> None:
-        vars(self.module).update(
-            zip(_COPIERS, (self._reduce, self._replicate), strict=True), forward=self
-        )
-
-    def _reduce(self, protocol: int) -> Any:
-        module = self.module
-        make, args, state, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
-        if not isinstance(state, dict):
-            return make, args, state, *rest
-        state = {name: x for name, x in state.items() if name not in _COPIERS}
-        # Something else may have taken the place of this since.
-        if state.get("forward") is not self or args != (type(module),):
-            return make, args, state, *rest
-        del state["forward"]
-        return _pickled.accelerated, (type(module), self.mode), state, *rest
-
-    def _replicate(self) -> Module:
-        replica: Module = type(self.module)._replicate_for_data_parallel(self.module)
-        for name in _COPIERS:
-            vars(replica).pop(name, None)
-        if vars(replica).get("forward") is self:
-            forward = object.__new__(ClassForward)
-            vars(forward).update(vars(self), module=replica)
-            forward.attach()
-        return replica
-
-
-class OwnForward(_Accelerated):
-    """Runs the `forward` that an instance had in place of its class's."""
-
-    def __init__(self, own: Any, mode: str, allowance: Allowance | None = None) -> None:
-        self.__wrapped__ = own
-        self.globals = own.__func__.__globals__ if _calls_helper(own) else None
-        super().__init__(own if self.globals is None else _helper_in(self.globals), mode, allowance)
-        self.call: Callable[..., Any] = self.jitted
-        if self.globals is not None:
-            # The same code with globals of its own, so that no other model is touched.
-            function, self.names = own.__func__, self.globals | {_HELPER: self.jitted}
-            twin = types.FunctionType(
-                function.__code__, self.names, None, function.__defaults__, function.__closure__
-            )
-            twin.__kwdefaults__, self.cache.name = function.__kwdefaults__, _HELPER
-            self.call = types.MethodType(twin, own.__self__)
-            self.shared = [
-                name
-                for name in function.__code__.co_names
-                if name in self.globals and name != _HELPER
-            ]
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.globals is None:
-            return self.call(*args, **kwargs)
-        if is_dynamo_compiling() or _len_torch_dispatch_stack():
-            return self.__wrapped__(*args, **kwargs)
-        for name in self.shared:
-            self.names[name] = self.globals[name]
-        return self.call(*args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        return _pickled.accelerated_forward, (self.__wrapped__, self.mode)
-
-
-def _Forward(module: Module, own: Any, mode: str, _allowance: Allowance) -> _Accelerated:
-    """Version 1 of the stored formats names this."""
-    if own is not None:
-        return OwnForward(own, mode)
-    install(module, mode)
-    return vars(module)["forward"]  # type: ignore[no-any-return]
-
-
-def install(module: Module, mode: str, allowance: Allowance | None = None) -> None:
-    own = vars(module).get("forward")
-    if own is None or isinstance(own, ClassForward):
-        ClassForward(module, mode, allowance).attach()
-    else:
-        own = own.__wrapped__ if isinstance(own, OwnForward) else own
-        vars(module)["forward"] = OwnForward(own, mode, allowance)
-
-
-def _calls_helper(forward: Any) -> bool:
-    function = getattr(forward, "__func__", None)
-    return isinstance(function, types.FunctionType) and (
-        _HELPER in function.__code__.co_names and _HELPER in function.__globals__
-    )
-
-
-def _helper_in(names: dict[str, Any]) -> Callable[..., Any]:
-    """A function that calls whatever is the helper then."""
-    return types.FunctionType(_call_helper.__code__, names)
-
-
-def _call_helper(*args: Any, **kwargs: Any) -> Any:
-    return forward_quantize(*args, **kwargs)  # type: ignore[name-defined]  # noqa: F821
 
 
 def _is_quantizer(module: Module) -> bool:
@@ -185,7 +35,7 @@ def _is_quantizer(module: Module) -> bool:
         if pattern and pattern.fullmatch(base.__name__):
             return True
     own = vars(module).get("forward")
-    if isinstance(own, _Accelerated) or _calls_helper(own):
+    if isinstance(own, Accelerated) or calls_helper(own):
         return True
     if next(module.children(), None) is not None:
         return False
@@ -218,7 +68,7 @@ def accelerate(model: _Model, *, mode: str = "default") -> _Model:
     found, allowance = [*dict.fromkeys(_quantizers(model))], Allowance()
     for module in found:
         own = vars(module).get("forward")
-        if not (isinstance(own, _Accelerated) and own.mode == mode):
+        if not (isinstance(own, Accelerated) and own.mode == mode):
             install(module, mode, allowance)
     if not found:
         message = (
@@ -233,4 +83,12 @@ def accelerated_mode(model: Any) -> str | None:
     """The mode that a model has been accelerated with, if it has been."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     forwards = (vars(module).get("forward") for module in modules)
-    return next((forward.mode for forward in forwards if isinstance(forward, _Accelerated)), None)
+    return next((forward.mode for forward in forwards if isinstance(forward, Accelerated)), None)
+
+
+def _Forward(module: Module, own: Any, mode: str, _allowance: Allowance) -> Accelerated:
+    """Version 1 of the stored formats names this."""
+    if own is not None:
+        return OwnForward(own, mode)
+    install(module, mode)
+    return vars(module)["forward"]  # type: ignore[no-any-return]

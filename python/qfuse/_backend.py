@@ -74,7 +74,8 @@ def _compiled_node(results: Sequence[Any]) -> Any:
 
 
 def _through_recorder(module: GraphModule, mode: str) -> Callable[..., Any]:
-    module.recompile()
+    # Dynamo's module writes its `forward` when that or its code is first asked for.
+    _ = module.code
     cache, nodes = Cache(module.forward, mode == "fast"), {n.name: n for n in module.graph.nodes}
 
     def line() -> SourceLine | None:

@@ -24,7 +24,7 @@ _RESHAPES: dict[Any, Any] = dict.fromkeys(
     (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default), torch.Tensor.reshape
 )
 # `jit` records these calls, which run no kernel.
-_METADATA = ("data", "shape", "storage_offset")
+_METADATA = ("data", "shape", "storage_offset", "count_writes")
 
 
 def run_in_pytorch(node: Node, values: Values) -> None:

@@ -1,6 +1,7 @@
-"""Which ops can be left out when nothing reads their results: they draw nothing, and raise on no value."""
+"""The ops that can be left out if nothing reads them: they draw nothing, and raise on no value."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -10,7 +11,8 @@ _NAMES = frozenset(
     "zeros ones full empty arange tensor scalar_tensor lift_fresh_copy zeros_like ones_like "
     "full_like empty_like new_zeros new_ones new_full new_empty empty_strided fill slice_scatter "
     "select_scatter constant_pad_nd pad amax amin aminmax max min argmax argmin sum mean any all "
-    "mm bmm addmm matmul linear truediv invert and or xor lshift rshift getattr resized data itself "
+    "mm bmm addmm matmul linear truediv invert and or xor lshift rshift getattr resized "
+    "data itself "
     "_get_data_attr".split()
 )
 _DIVISIONS = frozenset("div floor_divide floordiv remainder mod fmod".split())
@@ -22,7 +24,7 @@ def is_harmless(name: str, gives_floats: bool) -> bool:
     name = name.strip("_") if name.endswith("_") else name
     if name in _DIVISIONS:
         return gives_floats
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     ops = (
         [getattr(packet, each) for each in packet.overloads()]
         if hasattr(packet, "overloads")

@@ -3,6 +3,7 @@
 A graph holds writes as new values, which is right only for inputs that lie apart.
 """
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ def overlaps(tensors: Sequence[Any], written: Iterable[int], used: Sequence[int]
     It goes by addresses, since two storages may have the same memory.
     """
     storages = sorted((*_storage_span(tensors[n]), n) for n in used)
-    if all(first[1] <= second[0] for first, second in zip(storages, storages[1:], strict=False)):
+    if all(first[1] <= second[0] for first, second in itertools.pairwise(storages)):
         return False
     spans = {n: _span(tensors[n]) for n in used}
     return any(

@@ -17,7 +17,7 @@ def jit(fn: Callable[..., Any], mode: str) -> Any:
 
 def accelerated(kind: type[Module], mode: str) -> Module:
     """An accelerated quantizer that is yet to be given its state."""
-    from qfuse._accelerate import install
+    from qfuse._forwards import install
 
     module = kind.__new__(kind)
     install(module, mode)
@@ -26,7 +26,7 @@ def accelerated(kind: type[Module], mode: str) -> Module:
 
 def accelerated_forward(forward: Callable[..., Any], mode: str) -> Any:
     """For a `forward` that an instance had in place of its class's."""
-    from qfuse._accelerate import OwnForward
+    from qfuse._forwards import OwnForward
 
     return OwnForward(forward, mode)
 
@@ -34,8 +34,8 @@ def accelerated_forward(forward: Callable[..., Any], mode: str) -> Any:
 def load_prefixed(twin: Any, module: Module, state: dict[str, Any], prefix: str) -> bool:
     """Version 1 put `module.` before a jitted module's keys. Gives whether this `state` does.
 
-    If so, the twin is for the rest of its loading what it was then, a parent of the module. That way
-    each child gets its own `_metadata` too.
+    If so, the twin is for the rest of its loading what it was then, a parent of the module. That
+    way each child gets its own `_metadata` too.
     """
     keys = {key.removeprefix(prefix) for key in state if key.startswith(prefix)}
     if not keys or not all(key.startswith("module.") for key in keys):

@@ -3,10 +3,12 @@
 It uses only the names of instructions and `dis.stack_effect`, so one reader serves every Python.
 """
 
+import collections
 import dis
 import enum
 import functools
 import inspect
+import itertools
 import operator
 import re
 import types
@@ -39,7 +41,7 @@ class Attribute(NamedTuple):
     """An attribute of any object."""
 
     name: str
-    index: int
+    at: int
 
 
 class Import(NamedTuple):
@@ -120,11 +122,16 @@ class Listing:
         starts: list[int] = []
         for index in range(callee + 1, len(self.instructions)):
             each = self.instructions[index]
-            if index in self._targets or each.opcode in dis.hasjrel or "STORE" in each.opname:
+            if (
+                index in self._targets
+                or each.opcode in dis.hasjrel
+                or "STORE" in each.opname
+                or "KW" in each.opname
+            ):
                 break
             if each.opname == _CALL and each.arg == len(stack):
                 return stack, starts, index
-            if each.opname == "KW_NAMES" or (each.opname == "PUSH_NULL" and not stack):
+            if each.opname == "PUSH_NULL" and not stack:
                 continue
             taken, pushed = _effect(each, stack)
             if taken > len(stack):
@@ -161,7 +168,7 @@ def returns_its_argument(code: types.CodeType) -> bool:
     """Whether a function of one tensor gives that tensor back by every path."""
     instructions, name = [*dis.get_instructions(code)], code.co_varnames[: code.co_argcount][-1:]
     jumped_to = {each.argval for each in instructions if each.opname.startswith("JUMP_FORWARD")}
-    for before, each in zip(instructions, instructions[1:], strict=False):
+    for before, each in itertools.pairwise(instructions):
         if "STORE" in each.opname and name[0] in each.argrepr.split(", "):
             return False
         is_loaded = before.opname.startswith("LOAD_FAST") and (before.argval,) == name
@@ -178,22 +185,38 @@ def _effect(each: dis.Instruction, stack: Sequence[Expression]) -> tuple[int, li
         return 0, [lambda _frame: operand]
     if op.startswith("LOAD_FAST") or op == "LOAD_DEREF":
         return 0, [*map(_local, [operand] if isinstance(operand, str) else operand)]
-    if op == "LOAD_GLOBAL" and growth == 1:
-        return 0, [lambda frame: frame.f_globals[operand]]
-    if op in ("LOAD_GLOBAL", "PUSH_NULL") or (op.startswith("BUILD") and growth == 1):
+    # A callee takes two places. Here it is in both.
+    if op == "LOAD_GLOBAL":
+        return 0, [
+            lambda frame: collections.ChainMap(frame.f_globals, frame.f_builtins)[operand]
+        ] * growth
+    if op == "PUSH_NULL" or (op.startswith("BUILD") and growth == 1):
         return 0, [_unknown] * growth
-    compute = _computation(each) if growth <= 0 else None
-    taken = 1 + max(0, -growth)
-    if compute is None:
-        return taken, [_unknown] * (taken + growth)
+    compute: Callable[..., Any] | None
+    if op == _CALL:
+        taken, compute = 2 + (each.arg or 0), _call_for_text
+    else:
+        taken, compute = 1 + max(0, -growth), _computation(each)
     operands = stack[-taken:]
-    return taken, [lambda frame: compute(*(value(frame) for value in operands))]
+
+    def result(frame: types.FrameType) -> Any:
+        return compute(*(value(frame) for value in operands)) if compute else _unknown(frame)
+
+    return taken, [result] * (taken + growth)
+
+
+def _call_for_text(callee: Any, _again: Any, *args: Any) -> Any:
+    if callee is not str and type(_exactly(callee, types.BuiltinMethodType).__self__) is not str:
+        raise LookupError
+    return callee(*(_exactly(arg, str, int) for arg in args))
 
 
 def _computation(each: dis.Instruction) -> Callable[..., Any] | None:
     """Those of the ways to compute a name that run none of the program's own code."""
     op = each.opname
-    if op == "LOAD_ATTR":
+    if op == "CALL":
+        return lambda result, _again: result
+    if op in _ATTRIBUTE_LOADS:
         return lambda holder: _stored_attribute(holder, each.argval)
     if op == "BINARY_SUBSCR" or (op, each.argrepr) == ("BINARY_OP", "[]"):
         return lambda holder, key: _exactly(holder, tuple, list, dict)[_exactly(key, int, str)]
@@ -220,7 +243,7 @@ def _exactly(value: Any, *kinds: type) -> Any:
 
 
 def _stored_attribute(holder: Any, name: str) -> Any:
-    if isinstance(holder, enum.Enum) and name in ("name", "value"):
+    if type(holder) is str or (isinstance(holder, enum.Enum) and name in ("name", "value")):
         return getattr(holder, name)
     found = inspect.getattr_static(holder, name)
     if isinstance(found, types.MemberDescriptorType) and not isinstance(holder, type):

@@ -1,7 +1,8 @@
 """Finds what a call has changed in Python's state, by comparing it with copies taken beforehand."""
 
 import collections
-from collections.abc import Callable, Container
+import operator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
 from qfuse._jit import rules
@@ -95,6 +96,16 @@ class Snapshots:
     def cache(self, cache: Any) -> None:
         self._caches.append((cache, rules.cached_by(cache)))
 
+    def _changed_dicts(self) -> Iterator[_Copy]:
+        for copy in self._dicts.values():
+            pairs = (
+                (dict.keys(copy.entries), copy.before),
+                (dict.values(copy.entries), copy.before.values()),
+            )
+            is_same = all(all(map(operator.is_, now, before)) for now, before in pairs)
+            if not is_same or dict.__len__(copy.entries) != len(copy.before):
+                yield copy
+
     def changes(self) -> list[Change]:
         """Those that can be made again, or undone."""
         found = [
@@ -103,7 +114,7 @@ class Snapshots:
             if (access is not PART or key.write)
             and not _is_same(new := access.read(holder, key), old)
         ]
-        for access, holder, entries, before, _ in self._dicts.values():
+        for access, holder, entries, before, _ in self._changed_dicts():
             for key in [*before, *(key for key in dict.keys(entries) if key not in before)]:
                 old, new = before.get(key, ABSENT), dict.get(entries, key, ABSENT)
                 found += [] if _is_same(new, old) else [Change(access, holder, key, old, new)]
@@ -116,7 +127,7 @@ class Snapshots:
                 raise Unrecordable(f"it changes a `{rules.name_of(type(holder))}`", passing=True)
         if any(type(value) is not kind for value, kind in self._classes):
             raise Unrecordable("it changes an object's class", passing=True)
-        for _, _, entries, before, unnamed in self._dicts.values():
+        for _, _, entries, before, unnamed in self._changed_dicts():
             order = [key for key in before if dict.__contains__(entries, key)]
             if not _is_same((*dict.keys(entries),)[: len(order)], (*order,)):
                 raise Unrecordable("it changes the order of a dict", passing=True)

@@ -28,6 +28,9 @@ class Jitted:
         functools.update_wrapper(self, fn, updated=functools.WRAPPER_UPDATES if is_plain else ())
         self._qfuse_cache = Cache(fn, fast)
         self._qfuse_call = self._qfuse_cache.traces.call
+        # `torch.compile` then starts from the original. It counts recompilations by code object,
+        # and all of these have one `__call__`.
+        self._torchdynamo_orig_callable, self._torchdynamo_wrapper_id = fn, id(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _len_torch_dispatch_stack():

@@ -65,7 +65,8 @@ class Gradient:
     tangents: dict[int, Traced]
     # The operand that each of the graph's results is a gradient for.
     owners: list[int]
-    # Whether the gradients depend on the inputs only in steps, as with a straight-through estimator.
+    # Whether the gradients depend on the inputs only in steps, as with a straight-through
+    # estimator.
     is_linear: bool
     _programs: dict[tuple[bool, ...], Program] = field(default_factory=dict)
 

@@ -20,7 +20,7 @@ _TORCH_AO = _TORCH + "ao" + os.sep
 
 
 def is_infrastructure(path: str) -> bool:
-    """Whether a file is Python's, PyTorch's or qfuse's. Their globals are taken to be constant."""
+    """Whether a file is Python's, PyTorch's or qfuse's."""
     if path.startswith((_TORCH, _QFUSE, "<frozen")):
         return not path.startswith(_TORCH_AO)
     return path.startswith(_STANDARD) and "-packages" not in path

@@ -33,7 +33,7 @@ class Twin:
             return module(*args, **kwargs)
         return self._qfuse_cache.traces.call((module, *args), kwargs)
 
-    @property  # type: ignore[misc]
+    @property
     def __class__(self) -> Any:
         return type(self.__wrapped__)
 
@@ -73,7 +73,7 @@ def twin_of(module: Module, fast: bool) -> Any:
 def cache_for(module: Module, fast: bool) -> Cache:
     """The module is an argument, so that its replicas share its recordings."""
     cache = Cache(operator.call, fast)
-    cache.name, cache.defined = type(module).__name__, getattr(module, "forward", None)
+    cache.name, cache.defined = type(module).__name__, module.forward
     return cache
 
 

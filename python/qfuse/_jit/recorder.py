@@ -87,7 +87,8 @@ class Recorder:
         self.rebound: dict[int, tuple[Tensor, Tensor]] = {}
         # Each random generator that may have been drawn from, with its state before that.
         self.rewinds: dict[int, tuple[Any, Tensor]] = {}
-        # Whether it is a backward pass that nobody has asked for, which must stop short of any effect.
+        # Whether it is a backward pass that nobody has asked for, which must stop short of any
+        # effect.
         self.is_speculative = False
         # Whether an op has done something that can't be taken back, and so mustn't be done twice.
         self.has_acted = False
@@ -310,7 +311,8 @@ class Recorder:
 
 
 def acts_beyond_tensors(op: Any) -> bool:
-    """An op that neither returns nor writes anything is there to check a value, or for an effect."""
+    """An op that neither returns nor writes anything is there to check a value, or for an
+    effect."""
     is_check = op.namespace == "aten" and ("assert" in op.name() or "check" in op.name())
     return not (op._schema.returns or op._schema.is_mutable or is_check)
 

@@ -20,7 +20,8 @@ from qfuse._report import SourceLine
 
 @dataclass
 class Replay:
-    """Positions are in a list of the inputs, then the program's results, then what `makers` make."""
+    """Positions are in a list of the inputs, then the program's results, then what `makers`
+    make."""
 
     passes: Passes
     # The program's inputs, and those that it writes.

@@ -34,7 +34,8 @@ class Rebuilder:
             self._add(root)
 
     def makers(self, positions: dict[int, int], first: int) -> list[Maker]:
-        """Takes the position of each object in `given` and `tensors`, and adds the rest from `first`."""
+        """Takes the position of each object in `given` and `tensors`, and adds the rest from
+        `first`."""
         makers: list[Maker] = []
         for identity, (_, (parts, make)) in self._made.items():
             makers.append(_maker([positions[id(part)] for part in parts], make))
@@ -101,7 +102,7 @@ def _subclass(tensor: Any) -> _Recipe:
 def _instance(value: Any) -> _Recipe:
     """Of a class that is written in Python, perhaps on top of a container."""
     kind: Any = type(value)
-    natives = [base for base in rules.native_bases(kind) if base.__name__ != "Generic"]
+    natives = rules.native_bases(kind)
     base: Any = natives[0] if natives else object
     if base not in (object, types.SimpleNamespace, tuple, list, *_DICTS):
         raise Unrecordable(f"it returns a {kind.__name__}, which can't be rebuilt")

@@ -15,6 +15,7 @@ import re
 import sys
 import threading
 import types
+import typing
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -57,7 +58,8 @@ _TRUST_BY_NAME = {
         "torch.cuda.get_device_capability torch.cuda.get_device_name torch.cuda.is_bf16_supported "
         "torch.cuda.get_device_properties torch.xpu.is_available torch.accelerator.is_available "
         "torch.accelerator.current_accelerator importlib.util.find_spec "
-        "torch.cpu.get_capabilities torch._ops._OpNamespace.__getattr__ torch._ops.OpOverloadPacket.__getattr__".split(),
+        "torch.cpu.get_capabilities torch._ops._OpNamespace.__getattr__ "
+        "torch._ops.OpOverloadPacket.__getattr__".split(),
         Trust.SUBTREE,
     ),
     **dict.fromkeys(
@@ -103,7 +105,8 @@ _PURE_MODULES = _packages(
     "_warnings numpy torch._C._nn torch._C._linalg torch._C._special torch._C._fft "
     "torch.return_types torch._C._cpu"
 )
-# These reach state by a value that is computed. They have a rule only where they are called by name.
+# These reach state by a value that is computed. They have a rule only where they are called by
+# name.
 REFLECTION: dict[Any, str] = {
     **dict.fromkeys([getattr, hasattr, setattr, delattr], "second"),
     **dict.fromkeys([operator.attrgetter, operator.methodcaller], "first"),
@@ -129,7 +132,8 @@ _PURE_TORCH = frozenset(
     "_is_any_autocast_enabled is_autocast_cpu_enabled _get_tracing_state _is_tracing "
     "_are_functorch_transforms_active unwrap_if_dead peek_interpreter_stack _is_fwd_grad_enabled "
     "_is_torch_function_mode_enabled _len_torch_function_stack _get_function_stack_at "
-    "_len_torch_dispatch_stack _get_dispatch_mode _is_autocast_available _get_privateuse1_backend_name _log_api_usage_once "
+    "_len_torch_dispatch_stack _get_dispatch_mode _is_autocast_available "
+    "_get_privateuse1_backend_name _log_api_usage_once "
     "_disabled_torch_function_impl _disabled_torch_dispatch_impl _parse_to _dispatch_keys "
     "_dispatch_has_kernel_for_dispatch_key _is_alias_of _infer_size "
     # Switches that act only above the recorder. A call must leave them as it found them.
@@ -146,6 +150,10 @@ OVERRIDE_TESTS = (
     torch.overrides.has_torch_function_variadic,
 )
 _SWITCH = re.compile(r"_?(get|is|are)_\w+|_cuda_(getDevice|getDeviceCount)")
+# `Py_TPFLAGS_IMMUTABLETYPE`, which no class that is written in Python has.
+_IMMUTABLE_TYPE = 1 << 8
+_OWN_METHODS = (types.WrapperDescriptorType, types.MethodDescriptorType)
+_NATIVE: weakref.WeakKeyDictionary[type, bool] = weakref.WeakKeyDictionary()
 GENERATOR_METHODS = frozenset(
     "manual_seed seed initial_seed get_state set_state get_offset set_offset graphsafe_get_state "
     "graphsafe_set_state clone_state".split()
@@ -192,21 +200,22 @@ def switches_read_by(function: Any) -> list[Callable[[], Any]]:
 
 
 def native_bases(kind: type) -> list[type]:
-    """The classes in its ancestry that are written in C, apart from `object`."""
-    own = (types.WrapperDescriptorType, types.MethodDescriptorType)
+    """The classes in its ancestry that are written in C, apart from those with no state."""
+    return [base for base in kind.__mro__[:-1] if _is_native(base) and base is not typing.Generic]
 
-    def is_native(base: type) -> bool:
-        members = vars(base)
-        return isinstance(members.get("__new__"), types.BuiltinFunctionType) or any(
-            isinstance(member, own) and member.__objclass__ is base for member in members.values()
+
+def _is_native(kind: type) -> bool:
+    if kind.__flags__ & _IMMUTABLE_TYPE or isinstance(
+        vars(kind).get("__new__"), types.BuiltinFunctionType
+    ):
+        return True
+    if (known := _NATIVE.get(kind)) is None:
+        known = _NATIVE[kind] = any(
+            type(member).__name__ == "instancemethod"
+            or (isinstance(member, _OWN_METHODS) and member.__objclass__ is kind)
+            for member in vars(kind).values()
         )
-
-    return [base for base in kind.__mro__[:-1] if is_frozen(base) or is_native(base)]
-
-
-def is_frozen(kind: type) -> bool:
-    """Whether a class has `Py_TPFLAGS_IMMUTABLETYPE`, so that its attributes can't be set."""
-    return bool(kind.__flags__ & 1 << 8)
+    return known
 
 
 # Objects
@@ -223,7 +232,7 @@ _CONSTANT_PACKAGES = _packages(
     " qfuse._native qfuse._jit.cache"
 )
 _CONSTANT_CLASSES = frozenset(
-    "finfo iinfo ufunc _ArrayFunctionDispatcher _VariableFunctionsClass GenericAlias UnionType "
+    "finfo iinfo ufunc _ArrayFunctionDispatcher _VariableFunctionsClass UnionType "
     "code getset_descriptor member_descriptor _tuplegetter _abc_data DispatchKey DispatchKeySet "
     "_CudaDeviceProperties".split()
 )
@@ -250,6 +259,7 @@ def is_constant(thing: Any) -> bool:
     return (
         is_constant_class(kind)
         or kind.__module__ == "numpy.dtypes"
+        or issubclass(kind, types.GenericAlias)
         or (is_known and kind.__name__ in _CONSTANT_CLASSES)
     )
 
@@ -265,8 +275,12 @@ def is_constant_class(kind: type) -> bool:
 
 
 def is_fixed_class(kind: type) -> bool:
-    """Whether its attributes need no guard: they can't be set, or its code is taken on trust."""
-    return is_frozen(kind) or _is_within(kind.__module__, _TRUSTED_FRAMES + _TRUSTED_SUBTREES)
+    """Whether its attributes need no guard: it is written in C, or its code is taken on trust."""
+    return (
+        kind is object
+        or _is_native(kind)
+        or _is_within(kind.__module__, _TRUSTED_FRAMES + _TRUSTED_SUBTREES)
+    )
 
 
 def is_capsule(holder: Any) -> bool:
@@ -313,6 +327,9 @@ LIST = _members(list, list.extend)
 # An `OrderedDict` keeps an order of its own beside that of its entries.
 ORDER = Part("order", lambda x: (*collections.OrderedDict.__iter__(x),))
 SUBCLASS_LAYOUT = Part("a tensor's layout", _layout_of_subclass)
+FUNCTION_PARTS = _attributes(
+    "__code__", "__defaults__", "__kwdefaults__", "__closure__", "__name__"
+)
 _SPELLING = [Part("a number", repr)]
 
 # By a class that is written in C, all that its instances hold. Dicts, lists and tuples come apart.
@@ -356,7 +373,7 @@ def parts_of(thing: Any) -> Sequence[Part] | None:
     """`None` means that there is no rule for it."""
     if is_spelled(thing):
         return _SPELLING
-    natives = [base for base in native_bases(type(thing)) if base.__name__ != "Generic"]
+    natives = native_bases(type(thing))
     return next((PARTS[base] for base in natives if base in PARTS), None if natives else [])
 
 

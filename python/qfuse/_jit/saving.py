@@ -53,19 +53,21 @@ class Saving:
         return set(filter(stop, ancestors(roots, stop)))
 
     def _computable_early(self, graph: fx.Graph, shared: set[fx.Node]) -> set[fx.Node]:
-        """The forward nodes, and the backward ones that depend on no tangent and on nothing shared."""
+        """The forward nodes, and the backward ones that depend on no tangent and on nothing
+        shared."""
         late, early = set(shared), set(self.forward)
         for node in graph.nodes:
             sources = node.all_input_nodes
             if node in self.forward:
                 late.update([node] * (viewed(node) in late))
-            elif node.op != "call_function" or node in self.unfused or has_effect(node):
-                late.add(node)
-            elif not late.isdisjoint(sources):
+            elif not (self._can_move(node) and late.isdisjoint(sources)):
                 late.add(node)
             elif not early.isdisjoint(sources):
                 early.add(node)
         return early
+
+    def _can_move(self, node: fx.Node) -> bool:
+        return node.op == "call_function" and node not in self.unfused and not has_effect(node)
 
     def _kept_for(self, node: fx.Node) -> fx.Node:
         if node in self.inputs or node.op != "placeholder":

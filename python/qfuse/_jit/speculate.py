@@ -30,7 +30,8 @@ class Speculation:
     def __init__(
         self, recorder: Recorder, state: State, outputs: list[Tensor], first_node: int
     ) -> None:
-        """`state` is the forward pass's, and `first_node` autograd's sequence number at its start."""
+        """`state` is the forward pass's, and `first_node` autograd's sequence number at its
+        start."""
         self._recorder, self._tape, self._first_node = recorder, recorder.tape, first_node
         self._outputs = {n: x for n, x in enumerate(outputs) if x.grad_fn is not None}
         self._forward_state = state
@@ -103,8 +104,8 @@ class Speculation:
             if not recorder.obstacle:
                 raise Unrecordable(f"its backward pass can't be recorded ({error})") from None
         finally:
-            for generator, state in recorder.rewinds.values():
-                generator.set_state(state)
+            for generator, seed in recorder.rewinds.values():
+                generator.set_state(seed)
             for change in self.state.snapshots.changes() if self.state else ():
                 change.undo()
             recorder.touched |= touched

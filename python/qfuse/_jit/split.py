@@ -7,13 +7,16 @@ from torch import fx
 
 from qfuse._harmless import is_harmless
 from qfuse._jit.recorder import Expectation
+from qfuse._jit.tape import count_writes
 from qfuse._nodes import is_op, op_name, tensors_of
 
 
 def has_effect(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, torch._ops.OpOverload):
-        return isinstance(op, Expectation) or "." in getattr(op, "__name__", "")
+        return (
+            isinstance(op, Expectation) or op is count_writes or "." in getattr(op, "__name__", "")
+        )
     acts = op._schema.is_mutable or not op._schema.returns or op.namespace != "aten"
     return acts or torch.Tag.nondeterministic_seeded in op.tags
 

@@ -32,12 +32,11 @@ Source = int | tuple[Any]
 Check = tuple[Any, ...] | None
 
 _LARGEST_CONTAINER = 4096
+_WHICH = "which attributes there are"
 _PLAIN_DICT = Part("attributes", operator.attrgetter("__dict__"))
 _GENERIC_DICT = Part("attributes", lambda x: object.__getattribute__(x, "__dict__"))
-_CODE, _GLOBALS, _DEFAULTS, _KEYWORDS = (
-    Part("a function", operator.attrgetter(f"__{name}__"))
-    for name in ("code", "globals", "defaults", "kwdefaults")
-)
+_CODE, _DEFAULTS, _KEYWORDS = rules.FUNCTION_PARTS[:3]
+_GLOBALS = operator.attrgetter("__globals__")
 _DESCRIPTORS = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
@@ -61,7 +60,7 @@ class State:
         # The plain tensors from outside the call, by their `id`.
         self.tensors: dict[int, Tensor] = {}
         self.names: set[str] = set()
-        self._steps: list[tuple[Source, str, Any, list[Check], Any]] = []
+        self._steps: list[tuple[Source, str, Any, list[Any], Any]] = []
         self._registers = len(roots)
         self._known: dict[int, tuple[Any, Source]] = {}
         self._queue: collections.deque[tuple[Any, Source, Any]] = collections.deque()
@@ -70,15 +69,16 @@ class State:
         self._attributes_of: dict[int, dict[str, Any]] = {}
         self._on_mention: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
         self._modules: list[types.ModuleType] = []
-        self._functions: dict[int, list[tuple[types.FunctionType, Source]]] = {}
+        self._on_start: dict[int, list[Callable[[], None]]] = {}
+        self._on_visit: dict[int, list[Callable[[], None]]] = {}
         self._started: dict[int, types.CodeType] = {}
         self._switches: dict[Any, Callable[[], Any]] = {}
         self._caches: list[Any] = []
         self._slots: list[Callable[[], None]] = []
-        self._is_open = False
+        self._is_open = self._is_draining = False
         for register, root in enumerate(roots):
             self._add(root, register, "an argument")
-        self.mention(rules.CALLED_FROM_C)
+        self._drain()
 
     # What the call does
 
@@ -118,9 +118,8 @@ class State:
         """It may read any attribute of this object."""
         if isinstance(value, types.ModuleType):
             self.refuse(f"it reads all the globals of `{value.__name__}`")
-        elif (attributes := self._attributes_of.get(id(value))) is not None:
-            self._open(attributes)
-            self._drain()
+        else:
+            self._when_visited(value, lambda: self._open(self._attributes_of.get(id(value))))
 
     def open_all(self) -> None:
         """It may read any attribute of any instance."""
@@ -140,8 +139,12 @@ class State:
 
     def check(self, value: Any, ask: Callable[[Any], Any], label: str) -> None:
         """It depends on what a function gives for this object."""
-        if isinstance(source := self.source_of(value), int):
-            self._steps.append((source, "call", ask, [("equals", ask(value))], label))
+
+        def add() -> None:
+            if isinstance(source := self.source_of(value), int):
+                self._steps.append((source, "call", ask, [("equals", ask(value))], label))
+
+        self._when_visited(value, add)
 
     def switch(self, getter: Any, answers: Sequence[Callable[[], Any]]) -> None:
         """It depends on what these functions give outside the call."""
@@ -152,14 +155,14 @@ class State:
         if id(code) in self._started:
             return
         self._started[id(code)] = code
-        is_unreached = code.co_freevars and id(code) not in self._functions
+        is_unreached = code.co_freevars and id(code) not in self._on_start
         if is_unreached and not any(code in outer.co_consts for outer in self._started.values()):
             # C code has called it, as the dispatcher calls an op that is written in Python.
             for holder in gc.get_referrers(code):
                 if isinstance(holder, types.FunctionType):
                     self.reach(holder)
-        for function, source in self._functions.pop(id(code), ()):
-            self._enter(function, source)
+        for follow in self._on_start.pop(id(code), ()):
+            follow()
         self._drain()
 
     # What comes of it
@@ -170,7 +173,7 @@ class State:
 
     def guards(self) -> _native.Guards:
         """To be called once the call is over, and PyTorch's switches are as they were before it."""
-        steps = [*self._steps]
+        steps = [self._by_keys(*step) if step[1] == "keys" else step for step in self._steps]
         for (getter, _), answer in self._switches.items():
             steps.append(
                 ((answer,), "call", operator.call, [("equals", answer())], getter.__name__)
@@ -179,6 +182,19 @@ class State:
             holds = functools.partial(_still_holds, rules.cached_by(cache))
             steps.append(((cache,), "call", holds, [("is", True)], cache.__name__))
         return _native.Guards(steps, self._registers)
+
+    def _by_keys(self, source: Source, _access: str, attributes: Any, keys: Any, label: Any) -> Any:
+        """The quick guard takes the keys as they are now, so it serves only if the call left
+        them."""
+        is_quick = isinstance(source, tuple) and [*attributes] == keys
+        checks = [] if is_quick else [check for key in keys for check in (("equals", key), None)]
+        return (
+            source,
+            "keys" if is_quick else "entries",
+            attributes if is_quick else None,
+            checks,
+            label,
+        )
 
     # Checks
 
@@ -243,7 +259,15 @@ class State:
         else:
             self._on_mention[name].append(follow)
 
-    def _open(self, attributes: dict[str, Any]) -> None:
+    def _when_visited(self, value: Any, follow: Callable[[], None]) -> None:
+        """The call may be about to reach it, or may have made it."""
+        if id(value) in self._known:
+            follow()
+            self._drain()
+        else:
+            self._on_visit.setdefault(id(value), []).append(follow)
+
+    def _open(self, attributes: dict[str, Any] | None) -> None:
         # One that has no table was first reached as a container, and is followed whole.
         if table := self._tables.get(id(attributes)):
             for name in [*table.waiting]:
@@ -252,8 +276,17 @@ class State:
     # Visits
 
     def _drain(self) -> None:
-        while self._queue:
-            self._visit(*self._queue.popleft())
+        if self._is_draining:
+            return
+        try:
+            self._is_draining = True
+            while self._queue:
+                value, source, label = self._queue.popleft()
+                self._visit(value, source, label)
+                for follow in self._on_visit.pop(id(value), ()):
+                    follow()
+        finally:
+            self._is_draining = False
 
     def _visit(self, value: Any, source: Source, label: Any) -> None:
         kind = type(value)
@@ -318,6 +351,8 @@ class State:
             return
         if not all(map(rules.is_pure, natives)):
             self.refuse(rules.why_unguarded(kind))
+        if issubclass(kind, torch._C._FunctionBase):
+            self.mention(rules.CALLED_FROM_C)
         self._guard_class(kind)
 
     def _guard_class(self, kind: type) -> None:
@@ -329,7 +364,7 @@ class State:
             self._known.setdefault(id(base), (base, (base,)))
             self._attributes_of[id(base)] = attributes
             self.snapshots.entries(base, attributes, ATTRIBUTE)
-            self._add_table(attributes, (attributes,), is_class=True)
+            self._add_class_table(attributes)
 
     def _visit_instance(
         self, value: Any, source: Source, label: Any, parts: Sequence[Part]
@@ -349,7 +384,9 @@ class State:
         elif kind in (operator.attrgetter, operator.methodcaller):
             self.mention(re.findall(r"\w+", repr(value)))
         elif kind is types.FunctionType:
-            self._visit_function(value, source)
+            self._when_started(value.__code__, functools.partial(self._enter, value, source))
+            for part in rules.FUNCTION_PARTS:
+                self._when_named(part.name, functools.partial(self._read, value, source, part))
         for part in rules.slots_of(kind):
             self._slots.append(follow := functools.partial(self._read, value, source, part))
             follow() if self._is_open else self._when_named(part.name, follow)
@@ -407,35 +444,34 @@ class State:
         self._add_table(held, self._bind(held, owner.source, "entry", name))
         self._when_named(name, functools.partial(self._open, held))
 
-    def _add_table(
-        self, attributes: dict[str, Any], source: Source, is_class: bool = False
-    ) -> None:
-        """Guards which attributes there are, and the values of those that have been named."""
+    def _add_table(self, attributes: dict[str, Any], source: Source) -> _Table:
+        """Guards which attributes there are, and follows those that have been named."""
         table = self._tables[id(attributes)] = _Table(source, {})
         self._known[id(attributes)] = attributes, source
-        before = self.snapshots.entries(attributes, attributes, ITEM, table.waiting)
-        checks: list[Check] = []
-        for name, held in before.items():
-            checks.append(("equals", name))
-            is_special = is_class and name[:2] == "__" and hasattr(type(held), "__get__")
-            if is_special and type(held) is types.FunctionType and name not in self.names:
-                # Python calls it without naming it.
-                checks.append(("is", held))
-                self._visit_function(held, (held,))
-            elif is_special or name in self.names:
-                checks.append(self._check(held, name, isinstance(source, tuple)))
-                continue
-            else:
-                checks.append(None)
-            table.waiting[name] = held
-            self._on_mention[name].append(functools.partial(self._follow_attribute, table, name))
-        self._steps.append((source, "entries", None, checks, "which attributes there are"))
+        table.waiting.update(self.snapshots.entries(attributes, attributes, ITEM, table.waiting))
+        self._steps.append((source, "keys", attributes, [*table.waiting], _WHICH))
+        for name in [*table.waiting]:
+            self._when_named(name, functools.partial(self._follow_attribute, table, name))
+        return table
 
-    def _visit_function(self, function: types.FunctionType, source: Source) -> None:
-        if id(function.__code__) in self._started:
-            self._enter(function, source)
+    def _add_class_table(self, attributes: dict[str, Any]) -> None:
+        """Python calls special methods without naming them."""
+        table = self._add_table(attributes, (attributes,))
+        for name, held in [*table.waiting.items()]:
+            follow = functools.partial(self._follow_attribute, table, name)
+            if name[:2] != "__" or not hasattr(type(held), "__get__"):
+                continue
+            function = getattr(held, "__func__", held) if type(held) is classmethod else held
+            if type(function) is types.FunctionType:
+                self._when_started(function.__code__, follow)
+            elif type(held) not in (property, types.GetSetDescriptorType):
+                follow()
+
+    def _when_started(self, code: types.CodeType, follow: Callable[[], None]) -> None:
+        if id(code) in self._started:
+            follow()
         else:
-            self._functions.setdefault(id(function.__code__), []).append((function, source))
+            self._on_start.setdefault(id(code), []).append(follow)
 
     def _enter(self, function: types.FunctionType, source: Source) -> None:
         self._read(function, source, _CODE, function.__name__)
@@ -445,9 +481,7 @@ class State:
             self._read(function, source, _KEYWORDS, function.__name__)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         if isinstance(source, int):
-            self._steps.append(
-                (source, "call", _GLOBALS.read, [("is", function.__globals__)], None)
-            )
+            self._steps.append((source, "call", _GLOBALS, [("is", function.__globals__)], None))
         for position, (name, cell) in enumerate(cells):
             check = self._check(cell, name, isinstance(source, tuple))
             if isinstance(source, int):

@@ -51,6 +51,11 @@ def data(tensor: Tensor) -> Tensor:
     return tensor.data
 
 
+def count_writes(tensor: Tensor, count: int) -> None:
+    """Eager's version counts each write, and a replay makes only one."""
+    torch.autograd.graph.increment_version([tensor] * count)
+
+
 def itself(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -155,7 +160,7 @@ class Tape:
         if storage.outer is not None and storage.backup is None:
             if storage.outer.requires_grad and tensor.requires_grad and torch.is_grad_enabled():
                 raise Unrecordable("it writes to an input that needs a gradient", self.line())
-            storage.backup = storage.outer.detach().clone(), _version(storage.outer)
+            storage.backup = backup_of(storage.outer)
 
     def write(self, tensor: Tensor, node: fx.Node) -> None:
         """The tensor now holds the node's value, broadcast and converted."""
@@ -205,6 +210,8 @@ class Tape:
                 elif _version(storage.outer) == storage.backup[1]:
                     target = self.emit(data, [target], result=like)
                 self.emit(aten.copy_.default, (target, storage.node), result=like)
+                if (more := _version(storage.outer) - storage.backup[1] - 1) > 0:
+                    self.emit(count_writes, (storage.entry, more))
                 storage.node, storage.writes = storage.entry, storage.writes + 1
 
     def alias_inputs(self) -> dict[fx.Node, Storage]:
@@ -216,19 +223,28 @@ class Tape:
             storage.writes += 1
         return {storage.node: storage for storage in self.inputs}
 
-    def undo(self) -> list[tuple[Tensor, Tensor]]:
+    def undo(self) -> list[tuple[Tensor, tuple[Tensor, int]]]:
         """Puts the inputs back as they were. Gives each that was written, with what it held."""
-        written = [(s.outer, s.backup[0]) for s in self.inputs if s.backup and s.outer is not None]
-        held = [(tensor, tensor.detach().clone()) for tensor, _ in written]
-        for tensor, contents in written:
-            restore(tensor, contents)
+        written = [(s.outer, s.backup) for s in self.inputs if s.backup and s.outer is not None]
+        held = [(tensor, backup_of(tensor)) for tensor, _ in written]
+        for tensor, backup in written:
+            restore(tensor, backup)
         return held
 
 
-def restore(tensor: Tensor, contents: Tensor) -> None:
+def backup_of(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor.detach().clone(), _version(tensor)
+
+
+def restore(tensor: Tensor, backup: tuple[Tensor, int]) -> None:
+    contents, version = backup
     if tensor.shape != contents.shape:
         tensor.resize_(contents.shape)
     tensor.data.copy_(contents)
+    if version >= 0 and (
+        set_version := getattr(torch._C._autograd, "_unsafe_set_version_counter", None)
+    ):
+        set_version((tensor,), (version,))
 
 
 def resized(tensor: Tensor, shape: list[int]) -> Tensor:

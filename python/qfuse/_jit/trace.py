@@ -130,7 +130,13 @@ class Session:
         state.snapshots.check_repeatable()
         changes = state.snapshots.changes()
         written = [part for change in changes for part in (change.holder, change.key, change.new)]
-        rebuilder = Rebuilder([result, *written], state.source_of)
+        # A module's globals are guarded one by one, and are the same dict in every call.
+        holders = {id(change.holder): (change.holder,) for change in changes}
+
+        def source_of(value: Any) -> Any:
+            return holders.get(id(value)) if (source := state.source_of(value)) is None else source
+
+        rebuilder = Rebuilder([result, *written], source_of)
         outputs = [*rebuilder.tensors.values()]
         self.recorder.touched.update(rebuilder.tensors)
         self._check_tensors(outputs)
@@ -147,15 +153,15 @@ class Session:
         objects = [x for identity, x in given.items() if identity not in tensors]
         inputs = [*tensors.values(), *objects]
         position = {id(x): n for n, x in enumerate(inputs + outputs)}
-        made = len(position)
+        made, at = len(position), lambda value: position[id(value)]
         rebinds = [(position[id(x)], n) for n, x in enumerate(rebound, made)]
         replay = Replay(
             passes,
-            [position[id(storage.outer)] for storage in tape.inputs],
-            [position[id(storage.outer)] for storage in tape.inputs if storage.backup],
+            [at(storage.outer) for storage in tape.inputs],
+            [at(storage.outer) for storage in tape.inputs if storage.backup],
             rebuilder.makers(position, made + len(rebound)),
-            position[id(result)],
-            [(c.access, *(position[id(x)] for x in (c.holder, c.key, c.new))) for c in changes],
+            at(result),
+            [(c.access, at(c.holder), at(c.key), at(c.new)) for c in changes],
             rebinds,
             self._shield(outputs),
             self._backward_guards(speculation, position),
@@ -177,7 +183,9 @@ class Session:
                 eager_seconds,
             )
             values = replay.run(inputs)
-            self._check([*zip(values, outputs, strict=False), *held])
+            self._check(
+                [*zip(values, outputs, strict=False), *((x, copy) for x, (copy, _) in held)]
+            )
         return Recorded(replay.finish(inputs + values), trace, replay)
 
     def _check_tensors(self, outputs: list[Tensor]) -> None:
@@ -234,7 +242,7 @@ class Session:
         return BackwardGuards(speculation.finish(), roots, self.on_refusal)
 
     @contextlib.contextmanager
-    def _undone(self) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    def _undone(self) -> Iterator[list[tuple[Tensor, tuple[Tensor, int]]]]:
         """Undoes the call's writes to tensors for a replay to make, or redoes them if it fails."""
         rebound = [(tensor, tensor.data, old) for tensor, old in self.recorder.rebound.values()]
         for tensor, _, old in rebound:
@@ -250,8 +258,8 @@ class Session:
         except Exception as error:
             for generator, state in drawn:
                 generator.set_state(state)
-            for tensor, contents in held:
-                restore(tensor, contents)
+            for tensor, backup in held:
+                restore(tensor, backup)
             for tensor, new, _ in rebound:
                 tensor.data = new
             if isinstance(error, Unrecordable | Interrupted):

@@ -11,6 +11,7 @@ from typing import Any
 
 from qfuse._jit import bytecode, rules
 from qfuse._jit.bytecode import Expression, Listing
+from qfuse._jit.limits import is_infrastructure
 from qfuse._jit.recorder import sees_functions
 from qfuse._jit.rules import ABSENT, Trust
 from qfuse._jit.state import State
@@ -18,12 +19,13 @@ from qfuse._jit.state import State
 _UNKNOWN = object()
 _UNNAMED = "it takes an attribute by a name that qfuse can't work out"
 # qfuse's own code isn't the program's, apart from what calls the program's functions.
-_WRAPPERS = ("qfuse._jit.functions", "qfuse._jit.modules", "qfuse._accelerate")
+_WRAPPERS = ("qfuse._jit.functions", "qfuse._jit.modules", "qfuse._forwards")
 
 
 class Watcher:
-    def __init__(self, *states: State) -> None:
-        self._states = states
+    def __init__(self, *states: State, only_users: bool = False) -> None:
+        """`only_users` leaves out Python's code and PyTorch's, and so gives no complete guards."""
+        self._states, self._only_users = states, only_users
         self._thread, self._is_watching = threading.get_ident(), False
         # The frames below which nothing is followed, and the garbage collector's turn.
         self._skipping: types.FrameType | None = None
@@ -75,6 +77,7 @@ class Watcher:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         if id(code) not in self._trust:
             is_own = f"{module}".startswith("qfuse.") and module not in _WRAPPERS
+            is_own |= self._only_users and is_infrastructure(code.co_filename)
             trust = Trust.FRAME if is_own else rules.trust_in(module, code.co_qualname)
             self._trust[id(code)] = code, trust
         trust, caller = self._trust[id(code)][1], frame.f_back
@@ -143,9 +146,9 @@ def _on_attribute(
     elif name in rules.READS_EVERYTHING:
         state.open_all()
     elif name in rules.TAKES_A_NAME:
-        _mention(state, frame, listing.arguments(access.index)[:2])
+        _mention(state, frame, listing.arguments(access.at)[:2])
     elif name == "__dict__" and not frame.f_code.co_qualname.startswith(rules.BY_NAME):
-        _open(state, _evaluate(listing.receiver(access.index), frame))
+        _open(state, _evaluate(listing.receiver(access.at), frame))
 
 
 def _on_global(

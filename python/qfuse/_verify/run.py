@@ -13,7 +13,7 @@ from qfuse._jit.limits import Unrecordable
 from qfuse._jit.recorder import Recorder
 from qfuse._jit.split import ancestors
 from qfuse._jit.state import State
-from qfuse._jit.tape import restore
+from qfuse._jit.tape import backup_of, restore
 from qfuse._jit.watch import Watcher, run_watched
 from qfuse._measure.compare import parts_of
 from qfuse._nodes import source_line
@@ -25,7 +25,7 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 def _seeded(fn: Callable[..., Any], call: Call) -> Any:
     with torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())):
         torch.manual_seed(0)
-        return run_watched(fn, *call)
+        return fn(*call[0], **call[1])
 
 
 class Run:
@@ -35,9 +35,16 @@ class Run:
         state = State([fn], refuse=lambda _reason: None)
         for leaf in tree_leaves(call):
             state.reach(leaf)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(fn, fx.GraphModule):
+                with recorder.recording():
+                    return self._naming_logged_lines(fn)(*args, **kwargs)
+            with recorder.recording(), Watcher(state, only_users=True).watching():
+                return run_watched(fn, args, kwargs)
+
         try:
-            with recorder.recording(), Watcher(state).watching():
-                result = _seeded(self._naming_logged_lines(fn), call)
+            result = _seeded(watched, call)
             # The call's own results, then each tensor that it writes to.
             written = [s.outer for s in tape.inputs if s.backup and s.outer is not None]
             held = [change.new for change in state.snapshots.changes()]
@@ -54,10 +61,8 @@ class Run:
         positions = {id(leaf): n for n, leaf in enumerate(tree_leaves(call))}
         self.written = [positions.get(id(tensor), tensor) for tensor in written]
 
-    def _naming_logged_lines(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def _naming_logged_lines(self, fn: fx.GraphModule) -> Callable[..., Any]:
         """A graph's own code is generated, but its nodes know where they came from."""
-        if not isinstance(fn, fx.GraphModule):
-            return fn
         tape = self.tape
 
         class Interpreter(fx.Interpreter):
@@ -80,15 +85,15 @@ class Run:
         call = copied(call)
         leaves = tree_leaves(call)
         written = [leaves[at] if isinstance(at, int) else at for at in self.written]
-        before = [tensor.detach().clone() for tensor in written]
+        before = [*map(backup_of, written)]
         try:
             result = parts_of(_seeded(fn, call))
             held = parts_of([change.read() for change in self.set])
             return tree_map_only(Tensor, torch.clone, (result, written, held))
         finally:
             self._unbind()
-            for tensor, contents in zip(written, before, strict=True):
-                restore(tensor, contents)
+            for tensor, backup in zip(written, before, strict=True):
+                restore(tensor, backup)
 
     def values(
         self, roots: Iterable[fx.Node], run: Callable[[fx.Node, Values], None] = run_in_pytorch

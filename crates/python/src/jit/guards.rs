@@ -39,8 +39,52 @@ enum Access {
     Entry(Py<PyAny>, Check),
     /// All keys and values of a dict, in order.
     Entries(Vec<(Check, Check)>),
+    /// The keys of a dict that is the same in every call.
+    Keys(Keys),
     /// All items of a tuple or a list.
     Items(Vec<Check>),
+}
+
+/// A dict adds each key after all that it has ever had. So its keys are as they were if their number
+/// is, and the last is in its place.
+struct Keys {
+    count: usize,
+    /// The last key, and the position from which `PyDict_Next` finds it.
+    last: Option<(Py<PyAny>, isize)>,
+}
+
+impl Keys {
+    fn of(entries: &Bound<PyDict>) -> Keys {
+        let (mut last, mut position) = (None, 0);
+        while let (from, Some((key, _))) = (position, next_entry(entries, &mut position)) {
+            last = Some((key.to_owned().unbind(), from));
+        }
+        Keys { count: entries.len(), last }
+    }
+
+    fn are_those_of(&self, entries: &Bound<PyDict>) -> bool {
+        let is_last = |(key, from): &(Py<PyAny>, isize)| {
+            let mut position = *from;
+            next_entry(entries, &mut position).is_some_and(|(found, _)| found.is(key))
+                && next_entry(entries, &mut position).is_none()
+        };
+        entries.len() == self.count && self.last.as_ref().is_none_or(is_last)
+    }
+}
+
+/// The references are good until Python code runs, which none of its callers lets happen.
+#[inline]
+fn next_entry<'a, 'py>(
+    entries: &'a Bound<'py, PyDict>,
+    position: &mut isize,
+) -> Option<(Borrowed<'a, 'py, PyAny>, Borrowed<'a, 'py, PyAny>)> {
+    let (py, mut key, mut value) = (entries.py(), null_mut(), null_mut());
+    // SAFETY: this is a dict, the interpreter is held, and the call checks the position. If it finds
+    // an entry, it fills in two live references.
+    unsafe {
+        (ffi::PyDict_Next(entries.as_ptr(), position, &mut key, &mut value) != 0)
+            .then(|| (Borrowed::from_ptr(py, key), Borrowed::from_ptr(py, value)))
+    }
 }
 
 struct Step {
@@ -93,6 +137,7 @@ impl Step {
             "entries" => {
                 Access::Entries(std::iter::from_fn(|| checks.next().zip(checks.next())).collect())
             }
+            "keys" => Access::Keys(Keys::of(operand.bind(source.py()).cast()?)),
             "items" => Access::Items(checks.collect()),
             _ => return Err(PyValueError::new_err(format!("unknown access `{access}`"))),
         };
@@ -162,15 +207,9 @@ impl<'py> Registers<'py> {
         if entries.len() != checks.len() {
             return Some(Failure { label: label.clone(), digest: entries.len() as isize });
         }
-        let (py, mut position) = (entries.py(), 0);
+        let mut position = 0;
         for (of_key, of_value) in checks {
-            let (mut key, mut value) = (null_mut(), null_mut());
-            // SAFETY: this is a dict with an entry left, so the call fills in two live references.
-            // The interpreter is held and `passes` runs no Python code, so the dict keeps them.
-            let (key, value) = unsafe {
-                ffi::PyDict_Next(entries.as_ptr(), &mut position, &mut key, &mut value);
-                (Borrowed::from_ptr(py, key), Borrowed::from_ptr(py, value))
-            };
+            let (key, value) = next_entry(entries, &mut position)?;
             if !self.passes(of_key, &key) {
                 return Some(failure(of_key, &key, label));
             }
@@ -252,6 +291,7 @@ impl Guards {
                     .iter()
                     .flat_map(|(key, value)| [key, value])
                     .try_for_each(|check| visit.call(check.held()))?,
+                Access::Keys(_) => {}
                 Access::Items(checks) => {
                     checks.iter().try_for_each(|check| visit.call(check.held()))?
                 }
@@ -298,6 +338,10 @@ impl Guards {
                     registers.check(check, value.as_ref().unwrap_or(&absent), label)
                 }
                 Access::Entries(checks) => registers.check_entries(checks, source.cast()?, label),
+                Access::Keys(keys) => (!keys.are_those_of(source.cast()?)).then(|| Failure {
+                    label: label.clone(),
+                    digest: source.len().unwrap_or(0) as isize,
+                }),
                 Access::Items(checks) => match source.cast::<PyTuple>() {
                     Ok(items) => registers.check_items(checks, items.iter(), label),
                     Err(_) => registers.check_items(checks, source.cast::<PyList>()?.iter(), label),
