@@ -68,8 +68,9 @@ class ClassForward(Accelerated):
         )
 
     def _reduce(self, protocol: int) -> Any:
-        module: Any = self.module
-        make, args, state, *rest = type(module).__reduce_ex__(module, max(protocol, 2))
+        module = self.module
+        kind: Any = type(module)
+        make, args, state, *rest = kind.__reduce_ex__(module, max(protocol, 2))
         if not isinstance(state, dict):
             return make, args, state, *rest
         state = {name: x for name, x in state.items() if name not in _COPIERS}
