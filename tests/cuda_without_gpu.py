@@ -22,6 +22,8 @@ def dialect(cuda=True, newest=True, fast=True):
         wide_clamp_bounds=True,
         clamp_tie="ordered" if cuda else "first",
         extreme_tie="ordered" if cuda else "first",
+        add_contracts=True,
+        lerp_contracts=True,
         fast=fast,
     )
 

@@ -36,6 +36,8 @@ STRANGE = {
     "clamp_tie": (aten.clamp.default, lambda x, *_: x.nan_to_num(), lambda x: x.clamp(-1, 1)),
     "extreme_tie": (aten.maximum.default, torch.fmax, lambda x: torch.maximum(x, -x - 1)),
     "division": (aten.div.Tensor, lambda x, by: x * (1 / by), lambda x: x / 3),
+    "add_contracts": (aten.add.Tensor, lambda x, *_, **__: x, lambda x: x.add(x.abs(), alpha=0.3)),
+    "lerp_contracts": (aten.lerp.Tensor, lambda x, *_: x, lambda x: x.lerp(x.abs(), 0.3)),
 }
 
 

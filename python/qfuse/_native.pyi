@@ -21,6 +21,8 @@ class Dialect:
         wide_clamp_bounds: bool,
         clamp_tie: str | None,
         extreme_tie: str | None,
+        add_contracts: bool | None,
+        lerp_contracts: bool | None,
         fast: bool,
     ) -> Dialect: ...
 

@@ -102,6 +102,28 @@ def division(device: torch.device) -> str | None:
     return _which(result, {"true": [1.0, 1.0], **by_reciprocal})
 
 
+def _contracts(device: torch.device, square_less: Callable[[Tensor, float], Tensor]) -> bool | None:
+    """`square_less(x, c)` is `x * x - c`, where `x` has one value. It is asked of the vector loop,
+    its tail and the strided loop, in both dtypes that have an FMA, and they must all agree.
+    """
+    answers = set()
+    for dtype, step in ((torch.float32, 2.0**-15), (torch.float64, 2.0**-30)):
+        # Only the exact square of 1/4 + step has a term in step squared.
+        x = torch.full((2 * _LENGTH + 6,), 0.25 + step, dtype=dtype, device=device)
+        for part in (x[: _LENGTH + 3], x[::2]):
+            found = square_less(part, 0.0625 + step / 2).tolist()
+            answers |= {{step * step: True, 0.0: False}.get(value) for value in found}
+    return answers.pop() if len(answers) == 1 else None
+
+
+def add_contracts(device: torch.device) -> bool | None:
+    return _contracts(device, lambda x, c: torch.full_like(x, -c).add(x, alpha=x[0].item()))
+
+
+def lerp_contracts(device: torch.device) -> bool | None:
+    return _contracts(device, lambda x, c: torch.full_like(x, -c).lerp(x - c, x))
+
+
 # Each field of the dialect, with what it decides.
 PROBES: dict[Callable[[torch.device], Any], str] = {
     e4m3_saturates: "casts to float8_e4m3fn",
@@ -112,4 +134,6 @@ PROBES: dict[Callable[[torch.device], Any], str] = {
     clamp_tie: "clamps to numbers",
     extreme_tie: "minimum, maximum and clamps to tensors",
     division: "divisions by a number",
+    add_contracts: "sums with an alpha",
+    lerp_contracts: "lerp",
 }

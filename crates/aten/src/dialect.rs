@@ -55,6 +55,10 @@ pub struct Dialect {
     pub clamp_tie: Option<ZeroTie>,
     /// The tie in `minimum`, `maximum` and a clamp to tensors.
     pub extreme_tie: Option<ZeroTie>,
+    /// Whether `a + alpha * b` is one FMA. Otherwise the product is rounded.
+    pub add_contracts: Option<bool>,
+    /// The same for the last two steps of `lerp`.
+    pub lerp_contracts: Option<bool>,
     /// Whether to also lower the ops whose last bits can't be matched.
     pub fast: bool,
 }

@@ -34,7 +34,7 @@ fn division(name: &str) -> PyResult<Division> {
 #[pymethods]
 impl Dialect {
     #[new]
-    #[pyo3(signature = (*, cuda, default_float, division, e4m3_saturates, e8m0_rounds_subnormals_up, other_casts_are_standard, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, fast))]
+    #[pyo3(signature = (*, cuda, default_float, division, e4m3_saturates, e8m0_rounds_subnormals_up, other_casts_are_standard, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, add_contracts, lerp_contracts, fast))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         cuda: bool,
@@ -47,6 +47,8 @@ impl Dialect {
         wide_clamp_bounds: bool,
         clamp_tie: Option<&str>,
         extreme_tie: Option<&str>,
+        add_contracts: Option<bool>,
+        lerp_contracts: Option<bool>,
         fast: bool,
     ) -> PyResult<Dialect> {
         let torch = Torch::get(default_float.py())?;
@@ -61,6 +63,8 @@ impl Dialect {
             wide_clamp_bounds,
             clamp_tie: clamp_tie.map(tie).transpose()?,
             extreme_tie: extreme_tie.map(tie).transpose()?,
+            add_contracts,
+            lerp_contracts,
             fast,
         }))
     }

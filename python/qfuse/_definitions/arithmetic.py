@@ -47,7 +47,7 @@ def over(x: Tensor, divisor: int) -> Tensor:
 def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """`a * b + c` in f32 with one rounding. `b` broadcasts to the shape of the others."""
     if isinstance(a, Symbol):
-        return c.add(a, alpha=b)
+        return a.tape.record("add", c, a, alpha=b, contracted=True)
     # The product is exact in f64. A sum that is rounded to odd can be rounded again.
     product, addend = a.double() * b.double(), c.double()
     total = product + addend

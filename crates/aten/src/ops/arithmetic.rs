@@ -10,9 +10,9 @@ use crate::lowering::{Args, Lowering, Value};
 use crate::{Result, decline};
 
 pub const OPS: &[Entry] = &[
-    ("aten.add", |cx, args| add(cx, Op::Add, &args["self"], &args["other"], &args["alpha"])),
-    ("aten.sub", |cx, args| add(cx, Op::Sub, &args["self"], &args["other"], &args["alpha"])),
-    ("aten.rsub", |cx, args| add(cx, Op::Sub, &args["other"], &args["self"], &args["alpha"])),
+    ("aten.add", |cx, args| add(cx, Op::Add, &args["self"], &args["other"], args)),
+    ("aten.sub", |cx, args| add(cx, Op::Sub, &args["self"], &args["other"], args)),
+    ("aten.rsub", |cx, args| add(cx, Op::Sub, &args["other"], &args["self"], args)),
     ("aten.mul", |cx, args| multiply(cx, &args["self"], &args["other"])),
     ("aten.div", |cx, args| match args["rounding_mode"].text() {
         None => divide(cx, args),
@@ -33,7 +33,18 @@ pub const OPS: &[Entry] = &[
     ("aten.__rshift__", |cx, args| on_bits(cx, args, Op::Shr)),
 ];
 
-fn add(cx: &mut Lowering, op: Op, a: &Value, b: &Value, alpha: &Value) -> Result<Value> {
+/// `a * b + c`, with one rounding if it `contracts`.
+fn multiply_add(cx: &mut Lowering, [a, b, c]: [NodeId; 3], contracts: bool) -> Result<NodeId> {
+    if contracts {
+        return cx.apply(Op::Fma, &[a, b, c]);
+    }
+    let product = cx.apply(Op::Mul, &[a, b])?;
+    cx.apply(Op::Add, &[c, product])
+}
+
+/// A definition that needs an FMA, whatever eager's `add` does, gives the argument `contracted`.
+fn add(cx: &mut Lowering, op: Op, a: &Value, b: &Value, args: &Args) -> Result<Value> {
+    let alpha = &args["alpha"];
     let e = Elementwise::new(cx, &[a, b])?;
     if op == Op::Sub && [a, b].iter().any(|operand| result_type(cx, &[operand]) == Ok(DType::Bool))
     {
@@ -55,12 +66,10 @@ fn add(cx: &mut Lowering, op: Op, a: &Value, b: &Value, alpha: &Value) -> Result
     }
     let factor = cx.converted(alpha, compute_type(e.common), &e.layout.shape)?;
     let factor = if op == Op::Sub { cx.apply(Op::Neg, &[factor])? } else { factor };
-    let sum = if e.common.is_float() {
-        cx.apply(Op::Fma, &[y, factor, x])?
-    } else {
-        let scaled = cx.apply(Op::Mul, &[y, factor])?;
-        cx.apply(Op::Add, &[x, scaled])?
-    };
+    let contracts = e.common.is_float()
+        && (args["contracted"].given().is_some()
+            || recognised(cx.dialect.add_contracts, "sum with an alpha")?);
+    let sum = multiply_add(cx, [y, factor, x], contracts)?;
     e.finish(cx, sum)
 }
 
@@ -137,7 +146,7 @@ fn divide_integers(cx: &mut Lowering, args: &Args, op: Op, floors: bool) -> Resu
     e.finish(cx, result)
 }
 
-/// One FMA from the nearer end.
+/// A step from the nearer end.
 fn lerp(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let operands = [&args["self"], &args["end"], &args["weight"]];
     let e = Elementwise::new(cx, &operands)?;
@@ -156,7 +165,8 @@ fn lerp(cx: &mut Lowering, args: &Args) -> Result<Value> {
         cx.apply(Op::Sub, &[end, start])?,
         cx.apply(Op::Select, &[near_start, start, end])?,
     ];
-    let result = cx.apply(Op::Fma, &terms)?;
+    let contracts = recognised(cx.dialect.lerp_contracts, "lerp")?;
+    let result = multiply_add(cx, terms, contracts)?;
     e.finish(cx, result)
 }
 
