@@ -16,12 +16,18 @@ from qfuse._probes import PROBES
 
 @contextlib.contextmanager
 def really_running() -> Iterator[None]:
-    """Runs ops on real tensors, whatever is being traced, and keeps subnormals as kernels do."""
+    """Runs ops on real tensors, whatever is being traced, and keeps subnormals as kernels do.
+
+    In a forked child they run on one thread, since PyTorch would wait for its parent's forever.
+    `torch.set_num_threads` would change other threads' counts too, and start a second pool.
+    """
     plain = torch._C._DisablePythonDispatcher()
     with contextlib.ExitStack() as stack:
         if _native.flushes_subnormals():
             stack.callback(torch.set_flush_denormal, True)
             torch.set_flush_denormal(False)
+        if _native.is_forked():
+            stack.callback(_native.swap_parallel_levels, _native.swap_parallel_levels(0))
         with unset_fake_temporarily(), _disable_current_modes(), plain, torch.no_grad():
             yield
 

@@ -16,7 +16,7 @@ const LONG_RUN: i64 = 2048;
 const SHORT_RUN: i64 = 128;
 /// The elements that are walked forwards by a kernel that walks backwards.
 const STRETCH: i64 = 1 << 18;
-/// A thread is worth waking for this many elements.
+/// A thread is given work for this many elements.
 const PER_THREAD: i64 = 1 << 15;
 
 /// A thread takes its share in a few batches, where each would have this many elements.
@@ -174,20 +174,20 @@ impl Chunks {
         (count - (turn / stretch + 1) * stretch).max(0) + turn % stretch
     }
 
-    /// Calls `work` once for each chunk, from up to `threads` threads, or until it fails.
+    /// Calls `work` once for each chunk, from up to `team` threads, or until it fails.
     pub fn for_each(
         &self,
-        threads: usize,
+        team: usize,
         work: &(dyn Fn(&Chunk) -> Result<(), FailedCheck> + Sync),
     ) -> Result<(), FailedCheck> {
         let count: i64 = self.cut().iter().map(|axis| self.count_along(axis)).product();
         let elements: i64 = self.extents.iter().product();
-        let threads = (elements / PER_THREAD).min(count).clamp(1, threads.max(1) as i64);
+        let threads = (elements / PER_THREAD).min(count).clamp(1, team.max(1) as i64);
         // Batches are long enough that threads seldom fault on the same huge page, and short
         // enough that a slow thread doesn't hold up the rest.
         let batch = (count - 1) / (threads * (elements / threads / BATCH).clamp(1, 4)) + 1;
         let (next, failure) = (AtomicI64::new(0), OnceLock::new());
-        threads::run(threads as usize, &|| {
+        threads::run(team, threads as usize, &|| {
             let mut chunk = Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone() };
             loop {
                 let first = next.fetch_add(batch, Ordering::Relaxed);

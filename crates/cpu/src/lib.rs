@@ -5,6 +5,7 @@
 //! targets `prepare` it, `schedule` it as a few loops for each chunk, and generate those (`x86`).
 
 mod chunk;
+mod forks;
 mod pages;
 mod portable;
 #[cfg(all(target_arch = "x86_64", unix))]
@@ -21,8 +22,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use qfuse_plan::{Buffer, Kernel, Limits};
 
 use chunk::{Chunk, Chunks};
+pub use forks::is_forked;
 pub use pages::advise_huge_pages;
 pub use subnormals::{flushes_subnormals, keeping_subnormals};
+pub use threads::swap_parallel_levels;
 
 /// A tile stays in the second-level cache. Pieces don't depend on the number of threads, so
 /// neither do results.

@@ -81,6 +81,18 @@ mod _native {
         qfuse_cpu::flushes_subnormals()
     }
 
+    /// Whether a fork made this process.
+    #[pyfunction]
+    fn is_forked() -> bool {
+        qfuse_cpu::is_forked()
+    }
+
+    /// Sets OpenMP's limit on nested teams and gives the old one. At 0, eager uses one thread.
+    #[pyfunction]
+    fn swap_parallel_levels(levels: u8) -> u8 {
+        qfuse_cpu::swap_parallel_levels(levels)
+    }
+
     /// How many pieces of machine code have been generated in this process.
     #[pyfunction]
     fn cpu_compilations() -> usize {

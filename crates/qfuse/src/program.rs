@@ -53,7 +53,8 @@ pub struct Memory<'a> {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Queue {
-    /// To at most this many threads, and the call returns when it is done.
+    /// To at most this many threads, and the call returns when it is done. In a process that uses
+    /// OpenMP, this should be the size of its team.
     Threads(usize),
     /// To a CUDA stream, and the call returns at once.
     Stream(Stream),
