@@ -42,6 +42,12 @@ pub fn quieten_panics() {
     }));
 }
 
+/// Runs the compiler, [`contained`], on a stack that it and NVRTC fit in. A Python thread's own may
+/// be of any size.
+pub fn compiling<T>(work: impl FnOnce() -> T) -> Result<T, String> {
+    stacker::maybe_grow(4 << 20, 8 << 20, || contained(work))
+}
+
 /// The result of `work`, or the message of its panic.
 pub fn contained<T>(work: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(work)).map_err(|payload| {

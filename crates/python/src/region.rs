@@ -10,7 +10,7 @@ use qfuse_ir::{DType, Layout, Residence};
 use rustc_hash::FxHashMap;
 
 use crate::arguments::{self, CallSpec, Dialect};
-use crate::faults::{Fault, contained};
+use crate::faults::{Fault, compiling};
 use crate::plan::Compiled;
 use crate::tensors::{Metadata, Torch};
 
@@ -277,7 +277,7 @@ impl Region {
         }
         let (region, dialect, target) = (&self.region, &self.dialect, self.target);
         let compiled = py.detach(|| {
-            contained(|| {
+            compiling(|| {
                 let lowered = region
                     .lower(&signature.operands(), dialect)
                     .map_err(|reason| refusal(reason, false))?;
@@ -333,6 +333,6 @@ pub fn why_declined(
         calls: calls.into_iter().map(arguments::call).collect::<PyResult<_>>()?,
         results: Vec::new(),
     };
-    let lowered = contained(|| region.lower(&operands, &dialect.0)).map_err(Fault::new_err)?;
+    let lowered = compiling(|| region.lower(&operands, &dialect.0)).map_err(Fault::new_err)?;
     Ok(lowered.err().map(|reason| reason.to_string()))
 }

@@ -53,7 +53,7 @@ impl Error {
     }
 }
 
-/// Compiles a graph.
+/// Compiles a graph. Its passes recurse to a bounded depth, which takes under 1 MiB of stack.
 pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
     // Constants and ranges are worked out with this thread's arithmetic.
     qfuse_cpu::keeping_subnormals(|| pipeline(graph, target))
