@@ -4,6 +4,7 @@ The C allocator does that for blocks under 32 MiB. A larger one goes back to the
 freed, and faulting its pages in again takes longer than most kernels.
 """
 
+import functools
 import sys
 import threading
 import weakref
@@ -34,7 +35,11 @@ class _Block:
         )
 
 
-_UNUSED = _Block(UntypedStorage(0, device="cpu"), 0, 0).references()
+@functools.cache
+def _references_when_unused() -> tuple[int, int]:
+    return _Block(UntypedStorage(0, device="cpu"), 0, 0).references()
+
+
 # The latest last.
 _blocks: list[_Block] = []
 _lock = threading.Lock()
@@ -43,7 +48,8 @@ _lock = threading.Lock()
 def _take(size: int, limit: int) -> _Block:
     """An unused block of this size, or a new one. Either leaves room for itself in the list."""
     _blocks[:] = [block for block in _blocks if block.is_as_new()]
-    unused = [block for block in _blocks if block.references() == _UNUSED]
+    fewest = _references_when_unused()
+    unused = [block for block in _blocks if block.references() == fewest]
     if fitting := [block for block in unused if block.size == size]:
         _blocks.remove(fitting[-1])
         return fitting[-1]
@@ -78,5 +84,9 @@ def allocate(
             torch._C._autograd._unsafe_set_version_counter((tensor,), (0,))
         _blocks.append(block)
         return tensor
+    except (AttributeError, TypeError):
+        # This PyTorch lacks one of the private functions, or calls it otherwise.
+        _blocks.clear()
+        return None
     finally:
         _lock.release()

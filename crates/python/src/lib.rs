@@ -93,6 +93,12 @@ mod _native {
         qfuse_cpu::swap_parallel_levels(levels)
     }
 
+    /// The address of a tensor's first element, for reading.
+    #[pyfunction]
+    fn address_to_read(tensor: &Bound<PyAny>) -> PyResult<usize> {
+        crate::tensors::Torch::get(tensor.py())?.address_to_read(tensor, None)
+    }
+
     /// How many pieces of machine code have been generated in this process.
     #[pyfunction]
     fn cpu_compilations() -> usize {

@@ -3,7 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyString, PyTuple};
 use qfuse_ir::{DType, Layout};
 
 const DTYPES: [(&str, DType); 16] = [
@@ -25,7 +25,15 @@ const DTYPES: [(&str, DType); 16] = [
     ("float8_e8m0fnu", DType::E8M0),
 ];
 
-/// The objects of PyTorch that a call needs.
+/// A way to a tensor's address. `data_ptr` is for writing, and so makes a copy-on-write tensor's copy.
+enum Addressing {
+    /// This method gives that of the first element.
+    Method(Py<PyString>),
+    /// This function gives that of the storage.
+    OfStorage(Py<PyAny>),
+}
+
+/// The objects of PyTorch that a call needs. Each private one is optional, and has a public stand-in.
 pub struct Torch {
     dtypes: Vec<(Py<PyAny>, DType)>,
     /// The classes whose instances hold their own elements.
@@ -37,6 +45,7 @@ pub struct Torch {
     current_device: Option<Py<PyAny>>,
     thread_count: Py<PyAny>,
     raw_stream: Option<Py<PyAny>>,
+    addressing: Addressing,
 }
 
 impl Torch {
@@ -49,7 +58,16 @@ impl Torch {
                 let guards = core.getattr("_dynamo").and_then(|dynamo| dynamo.getattr("guards"));
                 guards.and_then(|guards| guards.getattr(name)).ok().map(Bound::unbind)
             };
+            let method = |name| Addressing::Method(PyString::intern(py, name).unbind());
+            let addressing = match core.getattr("_data_address") {
+                _ if torch.getattr("Tensor")?.hasattr("const_data_ptr")? => {
+                    method("const_data_ptr")
+                }
+                Ok(function) => Addressing::OfStorage(function.unbind()),
+                Err(_) => method("data_ptr"),
+            };
             Ok(Torch {
+                addressing,
                 allocators: ["_empty_strided_cpu", "_empty_strided_cuda"].map(allocator),
                 current_device: core.getattr("_cuda_getDevice").ok().map(Bound::unbind),
                 dtypes: DTYPES
@@ -97,10 +115,35 @@ impl Torch {
     }
 
     pub fn current_stream(&self, py: Python, device: i32) -> PyResult<usize> {
-        self.raw_stream.as_ref().map_or(Ok(0), |current| current.call1(py, (device,))?.extract(py))
+        if let Some(current) = &self.raw_stream {
+            return current.call1(py, (device,))?.extract(py);
+        }
+        let stream = py.import("torch.cuda")?.call_method1("current_stream", (device,))?;
+        stream.getattr("cuda_stream")?.extract()
+    }
+
+    /// The address of the first element, for reading. `offset` is its storage offset in bytes, if
+    /// the caller has that at hand.
+    pub fn address_to_read(&self, tensor: &Bound<PyAny>, offset: Option<usize>) -> PyResult<usize> {
+        let py = tensor.py();
+        match &self.addressing {
+            Addressing::Method(name) => tensor.call_method0(name.bind(py))?.extract(),
+            Addressing::OfStorage(start) => {
+                let offset = match offset {
+                    Some(offset) => offset,
+                    None => {
+                        let elements = tensor.call_method0(intern!(py, "storage_offset"))?;
+                        let size = tensor.getattr(intern!(py, "itemsize"))?;
+                        elements.extract::<usize>()? * size.extract::<usize>()?
+                    }
+                };
+                Ok(start.call1(py, (tensor,))?.extract::<usize>(py)? + offset)
+            }
+        }
     }
 }
 
+/// The address of a tensor's first element, for writing.
 pub fn address(tensor: &Bound<PyAny>) -> PyResult<usize> {
     tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
 }
@@ -110,6 +153,7 @@ pub struct Metadata<'py> {
     pub dtype: Bound<'py, PyAny>,
     /// A CUDA device's ordinal, or -1 for the CPU.
     pub ordinal: i32,
+    /// Of the first element, for reading only.
     pub address: usize,
     /// The sizes, and then the strides.
     pub extents: Vec<i64>,
@@ -135,17 +179,19 @@ impl<'py> Metadata<'py> {
                 false => return Ok(None),
             };
             let dtype = tensor.getattr(intern!(py, "dtype"))?;
-            let metadata = Metadata { dtype, ordinal, address: address(tensor)?, extents };
-            let known = Torch::get(py)?.dtype(&metadata.dtype);
+            let torch = Torch::get(py)?;
+            let known = torch.dtype(&dtype);
             let is_lazy = tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
                 || (known.is_none() && tensor.call_method0("is_conj")?.is_truthy()?);
-            // A storage that has been freed, as FSDP does, starts at null.
             let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
             let size = match known {
                 Some(dtype) => dtype.size() as usize,
                 None => tensor.getattr("itemsize")?.extract()?,
             };
-            let has_memory = metadata.address > offset * size || metadata.shape().contains(&0);
+            let address = torch.address_to_read(tensor, Some(offset * size))?;
+            let metadata = Metadata { dtype, ordinal, address, extents };
+            // A storage that has been freed, as FSDP does, starts at null.
+            let has_memory = address > offset * size || metadata.shape().contains(&0);
             Ok::<_, PyErr>((has_memory && !is_lazy).then_some(metadata))
         };
         read().ok().flatten().ok_or("a tensor's values aren't in strided memory on a CPU or a GPU")
