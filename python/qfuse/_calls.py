@@ -9,13 +9,12 @@ import torch
 from torch.fx import Node
 
 from qfuse import _definitions, _faults, _native
-from qfuse._nodes import device_of, hint, is_tensor, op_name, tensors_of, viewed
+from qfuse._nodes import WRITES, device_of, hint, is_tensor, op_name, tensors_of, viewed
 from qfuse._tracer import Call
 
 _SUPPORTED = frozenset(_native.supported_ops())
 # These say where a result goes or how it is tracked, and `_why_misplaced` looks at the result.
 _PLACEMENT = frozenset({"device", "layout", "pin_memory", "non_blocking", "implicit"})
-_WRITES = frozenset({"aten.copy", "aten.copy_", "aten.slice_scatter", "aten.select_scatter"})
 _CPU = torch.device("cpu")
 _FAULTS: set[str] = set()
 
@@ -80,7 +79,7 @@ def _strides_are_seen(root: Node) -> bool:
     while waiting:
         node = waiting.pop()
         for user in node.users.keys() - found:
-            is_written = op_name(user) in _WRITES
+            is_written = op_name(user) in WRITES
             if viewed(user) is node or (is_written and user.args[0] is node):
                 waiting.append(user)
                 found.add(user)

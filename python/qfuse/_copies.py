@@ -9,8 +9,11 @@ _Tree = TypeVar("_Tree")
 
 
 def copied(values: _Tree) -> _Tree:
-    """Copies the plain tensors in a tree, keeping their strides, alignment and aliasing."""
-    storages: dict[int, torch.UntypedStorage] = {}
+    """Copies the plain tensors in a tree, keeping their strides, alignment and aliasing.
+
+    Those on one storage share a version counter.
+    """
+    firsts: dict[int, torch.Tensor] = {}
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
@@ -18,9 +21,11 @@ def copied(values: _Tree) -> _Tree:
         if tensor.requires_grad or tensor.is_quantized or tensor.is_conj() or tensor.is_neg():
             return tensor
         storage = tensor.untyped_storage()
-        if storage._cdata not in storages:
-            storages[storage._cdata] = storage.clone()
-        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return tensor.new_empty(0).set_(storages[storage._cdata], *layout)
+        offset, shape, strides = tensor.storage_offset(), tensor.shape, tensor.stride()
+        if (first := firsts.get(storage._cdata)) is not None:
+            retyped = first.as_strided([0], [1], 0).view(tensor.dtype)
+            return retyped.as_strided(shape, strides, offset).detach()
+        firsts[storage._cdata] = tensor.new_empty(0).set_(storage.clone(), offset, shape, strides)
+        return firsts[storage._cdata]
 
     return tree_map_only(torch.Tensor, copy, values)  # type: ignore[no-any-return]

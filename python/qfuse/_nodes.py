@@ -18,6 +18,8 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _UNKNOWN_SIZE = 8
 # The classes whose instances hold their own elements.
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+# These give their first argument with some of its elements replaced.
+WRITES = frozenset({"aten.copy", "aten.copy_", "aten.slice_scatter", "aten.select_scatter"})
 
 
 class Traced(NamedTuple):

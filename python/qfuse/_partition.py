@@ -2,23 +2,28 @@
 
 Fusable nodes wait until something outside needs one. A region is then all that it takes to compute
 that. Views, sizes, constants and widening casts cost less to repeat than to store, so each region
-that needs one has its own copy.
+that needs one has its own copy. An op that may have an effect is a barrier: no fusable node moves
+across it.
 """
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch.fx import Graph, Node
 
+from qfuse._definitions import is_defined
 from qfuse._nodes import device_of, is_check, is_op, op_name, tensors_of, viewed
 
 # These only move elements, which a generated kernel does no faster.
 _MOVES = frozenset(
     f"aten.{name}" for name in "clone cat stack gather index index_select embedding scatter".split()
 )
+# These return nothing, but all that they can do is raise.
+_ASSERTIONS = ("aten._assert", "aten.sym_constrain_range", "aten._linalg_check_errors")
 
 
 @dataclass
@@ -53,6 +58,20 @@ def _mutates(node: Node) -> bool:
     return node.op == "call_function" and "mutation" in op_name(node)
 
 
+def may_have_effects(node: Node) -> bool:
+    """Whether a call may do more than give results, such as free a storage or wait for a stream.
+
+    Only ATen's schemas are taken at their word, and those of the ops that have a definition.
+    """
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload):
+        is_marked = node.op == "call_function" and op in torch.fx.node._side_effectful_functions
+        return is_marked or isinstance(op, torch._ops.HigherOrderOperator) or _mutates(node)
+    if op.namespace != "aten":
+        return _mutates(node) or not is_defined(op)
+    return _mutates(node) or not (op._schema.returns or op_name(node).startswith(_ASSERTIONS))
+
+
 def _elements(node: Node) -> int:
     return max((math.prod(t.shape) for t in tensors_of(node)), default=0)
 
@@ -76,6 +95,7 @@ class _Partitioner:
         self.position = {node: position for position, node in enumerate(self.nodes)}
         self.fusable = fusable
         self.repeatable = {node for node in fusable if _is_repeatable(node)}
+        self.barriers = {n for n in self.nodes if n not in fusable and may_have_effects(n)}
         self.steps: list[Node | Region] = []
         # The nodes whose values exist, and those that have been computed, stored or not.
         self.stored: set[Node] = set()
@@ -85,18 +105,18 @@ class _Partitioner:
         self.after: dict[Node, int] = {}
         self.now = barrier = 0
         for position, node in enumerate(self.nodes):
-            barrier = position if node not in fusable and _mutates(node) else barrier
+            barrier = position if node in self.barriers else barrier
             sources = [self.after[source] for source in node.all_input_nodes]
             self.after[node] = max([barrier, *sources]) if node in fusable else position
 
     def run(self) -> list[Node | Region]:
-        # The fusable nodes since the last write to an input, which must not wait past the next.
+        # The fusable nodes since the last barrier, which must not wait past the next.
         waiting: list[Node] = []
         for node in self.nodes:
             self.now = self.position[node]
             if node not in self.fusable:
                 wanted = node.all_input_nodes
-                if _mutates(node) or node.op == "output":
+                if node in self.barriers or node.op == "output":
                     wanted = [*wanted, *filter(self._is_read_later, waiting), *self.checks]
                     waiting.clear()
                 self._store(wanted)
@@ -212,8 +232,15 @@ class _Partitioner:
 
         nodes = sorted(members, key=self.position.__getitem__)
         operands = [s for node in nodes for s in node.all_input_nodes if s not in members]
-        owners = set(map(self._owner, wanted))
+        owner_of = {node: self._owner(node) for node in wanted}
+        owners = Counter(owner_of.values())
         self.stored.update(wanted, filter(is_check, nodes))
+        for node, owner in owner_of.items():
+            # A region gives one tensor for each storage. Where more are needed PyTorch takes the
+            # views, so that they share a version counter and a base as eager's do.
+            if owners[owner] > 1 or self._readers(owner, members):
+                self.stored.discard(node)
+                self.stored.add(owner)
         self.checks = [check for check in self.checks if check not in members]
 
         def is_result(node: Node) -> bool:

@@ -16,6 +16,7 @@ from qfuse._dialect import dialect_of
 from qfuse._errors import describe
 from qfuse._fused import RECORDING, FusedRegion, Values, run_in_pytorch
 from qfuse._nodes import op_name
+from qfuse._offsets import depend_on_offsets
 from qfuse._partition import Region, not_worth_fusing, partition
 from qfuse._report import GraphBreak
 from qfuse._rewrites import rewrite
@@ -40,7 +41,7 @@ def survey(graph: Graph, fast: bool) -> dict[Node, str]:
         else:
             reason = why_unfused(node, dialect_on)
         reasons.update({node: reason} if reason else {})
-    return reasons
+    return reasons | depend_on_offsets(graph, reasons)
 
 
 Step = Node | FusedRegion

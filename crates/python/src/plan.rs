@@ -25,6 +25,8 @@ pub fn kernels_run() -> usize {
 enum Handback {
     /// The output at this position, as it was allocated.
     Whole(usize),
+    /// A size, or a tensor on part of an output's storage. It has a version counter of its own, so
+    /// the partitioner never asks for two results on one storage.
     Part(Returned),
 }
 
