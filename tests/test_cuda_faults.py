@@ -98,11 +98,12 @@ folder.chmod(0o700)
 
 OLD_DRIVER = """
 int cuGetErrorString(int status, const char **text) { *text = "invalid kernel image"; return 0; }
-int cuModuleLoadData() { return 200; }
+int cuLibraryLoadData() { return 200; }
 """ + "".join(
     f"int cu{name}() {{ return 0; }}\n"
     for name in """Init DeviceGet DevicePrimaryCtxRetain CtxGetCurrent CtxPushCurrent_v2
-    CtxPopCurrent_v2 ModuleGetFunction LaunchKernelEx DriverGetVersion""".split()
+    CtxPopCurrent_v2 CtxGetDevice LibraryGetKernel LaunchKernelEx DriverGetVersion
+    StreamIsCapturing StreamBeginCapture_v2 StreamEndCapture""".split()
 )
 # A region is compiled for a GPU but holds CPU tensors, so PyTorch can do what the GPU then can't.
 FALLING_BACK = """

@@ -94,8 +94,8 @@ extern "C" {
 Kernel (*build)(const char* source);
 const char* failed_check;
 
-int cuModuleLoadData(Kernel* module, const char* source) { return (*module = build(source)) ? 0 : 1; }
-int cuModuleGetFunction(Kernel* function, Kernel module) { return *function = module, 0; }
+int cuLibraryLoadData(Kernel* module, const char* source) { return (*module = build(source)) ? 0 : 1; }
+int cuLibraryGetKernel(Kernel* function, Kernel module) { return *function = module, 0; }
 
 int cuLaunchKernelEx(const Position* shape, Kernel kernel, void** parameters) {
     const unsigned count = shape[1].x;
@@ -119,5 +119,6 @@ int nvrtcGetCUBIN(const char* program, char* cubin) { return strcpy(cubin, progr
 #define IDLE(name) int name() { return 0; }
 IDLE(nvrtcVersion) IDLE(nvrtcCompileProgram) IDLE(nvrtcGetProgramLogSize) IDLE(nvrtcGetProgramLog)
 IDLE(cuInit) IDLE(cuDriverGetVersion) IDLE(cuDeviceGet) IDLE(cuDevicePrimaryCtxRetain)
-IDLE(cuCtxGetCurrent) IDLE(cuCtxPushCurrent_v2) IDLE(cuCtxPopCurrent_v2)
+IDLE(cuCtxGetCurrent) IDLE(cuCtxGetDevice) IDLE(cuCtxPushCurrent_v2) IDLE(cuCtxPopCurrent_v2)
+IDLE(cuStreamIsCapturing) IDLE(cuStreamBeginCapture_v2) IDLE(cuStreamEndCapture)
 }

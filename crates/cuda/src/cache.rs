@@ -21,7 +21,7 @@ pub fn compilations() -> usize {
 #[derive(Default)]
 pub struct Binary {
     cubin: OnceLock<Result<Vec<u8>, Error>>,
-    loaded: Mutex<Vec<(i32, Function)>>,
+    loaded: OnceLock<Function>,
 }
 
 impl Binary {
@@ -29,15 +29,13 @@ impl Binary {
         self.cubin.wait().as_deref().map_err(Error::clone)
     }
 
-    /// The kernel on the context's device.
+    /// The kernel, for any device. Threads that race here each load it, and one copy is kept.
     pub fn function(&self, context: &Context) -> Result<Function, Error> {
-        let mut loaded = self.loaded.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = loaded.iter().find(|known| known.0 == context.device) {
-            return Ok(known.1);
+        if let Some(&function) = self.loaded.get() {
+            return Ok(function);
         }
         let function = context.load(self.cubin()?)?;
-        loaded.push((context.device, function));
-        Ok(function)
+        Ok(*self.loaded.get_or_init(|| function))
     }
 }
 

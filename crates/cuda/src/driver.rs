@@ -1,6 +1,7 @@
 //! The few calls of the CUDA driver that loading and launching take.
 //!
-//! Kernels live in each device's primary context, which PyTorch and the CUDA runtime also use.
+//! Kernels belong to no context, as the CUDA runtime's don't. Each runs in its stream's, which for
+//! the default stream is the current one, so it is ordered with PyTorch's in a green context too.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::ptr::{null, null_mut};
@@ -11,7 +12,7 @@ use libloading::Library;
 use crate::Error;
 use crate::nvrtc::{self, Nvrtc};
 
-/// The name of the function in every module.
+/// The name of the function in every cubin.
 pub const ENTRY: &CStr = c"qfuse_kernel";
 
 /// The statuses for an invalid image, no binary for this GPU, and a newer toolchain's code.
@@ -20,8 +21,13 @@ const UNREADABLE: [c_int; 3] = [200, 209, 222];
 /// A driver object. It is a pointer that only the driver follows, from any thread.
 type Handle = usize;
 
+/// A `CUkernel`, which the driver loads into a context when it is first launched there.
 #[derive(Clone, Copy)]
 pub struct Function(Handle);
+
+/// `CU_STREAM_CAPTURE_STATUS_INVALIDATED` and `CU_STREAM_CAPTURE_MODE_THREAD_LOCAL`.
+const INVALIDATED: c_int = 2;
+const THREAD_LOCAL: c_int = 1;
 
 /// The first driver whose stream capture takes overlapping launches, which is CUDA 12.3's.
 const CAPTURES_OVERLAP: c_int = 12030;
@@ -58,20 +64,43 @@ struct Configuration {
 type Launch =
     unsafe extern "C" fn(&Configuration, Handle, *mut *mut c_void, *mut *mut c_void) -> c_int;
 
+/// `cuLibraryLoadData`. After the image come two sets of options: keys, values and their number.
+type Load = unsafe extern "C" fn(
+    *mut Handle,
+    *const u8,
+    *mut c_int,
+    *mut *mut c_void,
+    c_uint,
+    *mut c_int,
+    *mut *mut c_void,
+    c_uint,
+) -> c_int;
+
+/// A `CUdevice`, and its primary context.
+#[derive(Clone, Copy)]
+struct Device {
+    handle: c_int,
+    primary: Handle,
+}
+
 struct Driver {
     describe: unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int,
     init: unsafe extern "C" fn(c_uint) -> c_int,
     device: unsafe extern "C" fn(*mut c_int, c_int) -> c_int,
     retain: unsafe extern "C" fn(*mut Handle, c_int) -> c_int,
     current: unsafe extern "C" fn(*mut Handle) -> c_int,
+    current_device: unsafe extern "C" fn(*mut c_int) -> c_int,
     push: unsafe extern "C" fn(Handle) -> c_int,
     pop: unsafe extern "C" fn(*mut Handle) -> c_int,
-    load: unsafe extern "C" fn(*mut Handle, *const u8) -> c_int,
+    load: Load,
     function: unsafe extern "C" fn(*mut Handle, Handle, *const c_char) -> c_int,
     launch: Launch,
+    capture_status: unsafe extern "C" fn(Handle, *mut c_int) -> c_int,
+    begin_capture: unsafe extern "C" fn(Handle, c_int) -> c_int,
+    end_capture: unsafe extern "C" fn(Handle, *mut Handle) -> c_int,
     version: c_int,
-    /// Each device that has been used, with its primary context.
-    contexts: Mutex<Vec<(i32, Handle)>>,
+    /// Each device that has been used, by its ordinal.
+    devices: Mutex<Vec<(i32, Device)>>,
     _library: Library,
 }
 
@@ -90,13 +119,17 @@ fn load() -> Result<Driver, libloading::Error> {
             device: *library.get("cuDeviceGet")?,
             retain: *library.get("cuDevicePrimaryCtxRetain")?,
             current: *library.get("cuCtxGetCurrent")?,
+            current_device: *library.get("cuCtxGetDevice")?,
             push: *library.get("cuCtxPushCurrent_v2")?,
             pop: *library.get("cuCtxPopCurrent_v2")?,
-            load: *library.get("cuModuleLoadData")?,
-            function: *library.get("cuModuleGetFunction")?,
+            load: *library.get("cuLibraryLoadData")?,
+            function: *library.get("cuLibraryGetKernel")?,
             launch: *library.get("cuLaunchKernelEx")?,
+            capture_status: *library.get("cuStreamIsCapturing")?,
+            begin_capture: *library.get("cuStreamBeginCapture_v2")?,
+            end_capture: *library.get("cuStreamEndCapture")?,
             version,
-            contexts: Mutex::default(),
+            devices: Mutex::default(),
             _library: library,
         })
     }
@@ -117,30 +150,49 @@ impl Driver {
                 CStr::from_ptr(text).to_string_lossy().into()
             }
         };
-        Err(Error::Driver { call, cause })
+        let error = Error::Driver { call, cause };
+        Err(match UNREADABLE.contains(&status).then(nvrtc::get) {
+            Some(Ok(&Nvrtc { version: [major, minor], .. })) => {
+                Error::Load { cause: error.to_string(), nvrtc: format!("{major}.{minor}") }
+            }
+            _ => error,
+        })
     }
 
-    fn primary_context(&self, ordinal: i32) -> Result<Handle, Error> {
-        let mut contexts = self.contexts.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = contexts.iter().find(|known| known.0 == ordinal) {
+    fn device(&self, ordinal: i32) -> Result<Device, Error> {
+        let mut devices = self.devices.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = devices.iter().find(|known| known.0 == ordinal) {
             return Ok(known.1);
         }
-        let (mut device, mut context) = (0, 0);
+        let (mut handle, mut primary) = (0, 0);
         // SAFETY: each call writes one local.
         unsafe {
             self.check("cuInit", (self.init)(0))?;
-            self.check("cuDeviceGet", (self.device)(&mut device, ordinal))?;
-            self.check("cuDevicePrimaryCtxRetain", (self.retain)(&mut context, device))?;
+            self.check("cuDeviceGet", (self.device)(&mut handle, ordinal))?;
+            self.check("cuDevicePrimaryCtxRetain", (self.retain)(&mut primary, handle))?;
         }
-        contexts.push((ordinal, context));
-        Ok(context)
+        devices.push((ordinal, Device { handle, primary }));
+        Ok(Device { handle, primary })
+    }
+
+    /// Whether this thread's context is one of the device's.
+    fn is_current(&self, device: Device) -> Result<bool, Error> {
+        let (mut context, mut owner) = (0, 0);
+        // SAFETY: the call writes one local.
+        self.check("cuCtxGetCurrent", unsafe { (self.current)(&mut context) })?;
+        if context == device.primary || context == 0 {
+            return Ok(context == device.primary);
+        }
+        // SAFETY: as above.
+        self.check("cuCtxGetDevice", unsafe { (self.current_device)(&mut owner) })?;
+        Ok(owner == device.handle)
     }
 }
 
-/// While this lives, a device's primary context is current on this thread.
+/// While this lives, a context of a device is current on this thread: the one that already was, or
+/// else its primary one.
 pub struct Context {
     driver: &'static Driver,
-    pub device: i32,
     pushed: bool,
 }
 
@@ -152,40 +204,50 @@ pub fn enter(device: i32) -> Result<Context, Error> {
         })
     });
     let driver = DRIVER.as_ref().map_err(Error::clone)?;
-    let (wanted, mut current) = (driver.primary_context(device)?, 0);
-    // SAFETY: the first call writes a local, and the second takes a context that is retained for good.
-    unsafe {
-        driver.check("cuCtxGetCurrent", (driver.current)(&mut current))?;
-        if current != wanted {
-            driver.check("cuCtxPushCurrent", (driver.push)(wanted))?;
-        }
+    let device = driver.device(device)?;
+    let pushed = !driver.is_current(device)?;
+    if pushed {
+        // SAFETY: the context is retained for good.
+        driver.check("cuCtxPushCurrent", unsafe { (driver.push)(device.primary) })?;
     }
-    Ok(Context { driver, device, pushed: current != wanted })
+    Ok(Context { driver, pushed })
 }
 
 impl Context {
     /// Loads a cubin that NVRTC made. It stays loaded, since a stream or a graph may yet run it.
     pub fn load(&self, cubin: &[u8]) -> Result<Function, Error> {
-        let (mut module, mut function) = (0, 0);
-        // SAFETY: the image is whole, as the cache has checked, and each call writes one local.
+        let (driver, mut library, mut function) = (self.driver, 0, 0);
+        let (image, keys, values) = (cubin.as_ptr(), null_mut(), null_mut());
+        // SAFETY: the image is whole, as the cache has checked, and the driver copies it. There are
+        // no options to read, and each call writes one local.
         unsafe {
-            let status = (self.driver.load)(&mut module, cubin.as_ptr());
-            self.driver.check("cuModuleLoadData", status).map_err(|cause| match nvrtc::get() {
-                Ok(&Nvrtc { version: [major, minor], .. }) if UNREADABLE.contains(&status) => {
-                    Error::Load { cause: cause.to_string(), nvrtc: format!("{major}.{minor}") }
-                }
-                _ => cause,
-            })?;
-            self.driver.check(
-                "cuModuleGetFunction",
-                (self.driver.function)(&mut function, module, ENTRY.as_ptr()),
-            )?;
+            let status = (driver.load)(&mut library, image, keys, values, 0, keys, values, 0);
+            driver.check("cuLibraryLoadData", status)?;
+            let status = (driver.function)(&mut function, library, ENTRY.as_ptr());
+            driver.check("cuLibraryGetKernel", status)?;
         }
         Ok(Function(function))
     }
 
     /// # Safety
-    /// The function was loaded on this device, and may be run with these parameters.
+    /// As for [`crate::restart_failed_capture`].
+    pub unsafe fn restart_failed_capture(&self, stream: usize) -> Result<bool, Error> {
+        let (driver, mut status) = (self.driver, 0);
+        // SAFETY: the caller vouches for the stream, and the calls write only locals.
+        unsafe {
+            driver.check("cuStreamIsCapturing", (driver.capture_status)(stream, &mut status))?;
+            if status == INVALIDATED {
+                // It ends the capture, gives no graph, and reports the failure that is known.
+                (driver.end_capture)(stream, &mut 0);
+                driver
+                    .check("cuStreamBeginCapture", (driver.begin_capture)(stream, THREAD_LOCAL))?;
+            }
+        }
+        Ok(status == INVALIDATED)
+    }
+
+    /// # Safety
+    /// The stream is one of this device's, and the function may be run with these parameters.
     pub unsafe fn launch(
         &self,
         function: Function,

@@ -17,7 +17,7 @@ mod staging;
 mod streams;
 
 use std::ffi::c_void;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use qfuse_ir::Graph;
 use qfuse_plan::{Buffer, Kernel, Limits};
@@ -81,12 +81,21 @@ pub enum Error {
     Grid,
 }
 
+/// Replaces a stream's capture with an empty one if CUDA has invalidated it, and says whether it
+/// did. Whoever began the capture can then end it without an error.
+///
+/// # Safety
+/// The handle is that of a live stream on that device.
+pub unsafe fn restart_failed_capture(stream: Stream) -> Result<bool, Error> {
+    let context = driver::enter(stream.device)?;
+    // SAFETY: the caller vouches for the stream.
+    unsafe { context.restart_failed_capture(stream.handle) }
+}
+
 /// A kernel that is ready to launch.
 pub struct Executable {
     source: Source,
     binary: Arc<cache::Binary>,
-    /// The function on the device of the first launch, which spares later ones a lookup.
-    first: OnceLock<(i32, driver::Function)>,
 }
 
 impl Executable {
@@ -113,7 +122,7 @@ impl Executable {
         Ok(sources
             .into_iter()
             .zip(binaries)
-            .map(|(source, binary)| Executable { source, binary, first: OnceLock::new() })
+            .map(|(source, binary)| Executable { source, binary })
             .collect())
     }
 
@@ -155,11 +164,7 @@ impl Executable {
         let mut pointers: Vec<*mut c_void> =
             values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
         let context = driver::enter(stream.device)?;
-        let function = match self.first.get() {
-            Some(&(device, function)) if device == stream.device => function,
-            _ => self.binary.function(&context)?,
-        };
-        self.first.get_or_init(|| (stream.device, function));
+        let function = self.binary.function(&context)?;
         // SAFETY: the parameters are those that the source declares, and the caller vouches for memory.
         unsafe { context.launch(function, self.source.shape, stream.handle, &mut pointers) }
     }

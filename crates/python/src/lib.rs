@@ -99,6 +99,16 @@ mod _native {
         crate::tensors::Torch::get(tensor.py())?.address_to_read(tensor, None)
     }
 
+    /// Replaces a stream's capture with an empty one if CUDA has invalidated it, and says whether.
+    ///
+    /// The handle is that of a stream of PyTorch's on this device, which are never destroyed.
+    #[pyfunction]
+    fn restart_failed_capture(device: i32, handle: usize) -> PyResult<bool> {
+        // SAFETY: the one caller passes such a handle.
+        unsafe { qfuse_cuda::restart_failed_capture(qfuse::Stream { device, handle }) }
+            .map_err(|cause| Fault::new_err(cause.to_string()))
+    }
+
     /// How many pieces of machine code have been generated in this process.
     #[pyfunction]
     fn cpu_compilations() -> usize {
