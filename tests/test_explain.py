@@ -6,6 +6,7 @@ import subprocess
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 from conformance import call_fused, run_fused
@@ -184,3 +185,88 @@ def test_each_part_of_a_padding_has_its_op_and_line():
 
     kernels = qfuse.explain(padded, torch.randn(33, 300)).kernels
     assert len(kernels) > 1 and all(kernel.ops and kernel.source_lines for kernel in kernels)
+
+
+def _listed(report):
+    return [(each.op, each.source_line.text, each.reason) for each in report.fallbacks]
+
+
+def _round_away(values):
+    return np.sign(values) * np.floor(abs(values) + 0.5)
+
+
+class Blocks:
+    @classmethod
+    def quantize(cls, blocks):
+        for _ in range(1):
+            scale = np.frombuffer(abs(blocks).max(1).tobytes(), blocks.dtype)[:, None] / 127
+        return _round_away(blocks / scale).astype(np.int8)
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_numpy_that_dynamo_gave_up_on_is_reported_each_time():
+    blocks = np.ones((4, 32), np.float32)
+    torch.compile(Blocks.quantize, backend="qfuse")(blocks)
+    for _ in range(2):
+        report = qfuse.explain(Blocks.quantize, blocks)
+        ((op, line, reason),) = _listed(report)
+        assert len(report.kernels) == 1
+        assert op == "NumPy" and line.startswith("scale = np.frombuffer")
+        assert reason.startswith("Dynamo gave up on `quantize`: ")
+
+
+def _halve_twice(x):
+    for _ in range(2):
+        torch._dynamo.graph_break()
+        x = x.view(-1) / 2
+    return x
+
+
+def _pass_on(x):
+    for _ in range(2):
+        torch._dynamo.graph_break()
+    return x
+
+
+@torch.compiler.disable
+def _negate(x):
+    return torch.nn.functional.relu(-x)
+
+
+def test_each_op_outside_the_graphs_is_reported_each_time():
+    def fn(x):
+        return _pass_on(_negate(_halve_twice(x + 1))).abs()
+
+    gave_up = "Dynamo gave up on `{}`: Call to `torch._dynamo.graph_break()`".format
+    skipped = "return torch.nn.functional.relu(-x)", "Dynamo skipped `_negate`"
+    for _ in range(2):
+        report = qfuse.explain(fn, torch.ones(4))
+        assert [kernel.ops for kernel in report.kernels] == [["aten.add"], ["aten.abs"]]
+        assert _listed(report) == [
+            *[("aten.div", "x = x.view(-1) / 2", gave_up("_halve_twice"))] * 2,
+            ("aten.neg", *skipped),
+            ("aten.relu", *skipped),
+            ("_pass_on", "torch._dynamo.graph_break()", gave_up("_pass_on")),
+        ]
+
+
+def test_the_op_at_a_graph_break_is_reported():
+    def fn(x):
+        y = x * 2
+        return y + 1 if y.amax() > 0 else y
+
+    assert _listed(qfuse.explain(fn, torch.ones(4))) == [
+        (
+            "aten._local_scalar_dense",
+            "return y + 1 if y.amax() > 0 else y",
+            "it runs between Dynamo's graphs",
+        )
+    ]
+
+
+def test_an_error_leaves_no_mode_or_hook_behind():
+    with pytest.raises(ZeroDivisionError):
+        qfuse.explain(lambda x: _negate(x) * (1 // (len(x) - 4)), torch.ones(4))
+    assert sys.getprofile() is None and torch._C._len_torch_dispatch_stack() == 0
+    run_fused(normalize, torch.randn(8, 8))
+    assert sys.getprofile() is None

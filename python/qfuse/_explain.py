@@ -62,14 +62,16 @@ def record(
 def _through_dynamo(
     recording: Recording, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str | None
 ) -> None:
-    from qfuse._backend import MODES, compile_graph, graph_breaks  # It imports Dynamo.
+    # These import Dynamo.
+    from qfuse._backend import MODES, compile_graph, graph_breaks
+    from qfuse._uncompiled import watching
 
     mode = mode or _mode_of(fn, compile_graph)
     check_mode(mode, MODES)
     compiled = torch.compile(uncompiled(fn), backend=compile_graph, mode=mode, dynamic=False)
     reasons = torch._dynamo.utils.graph_break_reasons
     known = len(reasons)
-    with recording, unlimited():
+    with recording, unlimited(), watching(recording):
         compiled(*args, **kwargs)
     # A break with no op before it ends no graph.
     breaks = graph_breaks(reasons[known:])

@@ -46,7 +46,7 @@ class Kernel:
 
 @dataclass(frozen=True, kw_only=True)
 class Fallback:
-    """One op that runs in PyTorch."""
+    """One op that runs in PyTorch, an uncompiled function, or a CUDA graph that isn't captured."""
 
     op: str
     source_line: SourceLine | None
@@ -72,7 +72,7 @@ class Report:
     kernels: list[Kernel]
     fallbacks: list[Fallback]
     graphs: int
-    """The graphs that Dynamo captured or `jit` replayed. Code between them isn't listed."""
+    """The graphs that Dynamo captured or `jit` replayed."""
     graph_breaks: list[GraphBreak] = field(default_factory=list)
 
     def __str__(self) -> str:
