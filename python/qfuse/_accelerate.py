@@ -86,9 +86,9 @@ def accelerated_mode(model: Any) -> str | None:
     return next((forward.mode for forward in forwards if isinstance(forward, Accelerated)), None)
 
 
-def _Forward(module: Module, own: Any, mode: str, _allowance: Allowance) -> Accelerated:
+def _Forward(module: Module, own: Any, mode: str, allowance: Allowance) -> Accelerated:
     """Version 1 of the stored formats names this."""
     if own is not None:
-        return OwnForward(own, mode)
-    install(module, mode)
+        return OwnForward(own, mode, allowance)
+    install(module, mode, allowance)
     return vars(module)["forward"]  # type: ignore[no-any-return]

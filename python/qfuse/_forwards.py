@@ -17,17 +17,15 @@ from qfuse._jit.functions import jitted_callable
 _HELPER = "forward_quantize"
 # Python and PyTorch look for these on the instance when they copy a module.
 _COPIERS = ("__reduce_ex__", "_replicate_for_data_parallel")
-# A copy or a pickle doesn't say which of its quantizers are one model's.
-_SHARED_BY_COPIES = Allowance()
 
 
 class Accelerated:
     __wrapped__: Any
 
-    def __init__(self, fn: Callable[..., Any], mode: str, allowance: Allowance | None) -> None:
+    def __init__(self, fn: Callable[..., Any], mode: str, allowance: Allowance) -> None:
         self.mode, self.jitted = mode, jitted_callable(fn, mode == "fast")
         self.cache = self.jitted._qfuse_cache
-        self.cache.allowance = allowance or _SHARED_BY_COPIES
+        self.cache.allowance = self.allowance = allowance
 
     def __getattr__(self, name: str) -> Any:
         # A library that wraps or unwraps the method looks for these.
@@ -43,7 +41,7 @@ def _class_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
 class ClassForward(Accelerated):
     """Runs the `forward` of the module's class. A copy of the module gets one of its own."""
 
-    def __init__(self, module: Module, mode: str, allowance: Allowance | None) -> None:
+    def __init__(self, module: Module, mode: str, allowance: Allowance) -> None:
         super().__init__(_class_forward, mode, allowance)
         self.module, self.cache.defined = module, type(module).forward
         self.cache.name = f"{type(module).__name__}.forward"
@@ -59,7 +57,7 @@ class ClassForward(Accelerated):
         """Only something that wraps it gets here."""
         return _pickled.accelerated_forward, (
             functools.partial(type(self.module).forward, self.module),
-            self.mode,
+            self.mode, self.allowance,
         )
 
     def attach(self) -> None:
@@ -78,7 +76,7 @@ class ClassForward(Accelerated):
         if state.get("forward") is not self or args != (type(module),):
             return make, args, state, *rest
         del state["forward"]
-        return _pickled.accelerated, (type(module), self.mode), state, *rest
+        return _pickled.accelerated, (type(module), self.mode, self.allowance), state, *rest
 
     def _replicate(self) -> Module:
         replica: Module = type(self.module)._replicate_for_data_parallel(self.module)
@@ -94,7 +92,7 @@ class ClassForward(Accelerated):
 class OwnForward(Accelerated):
     """Runs the `forward` that an instance had in place of its class's."""
 
-    def __init__(self, own: Any, mode: str, allowance: Allowance | None = None) -> None:
+    def __init__(self, own: Any, mode: str, allowance: Allowance) -> None:
         self.__wrapped__ = own
         self.globals = own.__func__.__globals__ if calls_helper(own) else None
         super().__init__(own if self.globals is None else _helper_in(self.globals), mode, allowance)
@@ -123,10 +121,10 @@ class OwnForward(Accelerated):
         return self.call(*args, **kwargs)
 
     def __reduce__(self) -> Any:
-        return _pickled.accelerated_forward, (self.__wrapped__, self.mode)
+        return _pickled.accelerated_forward, (self.__wrapped__, self.mode, self.allowance)
 
 
-def install(module: Module, mode: str, allowance: Allowance | None = None) -> None:
+def install(module: Module, mode: str, allowance: Allowance) -> None:
     own = vars(module).get("forward")
     if own is None or isinstance(own, ClassForward):
         ClassForward(module, mode, allowance).attach()

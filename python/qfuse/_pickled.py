@@ -15,20 +15,27 @@ def jit(fn: Callable[..., Any], mode: str) -> Any:
     return qfuse.jit(fn, mode=mode)
 
 
-def accelerated(kind: type[Module], mode: str) -> Module:
+def allowance() -> Any:
+    """What the quantizers of one model share."""
+    from qfuse._jit.cache import Allowance
+
+    return Allowance()
+
+
+def accelerated(kind: type[Module], mode: str, allowance: Any) -> Module:
     """An accelerated quantizer that is yet to be given its state."""
     from qfuse._forwards import install
 
     module = kind.__new__(kind)
-    install(module, mode)
+    install(module, mode, allowance)
     return module
 
 
-def accelerated_forward(forward: Callable[..., Any], mode: str) -> Any:
+def accelerated_forward(forward: Callable[..., Any], mode: str, allowance: Any) -> Any:
     """For a `forward` that an instance had in place of its class's."""
     from qfuse._forwards import OwnForward
 
-    return OwnForward(forward, mode)
+    return OwnForward(forward, mode, allowance)
 
 
 def load_prefixed(twin: Any, module: Module, state: dict[str, Any], prefix: str) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.autograd import forward_ad
 
-from qfuse import _native
+from qfuse import _native, _pickled
 from qfuse._fused import RECORDING
 from qfuse._jit.interrupts import note_thread
 from qfuse._jit.limits import Obstacle, current_line
@@ -58,6 +58,9 @@ class Allowance:
     def __init__(self) -> None:
         self.left = self.SECONDS
         self.callers: set[int] = set()
+
+    def __reduce__(self) -> Any:
+        return _pickled.allowance, ()
 
     def admits(self, caller: int) -> bool:
         # The model has been called again when one of its quantizers has, with the same key.

@@ -58,7 +58,7 @@ _TRUST_BY_NAME = {
         "torch.cuda.get_device_capability torch.cuda.get_device_name torch.cuda.is_bf16_supported "
         "torch.cuda.get_device_properties torch.xpu.is_available torch.accelerator.is_available "
         "torch.accelerator.current_accelerator importlib.util.find_spec "
-        "torch.cpu.get_capabilities torch._ops._OpNamespace.__getattr__ "
+        "torch._subclasses.fake_tensor.is_fake torch.cpu.get_capabilities torch._ops._OpNamespace.__getattr__ "
         "torch._ops.OpOverloadPacket.__getattr__".split(),
         Trust.SUBTREE,
     ),
@@ -135,7 +135,7 @@ _PURE_TORCH = frozenset(
     "_len_torch_dispatch_stack _get_dispatch_mode _is_autocast_available "
     "_get_privateuse1_backend_name _log_api_usage_once "
     "_disabled_torch_function_impl _disabled_torch_dispatch_impl _parse_to _dispatch_keys "
-    "_dispatch_has_kernel_for_dispatch_key _is_alias_of _infer_size "
+    "_dispatch_has_kernel_for_dispatch_key _is_alias_of _is_fake_tensor _is_functional_tensor is_functorch_wrapped_tensor _infer_size "
     # Switches that act only above the recorder. A call must leave them as it found them.
     "_set_grad_enabled _InferenceMode set_autocast_enabled set_autocast_dtype _DisableAutocast "
     "set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting "
