@@ -135,12 +135,26 @@ PLACES = [
         "int(m#[0].training)",
         "m#.train(V % 2 == 0)",
     ),
+    ("class C#: n = 1", "C#.__dict__['N'.lower()]", "C#.n = V"),
+    ("class C#: n = 1\no# = C#()", "type(o#).__dict__['N'.lower()]", "C#.n = V"),
+    ("class E#(enum.Enum): A = {'n': 1}", "E#.A.value['n']", "E#.A.value['n'] = V"),
+    ("class E#(enum.Enum): A = 'a'\nE#.A.n = 1", "E#('a').n", "E#.A.n = V"),
+    ("a# = [one]", "len(a#[0].__qualname__)", "a#[0] = (one, cell)[V % 2]"),
+    ("a# = [one]", "len(inspect.signature(a#[0]).parameters)", "a#[0] = (one, cell)[V % 2]"),
+    (
+        "a# = logging.Logger('a')",
+        "a#.isEnabledFor(20) + 1",
+        "a#.setLevel(V * 10); a#._cache.clear()",
+    ),
+    ("a# = [Plain()]; a#[0].within = 1", "int('{0[0].within}'.format(a#))", "a#[0].within = V"),
+    ("o# = Plain(); o#.n = 1", "getattr(o#, 'n', arg and 2 or 3)", "o#.n = V"),
+    ("o# = Plain(); o#.an = o#.bn = 1", "getattr(o#, ('b' if arg else 'a') + 'n')", "o#.bn = V"),
     ("", "arg.n#", "arg.n# = V", "Argument.n# = 1"),
 ]
 
 PRELUDE = """
 import array, collections, contextvars, copy, dataclasses, functools, io, itertools, operator, os
-import queue, random, threading, types, weakref
+import enum, inspect, logging, queue, random, threading, types, weakref
 import numpy, torch
 
 class Plain:

@@ -1,5 +1,6 @@
 """`torch.compile(fn, backend="qfuse")` around ops that it doesn't know, and in odd corners."""
 
+import functools
 import os
 import threading
 
@@ -282,3 +283,44 @@ def test_long_chains_of_views():
     graph.output((node,))
     program = _program.Program(graph, {}, fast=False)
     assert_identical(call_fused(program, [x]), node.meta["val"])
+
+
+def dead_draw(x):
+    torch.empty_like(x).uniform_()
+    return x + torch.rand_like(x)
+
+
+def draw_into_a_slice(x):
+    x[:, :16].normal_()
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.dropout(x.t(), 0.3) * 2,
+        lambda x: F.dropout(x.view(2, 2, 8, 8).to(memory_format=torch.channels_last), 0.3) * 2,
+        lambda x: F.dropout(x, 0.3, training=False).add_(1) * 2,
+        lambda x: (x[0] @ x.view(2, 2, 64).mT) * 2,
+        lambda x: F.batch_norm(x.view(2, 2, 8, 8), None, None, training=True) * 2,
+        dead_draw,
+        draw_into_a_slice,
+    ],
+)
+def test_what_aot_autograd_would_change(fn, device):
+    seen = []
+    for call in (functools.partial(run_fused, fn), fn):
+        torch.manual_seed(0)
+        x = torch.randn(4, 64, device=device)
+        seen.append([call(x), x, torch.rand(2, device=device)])
+    assert_identical(*seen)
+
+
+def test_a_write_through_data_to_inputs_that_overlap_later():
+    def fn(x, y):
+        x.data.mul_(2)
+        return y + 1
+
+    compiled, x = torch.compile(fn, backend="qfuse"), torch.ones(3)
+    compiled(torch.ones(2), torch.ones(2))
+    assert compiled(x[1:], x[:2]).tolist() == [2, 3]

@@ -1,6 +1,7 @@
 """Gradients through a recording, where something happens between the two passes or after them."""
 
 import copy
+import functools
 import types
 
 import pytest
@@ -163,11 +164,10 @@ def test_a_write_to_one_result_reaches_the_gradient_of_its_view():
         return y, y.view(-1)
 
     grads, x = [], torch.ones(2, 2, requires_grad=True)
-    with pytest.warns(UserWarning, match="views of one tensor"):
-        for call in (qfuse.jit(fn), fn):
-            y, flat = call(x)
-            y.mul_(3)
-            grads.append(torch.autograd.grad(flat.sum(), x))
+    for call in (functools.partial(call_fused, qfuse.jit(fn)), fn):
+        y, flat = call(x)
+        y.mul_(3)
+        grads.append(torch.autograd.grad(flat.sum(), x))
     assert_identical(*grads)
 
 
@@ -177,3 +177,68 @@ def test_a_weight_under_autocast_is_fused_without_the_cache():
         assert_identical(call_fused(qfuse.jit(layer), x), layer(x))
     with torch.autocast("cpu"), pytest.warns(UserWarning, match="cache_enabled=False"):
         assert_identical(qfuse.jit(layer)(x), layer(x))
+
+
+def by_retaining(y, scale, x):
+    scale.retain_grad()
+    y.sum().backward()
+    return scale.grad, x.grad
+
+
+def by_a_hook(y, scale, x):
+    scale.register_hook(lambda grad: grad / 2)
+    return torch.autograd.grad(y.sum() + scale.sum(), x)
+
+
+@pytest.mark.parametrize(
+    "take",
+    [by_retaining, by_a_hook, lambda y, scale, x: torch.autograd.grad(y.sum(), [scale, x])],
+)
+def test_a_result_that_another_is_computed_from(take):
+    def fn(x):
+        shifted = x + 0.1
+        scale = shifted.abs().amax(-1, keepdim=True) / 7
+        return straight_through(shifted / scale) * scale + shifted, scale
+
+    grads, jitted = [], qfuse.jit(fn)
+    for call in (jitted, functools.partial(call_fused, jitted), fn):
+        x = torch.linspace(-2, 3, 64).view(4, 16).requires_grad_()
+        grads.append(take(*call(x), x))
+    assert_identical(grads[:2], grads[2:] * 2)
+
+
+def test_independent_results_have_a_backward_pass_each():
+    a, b = (torch.ones(2, requires_grad=True) for _ in range(2))
+    hooked = []
+    b.register_hook(hooked.append)
+    first, second = call_fused(qfuse.jit(lambda a, b: (a * a + 1, b * b * b)), a, b)
+    first.sum().backward()
+    assert b.grad is None and not hooked
+    second.sum().backward()
+    assert (a.grad.tolist(), b.grad.tolist()) == ([2, 2], [3, 3])
+
+
+def test_a_backward_pass_under_autocast():
+    def fn(x, w):
+        return (x * 1.1) @ w
+
+    args, grads = [torch.randn(8, 8, requires_grad=True) for _ in range(2)], []
+    for y in (call_fused(qfuse.jit(fn), *args), fn(*args)):
+        with torch.autocast("cpu"):
+            grads.append(torch.autograd.grad(y, args, args[0].detach()))
+    assert_identical(*grads)
+
+
+def test_a_function_class_that_the_call_defines():
+    def fn(x, gain):
+        class Round(torch.autograd.Function):
+            forward = staticmethod(lambda _ctx, x: x.round())
+            backward = staticmethod(lambda _ctx, grad: grad * gain)
+
+        return Round.apply(x) * 2
+
+    jitted, x = qfuse.jit(fn), torch.ones(2, requires_grad=True)
+    for gain in (3, 3, 5):
+        assert (
+            torch.autograd.grad(call_fused(jitted, x, gain).sum(), x)[0].tolist() == [2 * gain] * 2
+        )

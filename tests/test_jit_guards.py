@@ -283,3 +283,16 @@ def test_another_threads_write_during_a_recording_isnt_taken_for_the_calls():
     state.other = 3
     jitted(torch.ones(1))
     assert state.other == 3
+
+
+def test_a_librarys_op_runs_once_a_call():
+    calls = []
+
+    @torch.library.custom_op("qfuse_tests::counted", mutates_args=())
+    def counted(x: torch.Tensor) -> torch.Tensor:
+        calls.append(1)
+        return x.clone()
+
+    jitted = qfuse.jit(lambda x: counted(x * 2) + 1)
+    jitted(torch.ones(1)), call_fused(jitted, torch.ones(1))
+    assert len(calls) == 2

@@ -125,3 +125,33 @@ def test_each_jitted_function_has_dynamos_recompilations_to_itself():
     for n in range(12):
         jitted = qfuse.jit(eval(f"lambda x: x * {n} + 1"))
         call_fused(torch.compile(jitted, backend="qfuse", fullgraph=True), torch.ones(3))
+
+
+def test_a_table_of_modules_or_of_classes_finds_it():
+    twin, seen = qfuse.jit(Quantizer()), []
+    names = {module: name for name, module in nn.Sequential(twin).named_modules()}
+    twin.register_forward_hook(lambda module, _x, _y: seen.append(names[module]))
+    twin(torch.ones(1))
+    assert seen == ["0"] and type(twin) in {Quantizer}
+    assert type(type(twin)()) is Quantizer
+
+
+def test_a_forward_that_is_wrapped_runs_once():
+    twin, x = qfuse.jit(Quantizer()), torch.randn(4)
+    before, inner = twin(x), twin.forward
+    twin.forward = lambda x: inner(x) + 1
+    assert_identical([twin(x), twin.forward(x)], [before + 1] * 2)
+
+
+def test_a_dict_that_is_copied_by_hand():
+    module, x = qfuse.accelerate(Quantizer()), torch.randn(64) * 9
+    other = object.__new__(Quantizer)
+    vars(other).update(vars(module), levels=1)
+    assert call_fused(other, x).max() < 1 < module(x).max()
+
+
+def test_a_lazy_module():
+    twin, x = qfuse.jit(nn.LazyLinear(3)), torch.randn(2, 5)
+    with pytest.warns(UserWarning, match="eagerly"):
+        y = twin(x)
+    assert_identical(y, nn.functional.linear(x, twin.weight, twin.bias))

@@ -183,4 +183,4 @@ def test_a_storage_is_read_before_it_is_freed():
 
     fused, w = ROUTES["compile"](fn), torch.randn(64, 256)
     for _ in range(2):
-        assert_identical(call_fused(fused, w.clone()), fn(w.clone()))
+        assert_identical(fused(w.clone()), fn(w.clone()))

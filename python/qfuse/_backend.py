@@ -39,6 +39,7 @@ def compile_graph(
         raise ValueError(f"qfuse takes no options, but was given {', '.join(map(repr, options))}")
     breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
     _capture.retrace_if_rewritten(module)
+    _routing.drop_idle_dropout(module)
     recorded = functools.cache(lambda: _through_recorder(module, mode))
     if _routing.needs_recorder(module):
         return recorded()
@@ -106,7 +107,7 @@ def _through_aot(
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
         program = _program.Program(graph.graph, constants, fast=mode == "fast")
         program.graph_breaks = breaks
-        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(program.graph, program.unfused):
+        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(program.graph):
             return _cuda_graphs.Graphed(program, program.graph)
         sole = program if inference else sole
         return program
@@ -118,7 +119,7 @@ def _through_aot(
         partition_fn=_capture.partition,
         keep_inference_input_mutations=True,
     )
-    with _capture.faithful_tracing():
+    with _capture.floats_as_numbers():
         compiled = trace(module, example_inputs)
     if not traced or any(each.mutates_data for each in traced.input_info):
         return compiled, True

@@ -1,14 +1,12 @@
 """Keeps capture faithful: Dynamo and AOTAutograd rewrite a few ops into others with other bits."""
 
 import contextlib
-import functools
 import operator
 import os
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
@@ -18,7 +16,6 @@ from qfuse._jit.split import ancestors
 from qfuse._nodes import is_tensor, owner_of, tensors_of, viewed
 
 _TENSORIFY = "TENSORIFY_PYTHON_SCALARS"
-_PYTHON_COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
 
 _retracing = False
@@ -48,39 +45,19 @@ def _may_be_rewritten(node: Node) -> bool:
     return node.op == "call_function" and str(node.target).startswith("prims.fma")
 
 
-@functools.cache
-def _ops_kept_whole() -> list[Any]:
-    names = ["dropout", *(name for name in dir(torch.ops.aten) if "upsample" in name)]
-    packets = (getattr(torch.ops.aten, name) for name in names)
-    return [getattr(packet, overload) for packet in packets for overload in packet.overloads()]
-
-
 @contextlib.contextmanager
-def faithful_tracing() -> Iterator[None]:
-    """Has AOTAutograd keep Python floats as numbers, and `interpolate` and `dropout` as eager's.
+def floats_as_numbers() -> Iterator[None]:
+    """A float that became a 0-d tensor would be rounded to f32 before CUDA takes its reciprocal.
 
-    A float that became a 0-d tensor would be rounded to f32 before CUDA takes its reciprocal.
-    Dynamo holds its compile lock meanwhile, so no other compilation sees these changes.
+    Dynamo holds its compile lock meanwhile, so no other compilation sees this change.
     """
-    kernels = [
-        (op, key)
-        for op in _ops_kept_whole()
-        for key in _PYTHON_COMPOSITE_KEYS
-        if key in op.py_kernels
-    ]
-    removed = [(op, key, op.py_kernels.pop(key)) for op, key in kernels]
     setting = os.environ.get(_TENSORIFY)
     try:
-        for op, _ in kernels:
-            op._dispatch_cache.clear()
         os.environ[_TENSORIFY] = "0"
         yield
     finally:
         os.environ.pop(_TENSORIFY, None)
         os.environ.update({} if setting is None else {_TENSORIFY: setting})
-        for op, key, kernel in removed:
-            op.py_kernels[key] = kernel
-            op._dispatch_cache.clear()
 
 
 def partition(

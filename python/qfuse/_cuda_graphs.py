@@ -35,7 +35,7 @@ def _devices(graph: Graph) -> set[torch.device]:
     return {tensor.device for node in graph.nodes if is_op(node) for tensor in tensors_of(node)}
 
 
-def is_capturable(graph: Graph, _unfused: Iterable[Node] = ()) -> bool:
+def is_capturable(graph: Graph) -> bool:
     """Whether the graph uses a GPU, so that it is captured or else has a reason not to be."""
     return any(device.type == "cuda" for device in _devices(graph))
 

@@ -1,6 +1,6 @@
 """What `accelerate` puts on a quantizer instance in place of its `forward`."""
 
-import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +29,7 @@ class Accelerated:
 
     def __getattr__(self, name: str) -> Any:
         # A library that wraps or unwraps the method looks for these.
-        if name in ("__func__", "__self__", "__name__", "__qualname__"):
+        if name in ("__func__", "__self__", "__name__", "__qualname__", "__code__"):
             return getattr(self.__wrapped__, name)
         raise AttributeError(name)
 
@@ -51,14 +51,21 @@ class ClassForward(Accelerated):
         return types.MethodType(type(self.module).forward, self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.jitted(self.module, *args, **kwargs)
+        module = self.module
+        if not (is_dynamo_compiling() or _len_torch_dispatch_stack()):
+            # Code that copies a module's `__dict__` by hand gives the copy this very object.
+            caller = sys._getframe(1)
+            if caller.f_code.co_qualname.startswith("Module._call_impl"):
+                called = caller.f_locals["self"]
+                module = (
+                    called
+                    if vars(called) is not vars(module) and vars(called).get("forward") is self
+                    else module
+                )
+        return self.jitted(module, *args, **kwargs)
 
     def __reduce__(self) -> Any:
-        """Only something that wraps it gets here."""
-        return _pickled.accelerated_forward, (
-            functools.partial(type(self.module).forward, self.module),
-            self.mode, self.allowance,
-        )
+        return _pickled.class_forward, (self.module, self.mode, self.allowance)
 
     def attach(self) -> None:
         vars(self.module).update(

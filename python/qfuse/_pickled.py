@@ -31,6 +31,13 @@ def accelerated(kind: type[Module], mode: str, allowance: Any) -> Module:
     return module
 
 
+def class_forward(module: Module, mode: str, allowance: Any) -> Any:
+    """For the `forward` of such a quantizer, where something else refers to that."""
+    from qfuse._forwards import ClassForward
+
+    return ClassForward(module, mode, allowance)
+
+
 def accelerated_forward(forward: Callable[..., Any], mode: str, allowance: Any) -> Any:
     """For a `forward` that an instance had in place of its class's."""
     from qfuse._forwards import OwnForward

@@ -49,8 +49,8 @@ _NUMBERS = {
     **dict.fromkeys([float, torch.SymFloat], torch.float32),
     complex: torch.complex64,
 }
-# Their Python kernels call what the C++ ones do, or `_capture` takes them away.
-_FAITHFUL = ("upsample", "dropout", "matmul", "empty", "broadcast_tensors", "split", "chunk")
+# Their Python kernels call what the C++ ones do.
+_FAITHFUL = ("empty", "broadcast_tensors", "split", "chunk")
 
 
 def needs_recorder(module: GraphModule) -> bool:
@@ -58,31 +58,51 @@ def needs_recorder(module: GraphModule) -> bool:
     return not all(map(_is_plain, graphs))
 
 
+def drop_idle_dropout(module: GraphModule) -> None:
+    """Eager gives back the operand, where tracing would copy it."""
+    for node in [node for node in module.graph.nodes if "dropout" in _name(node) and node.args]:
+        is_idle = (
+            node.op == "call_function" and _storage(node) == _storage(node.args[0]) is not None
+        )
+        if is_idle and not any(_written_by(node)):
+            node.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(node)
+            module.recompile()
+
+
 def written_inputs(module: GraphModule) -> list[int]:
-    """Tracing counts the writes to a tensor, unless it is in inference mode."""
-    values = map(_value, module.graph.find_nodes(op="placeholder"))
+    """Some ops write without saying so. Tracing counts those writes, unless in inference mode."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    written = {_storage(target) for node in module.graph.nodes for target in _written_by(node)}
     return [
         n
-        for n, x in enumerate(values)
-        if isinstance(x, Tensor) and (x.is_inference() or x._version)
+        for n, (x, storage) in enumerate(
+            zip(map(_value, inputs), map(_storage, inputs), strict=True)
+        )
+        if storage is not None and (storage in written or x.is_inference() or x._version)
     ]
 
 
 def _is_plain(graph: Graph) -> bool:
+    """Goes backwards, so that it knows which nodes and storages are read later."""
+    inputs = {*map(_storage, graph.find_nodes(op="placeholder"))} - {None}
     live: set[Node] = set()
-    inputs, may_raise_later = {*map(_storage, graph.find_nodes(op="placeholder"))}, False
-    for node in reversed(graph.nodes):
-        if node.op in ("placeholder", "get_attr"):
-            continue
+    seen, may_raise_later = set(inputs), False
+    for node in (
+        node for node in reversed(graph.nodes) if node.op not in ("placeholder", "get_attr")
+    ):
         targets = [*_written_by(node)]
         if _has_python_kernel(node) or not all(_is_plain_write(node, each) for each in targets):
             return False
+        written = {*map(_storage, targets)}
         # Inputs are written last, so an error on a value would lose a write that eager has made.
-        if may_raise_later and not inputs.isdisjoint(map(_storage, targets)):
+        if may_raise_later and written & inputs:
             return False
         may_raise_later |= _checks_values(node)
-        if node.op == "output" or targets or node in live or _name(node) in _BOOKKEEPING:
-            live.update(() if _name(node) in _SIZES else node.all_input_nodes)
+        if node.op == "output" or written & seen or node in live or _name(node) in _BOOKKEEPING:
+            sources = () if _name(node) in _SIZES else node.all_input_nodes
+            live.update(sources)
+            seen.update(map(_storage, sources))
         elif not _can_be_dropped(node):
             return False
     return True
@@ -116,11 +136,12 @@ def _checks_values(node: Node) -> bool:
 
 def _can_be_dropped(node: Node) -> bool:
     name, value = _name(node), _value(node)
-    if name == "getitem":
+    if name in ("getitem", "setitem"):
         return not any(isinstance(_value(x), Tensor) for x in tree_leaves(node.args[1]))
     if name in _SIZES or isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return True
     tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    name = name[1:] if name in _IN_PLACE_OPERATORS else name
     return bool(tensors) and is_harmless(name, all(x.is_floating_point() for x in tensors))
 
 
@@ -139,10 +160,18 @@ def _python_kernels() -> frozenset[str]:
 
 
 def _has_python_kernel(node: Node) -> bool:
-    if _name(node) in ("batch_norm", "instance_norm"):
+    name, is_on_cpu = _name(node), getattr(_value(node), "is_cpu", False)
+    if name in ("batch_norm", "instance_norm"):
         # On a GPU, eager calls cuDNN.
-        return not getattr(_value(node), "is_cpu", False)
-    return node.op == "call_module" or _name(node) in _python_kernels()
+        return not is_on_cpu
+    if name == "dropout":
+        return is_on_cpu
+    if name == "matmul" and len(node.args) == 2:
+        # These are folded into one product in the same way.
+        a, b = map(_value, node.args)
+        return not (a.dim() == b.dim() > 1 or (a.dim() > b.dim() == 2 and _is_contiguous(a)))
+    is_composite = name == "interpolate" or "dropout" in name
+    return node.op == "call_module" or is_composite or name in _python_kernels()
 
 
 def _written_by(node: Node) -> Iterator[Any]:
@@ -176,8 +205,11 @@ def _is_asked_in_place(node: Node) -> bool:
 def _is_plain_write(node: Node, target: Node) -> bool:
     """Whether it is to a contiguous tensor or a slice of one, which no other input shares."""
     name, dtype, storage = _name(node), _value(target).dtype, _storage(target)
+    if name == "shallow_copy_data_":
+        # This is `x.data = y`. AOTAutograd follows it, and refuses what it can't.
+        return True
     others = [x for x in node.all_input_nodes if x is not target and _storage(x) is not None]
-    if storage is None or "out" in node.kwargs or _changes_metadata(name):
+    if storage is None or "out" in node.kwargs or _is_no_plain_op(name):
         return False
     if storage in map(_storage, others) or not _can_cast(name, dtype, node):
         return False
@@ -192,12 +224,13 @@ def _is_plain_write(node: Node, target: Node) -> bool:
     return inputs in ([], [root]) and is_whole and _is_contiguous(_value(root))
 
 
-def _changes_metadata(name: str) -> bool:
+def _is_no_plain_op(name: str) -> bool:
+    """It changes a layout, or draws, which goes by a layout that the functional op doesn't keep."""
     packet = getattr(torch.ops.aten, name, None)
     ops = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return name in ("set_", "requires_grad_") or any(
-        torch.Tag.inplace_view in op.tags for op in ops
-    )
+    tags = {tag for op in ops for tag in op.tags}
+    is_tagged = bool(tags & {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded})
+    return is_tagged or name in ("set_", "requires_grad_")
 
 
 def _can_cast(name: str, dtype: torch.dtype, node: Node) -> bool:

@@ -5,7 +5,7 @@ and would fire the caller's hooks.
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,65 +15,70 @@ from torch.autograd.graph import get_gradient_edge
 
 from qfuse._jit.limits import Unrecordable
 
-_Edge = tuple[Any, int]
+# A node of autograd's, and the position of one of the results that it was made for.
+Edge = tuple[Any, int]
 
 
-def edge_of(tensor: Tensor) -> _Edge:
+def edge_of(tensor: Tensor) -> Edge:
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
     return get_gradient_edge(tensor)[:2]
 
 
-def _is_inside(node: Any, first_sequence_number: int) -> bool:
-    return node._sequence_nr() >= first_sequence_number and not hasattr(node, "variable")
+def number_of(node: Any) -> int:
+    """Its place in the order in which nodes were made. A leaf's comes before all."""
+    return -1 if hasattr(node, "variable") else node._sequence_nr()
 
 
-def custom_nodes(outputs: Iterable[Tensor], first_sequence_number: int) -> list[Any]:
-    """The nodes of `autograd.Function`s behind these, among those made from this number on."""
+def is_custom(node: Any) -> bool:
+    """Whether it is that of an `autograd.Function`, and so runs Python."""
+    return issubclass(type(node), BackwardCFunction)
+
+
+def custom_nodes(outputs: Iterable[Tensor], first: int) -> list[Any]:
+    """Those behind these tensors, among the nodes from this number on."""
     found: dict[Any, None] = {}
     waiting: list[Any] = [output.grad_fn for output in outputs]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in found and _is_inside(node, first_sequence_number):
+        if node is not None and node not in found and number_of(node) >= first:
             found[node] = None
             waiting += (source for source, _ in node.next_functions)
-    return [node for node in found if issubclass(type(node), BackwardCFunction)]
+    return [*filter(is_custom, found)]
 
 
 def propagate(
-    outputs: Sequence[Tensor],
-    tangents: Sequence[Tensor],
-    first_sequence_number: int,
+    tangents: Mapping[Edge, Tensor],
+    first: int,
     add_up: bool,
     run_custom: Callable[[Any, list[Tensor | None]], Any],
-) -> list[tuple[_Edge, Tensor]]:
-    """The gradients that leave the nodes made from this number on, in order, or each edge's sum.
+) -> list[tuple[Edge, Tensor]]:
+    """The gradients that leave the nodes from this number on, in order, or each edge's sum.
 
-    `run_custom` applies the node of an `autograd.Function`, which is Python, to its tangents.
+    `run_custom` applies a custom node to its tangents.
     """
-    grads: dict[_Edge, Tensor] = {}
-    leaving: list[tuple[_Edge, Tensor]] = []
+    grads: dict[Edge, Tensor] = {}
+    leaving: list[tuple[Edge, Tensor]] = []
     # The engine takes the latest node first, and that order decides how sums are rounded.
     ready: list[tuple[int, Any]] = []
     queued = set()
 
-    def send(edge: _Edge, grad: Tensor) -> None:
-        node, number = edge[0], edge[0]._sequence_nr()
+    def send(edge: Edge, grad: Tensor) -> None:
+        node, number = edge[0], number_of(edge[0])
         wanted = node._input_metadata[edge[1]]
         # A sum of one element would turn -0 into 0.
         grad = grad if [*grad.shape] == [*wanted.shape] else grad.sum_to_size(wanted.shape)
         grad = grad.to(wanted.dtype)
-        is_inside = _is_inside(node, first_sequence_number)
-        if is_inside or add_up:
+        if number >= first or add_up:
             grads[edge] = grads[edge] + grad if edge in grads else grad
         else:
             leaving.append((edge, grad))
-        if is_inside and node not in queued:
+        if number >= first and node not in queued:
             queued.add(node)
             heapq.heappush(ready, (-number, node))
 
-    for output, tangent in zip(outputs, tangents, strict=True):
-        send(edge_of(output), tangent)
+    for edge, tangent in tangents.items():
+        send(edge, tangent)
     while ready:
         _, node = heapq.heappop(ready)
         given = [grads.pop((node, n), None) for n in range(len(node._input_metadata))]
@@ -85,8 +90,8 @@ def propagate(
 
 def _apply(
     node: Any, given: list[Tensor | None], run_custom: Callable[..., Any]
-) -> list[tuple[_Edge, Tensor | None]]:
-    if not issubclass(type(node), BackwardCFunction):
+) -> list[tuple[Edge, Tensor | None]]:
+    if not is_custom(node):
         return [*zip(node.next_functions, _as_tuple(node(*given)), strict=True)]
     device = next(grad.device for grad in given if grad is not None)
     # An output that isn't differentiable, or no tensor at all, has no dtype here.

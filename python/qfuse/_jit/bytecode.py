@@ -20,10 +20,11 @@ Expression = Callable[[types.FrameType], Any]
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _ATTRIBUTES = (*_ATTRIBUTE_LOADS, "LOAD_SUPER_ATTR", "STORE_ATTR", "DELETE_ATTR")
+_VARIABLE_LOADS = ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")
 _COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
 # Python 3.11 takes a call's arguments off the stack one instruction early.
 _CALL = "PRECALL" if "PRECALL" in dis.opmap else "CALL"
-_FORMATTED_ATTRIBUTE = re.compile(r"\{\w*\.([\w.]+)")
+_FORMATTED_ATTRIBUTE = re.compile(r"\.(\w+)(?=[^{}]*\})")
 _RETURNS = frozenset(code for name, code in dis.opmap.items() if name.startswith("RETURN_"))
 
 
@@ -57,11 +58,7 @@ class Names(NamedTuple):
     names: tuple[str, ...] | None
 
 
-class Unfollowed(NamedTuple):
-    reason: str
-
-
-Access = Global | Attribute | Import | Names | Unfollowed
+Access = Global | Attribute | Import | Names
 
 
 class Listing:
@@ -94,9 +91,7 @@ class Listing:
             return Import(operand, level, names or ())
         if op == "LOAD_CONST" and type(operand) is str and (names := formatted_names(operand)):
             return Names(names)
-        if op == "MATCH_CLASS":
-            return Names(None)
-        return Unfollowed("it defines a class") if op == "LOAD_BUILD_CLASS" else None
+        return Names(None) if op == "MATCH_CLASS" else None
 
     def _global(self, index: int) -> Global:
         end, instructions = index + 1, self.instructions
@@ -120,14 +115,26 @@ class Listing:
         """Also gives the index at which each argument starts, and that of the call."""
         stack: list[Expression] = []
         starts: list[int] = []
+        merge = 0
         for index in range(callee + 1, len(self.instructions)):
             each = self.instructions[index]
-            if (
-                index in self._targets
-                or each.opcode in dis.hasjrel
-                or "STORE" in each.opname
-                or "KW" in each.opname
-            ):
+            if "STORE" in each.opname or "RETURN" in each.opname or "BACKWARD" in each.opname:
+                break
+            if each.opcode in dis.hasjrel and each.offset >= merge:
+                # A conditional expression takes the place of its condition, and isn't followed.
+                copies = (
+                    self.instructions[index - 1].opname == "COPY"
+                    or self.instructions[index - 2].opname == "COPY"
+                )
+                del stack[len(stack) - copies :], starts[len(stack) :]
+                if not stack:
+                    break
+                stack[-1] = _unknown
+            if each.opcode in dis.hasjrel:
+                merge = max(merge, each.argval)
+            if each.offset < merge:
+                continue
+            if index in self._targets and not merge:
                 break
             if each.opname == _CALL and each.arg == len(stack):
                 return stack, starts, index
@@ -144,9 +151,9 @@ class Listing:
     def receiver(self, index: int) -> Expression:
         """The object whose attribute an instruction takes."""
         before = self.instructions[index - 1]
-        if index in self._targets or "LOAD_FAST" not in before.opname:
+        if index in self._targets:
             return _unknown
-        return _local(before.argval if isinstance(before.argval, str) else before.argval[-1])
+        return _effect(before, [])[1][-1] if before.opname.startswith(_VARIABLE_LOADS) else _unknown
 
 
 @functools.lru_cache(maxsize=4096)
@@ -156,7 +163,7 @@ def listing_of(code: types.CodeType) -> Listing:
 
 def formatted_names(text: str) -> tuple[str, ...]:
     """The attributes that a format string such as `"{0.bits}"` reads."""
-    return tuple(name for path in _FORMATTED_ATTRIBUTE.findall(text) for name in path.split("."))
+    return tuple(_FORMATTED_ATTRIBUTE.findall(text))
 
 
 def is_returning(frame: types.FrameType) -> bool:
@@ -206,8 +213,8 @@ def _effect(each: dis.Instruction, stack: Sequence[Expression]) -> tuple[int, li
 
 
 def _call_for_text(callee: Any, _again: Any, *args: Any) -> Any:
-    if callee is not str and type(_exactly(callee, types.BuiltinMethodType).__self__) is not str:
-        raise LookupError
+    if callee is not str:
+        _exactly(_exactly(callee, types.BuiltinMethodType).__self__, str, dict)
     return callee(*(_exactly(arg, str, int) for arg in args))
 
 
@@ -243,7 +250,11 @@ def _exactly(value: Any, *kinds: type) -> Any:
 
 
 def _stored_attribute(holder: Any, name: str) -> Any:
-    if type(holder) is str or (isinstance(holder, enum.Enum) and name in ("name", "value")):
+    if (
+        type(holder) is str
+        or (type(holder), name) == (dict, "get")
+        or (isinstance(holder, enum.Enum) and name in ("name", "value"))
+    ):
         return getattr(holder, name)
     found = inspect.getattr_static(holder, name)
     if isinstance(found, types.MemberDescriptorType) and not isinstance(holder, type):

@@ -35,7 +35,7 @@ def _set_on_class(holder: type, name: str, value: Any) -> None:
 def _read(holder: Any, part: Part) -> Any:
     try:
         return part.read(holder)
-    except (AttributeError, LookupError, ValueError):  # An empty slot, variable or cell.
+    except Exception:  # An empty slot or cell, for one. The guards take any error so too.
         return ABSENT
 
 
@@ -134,8 +134,8 @@ class Snapshots:
             if any(key in unnamed and dict.get(entries, key) is not before[key] for key in before):
                 raise Unrecordable("another thread changes its state", passing=True)
         for cache, before_call in self._caches:
-            known = {*map(id, before_call)}
-            if not all(id(x) in known or _is_immutable(x) for x in rules.cached_by(cache)):
+            known = {id(result) for _, result in before_call}
+            if not all(id(x) in known or _is_immutable(x) for _, x in rules.cached_by(cache)):
                 raise Unrecordable(f"it adds to the cache of `{cache.__name__}`", passing=True)
 
 

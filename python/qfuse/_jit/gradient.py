@@ -1,4 +1,8 @@
-"""A recorded call as one node of autograd's graph."""
+"""A recorded call in autograd's graph.
+
+It is one node for each result that has a gradient, so that one result can be computed from another
+and have a hook, as in eager. A *stage* is the part of the backward pass that such a node runs.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,12 +14,10 @@ from torch import Tensor, fx
 
 from qfuse import _native
 from qfuse._fused import run_in_pytorch
-from qfuse._jit.split import extract
+from qfuse._jit.split import pruned
 from qfuse._nodes import Traced, is_tensor, tensors_of
 from qfuse._program import Program
 from qfuse._second_order import refuse_through
-
-aten = torch.ops.aten
 
 _AGAIN = "From now on the function runs eagerly where it needs gradients, so compute it again"
 _NO_SECOND = f"qfuse has no second derivative of this call of a jitted function. {_AGAIN}"
@@ -54,140 +56,132 @@ class BackwardGuards:
 
 
 @dataclass
-class Gradient:
-    """The backward graph takes what the forward one gives after its results, and then tangents."""
+class Stage:
+    """Its graph takes what the forward pass has kept for it, and then a tangent for each output."""
 
     graph: fx.Graph
     constants: Mapping[str, Tensor]
     fast: bool
-    results: int
-    # The results that have a gradient, each with the layout that its tangent was recorded in.
-    tangents: dict[int, Traced]
-    # The operand that each of the graph's results is a gradient for.
-    owners: list[int]
+    # Where the forward graph gives what it keeps.
+    kept: slice
+    # Each output's layout, and its position among the results. Without one it stands for a value
+    # inside the call, to which a later stage sends a gradient.
+    outputs: list[tuple[Traced, int | None]]
+    # Where each of the graph's results goes: a position among the operands and then the outputs of
+    # the earlier stages. One is listed for each gradient, so autograd adds them in eager's order.
+    receivers: list[int]
     # Whether the gradients depend on the inputs only in steps, as with a straight-through
     # estimator.
     is_linear: bool
+    # Whether an unused result's tangent is zeros, as it is for an `autograd.Function`.
+    takes_zeros: bool
     _programs: dict[tuple[bool, ...], Program] = field(default_factory=dict)
 
-    def apply(
-        self, forward: Program, operands: list[Tensor], guards: BackwardGuards, inputs: list[Any]
-    ) -> list[Tensor]:
-        # An operand is given once for each of its gradients, so that autograd adds them up among
-        # those from outside in eager's order.
-        receivers = [operands[owner] for owner in self.owners]
-        made: list[Tensor] = []
-        roots = tuple(inputs[position] for position in guards.roots)
-        try:
-            results = [*_Node.apply((forward, self, operands, made, guards, roots), *receivers)]
-        except Exception as error:
-            if made:
-                raise Interrupted(error, made) from None
-            raise
-        if not self.is_linear:
-            refuse = functools.partial(guards.refuse, "its second derivative is taken")
-            refuse_through(results[min(self.tangents)].grad_fn, receivers, _NO_SECOND, refuse)
-        return results
-
     def run(self, saved: Sequence[Tensor], given: Sequence[Tensor | None]) -> Any:
-        tangents = [(given[n], like) for n, like in self.tangents.items()]
-        present = tuple(tangent is not None for tangent, _ in tangents)
+        if self.takes_zeros and any(tangent is not None for tangent in given):
+            given = [
+                _zeros(like) if tangent is None and result is not None else tangent
+                for tangent, (like, result) in zip(given, self.outputs, strict=True)
+            ]
+        present = tuple(tangent is not None for tangent in given)
         # The bits of a sum depend on strides, so a tangent keeps its own wherever it can.
-        lay_out = _laid_out if self._is_rigid else lambda tangent, _like: tangent
-        live = [lay_out(tangent, like) for tangent, like in tangents if tangent is not None]
-        if torch.is_grad_enabled() and self.is_linear:
-            return self._run_in_autograd(present, [*(x.detach() for x in saved), *live])
+        live = [
+            _laid_out(tangent, like) if self._is_rigid else tangent
+            for tangent, (like, _) in zip(given, self.outputs, strict=True)
+            if tangent is not None
+        ]
+        builds_graph = torch.is_grad_enabled() and self.is_linear
+        if builds_graph or (torch._C._is_any_autocast_enabled() and self._autocast_acts):
+            with torch.set_grad_enabled(builds_graph):
+                return self._run_unfused(present, [*(x.detach() for x in saved), *live])
         if present not in self._programs:
-            graph = _pruned(self.graph, present)
+            graph = pruned(self.graph, present)
             self._programs[present] = Program(graph, self.constants, self.fast)
-        with torch.no_grad():
+        with torch.no_grad(), torch._C._DisableAutocast():
             return self._programs[present]([*saved, *live])
 
-    def _run_in_autograd(self, present: tuple[bool, ...], inputs: list[Tensor]) -> Any:
-        """Under `create_graph`, eager's own ops give eager's second derivative."""
-        graph = _pruned(self.graph, present)
+    def _run_unfused(self, present: tuple[bool, ...], inputs: list[Tensor]) -> Any:
+        """Autograd and autocast then act on the same ops as in eager."""
+        graph = pruned(self.graph, present)
         values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in graph.nodes:
             if node.op == "get_attr":
                 values[node] = self.constants[node.target]
+            elif node.op == "call_function" and node.meta.get("is_recomputed"):
+                with torch._C._DisableAutocast():
+                    run_in_pytorch(node, values)
             elif node.op == "call_function":
                 run_in_pytorch(node, values)
+                if is_tensor(node):
+                    values[node] = values[node].to(tensors_of(node)[0].dtype)
         return fx.node.map_arg(graph.output_node().args[0], values.__getitem__)
 
     @functools.cached_property
     def _is_rigid(self) -> bool:
-        return _depends_on_strides(self.graph)
+        names = [str(node.target) for node in self.graph.nodes]
+        return any(
+            part in name for name in names for part in ("view.dtype", "as_strided", "view_as")
+        )
+
+    @functools.cached_property
+    def _autocast_acts(self) -> bool:
+        key = f"Autocast{self.outputs[0][0].device.type.upper()}"
+        return any(
+            torch._C._dispatch_has_kernel_for_dispatch_key(node.target.name(), key)
+            for node in self.graph.nodes
+            if isinstance(node.target, torch._ops.OpOverload) and not node.meta.get("is_recomputed")
+        )
 
 
-def _pruned(whole: fx.Graph, present: tuple[bool, ...]) -> fx.Graph:
-    """The graph without what only unused results lead to. Zeros there could meet an infinity."""
-    inputs, outputs = whole.find_nodes(op="placeholder"), whole.output_node().args[0]
-    graph = extract(whole, inputs, outputs)  # type: ignore[arg-type]
-    inputs = graph.find_nodes(op="placeholder")
-    flows = dict(zip(inputs[-len(present) :], present, strict=True))
-    for node in [node for node in graph.nodes if node.op == "call_function"]:
-        sources = [source for source in node.all_input_nodes if source in flows]
-        live = [source for source in sources if flows[source]]
-        if sources:
-            flows[node] = bool(live)
-        if not live or live == sources:
-            continue
-        if (
-            node.target is aten.add.Tensor
-            and not node.kwargs
-            and tensors_of(live[0]) == tensors_of(node)
-        ):
-            node.replace_all_uses_with(live[0])
-            continue
-        for source in (source for source in sources if source not in live and is_tensor(source)):
-            (like,) = tensors_of(source)
-            with graph.inserting_before(node):
-                placement: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
-                zeros = graph.call_function(aten.zeros.default, (like.shape,), placement)
-            zeros.meta["val"] = like
-            node.replace_input_with(source, zeros)
-    results: Any = graph.output_node().args[0]
-    effects = [n for n in graph.nodes if n.meta.get("has_effect") and flows.get(n, True)]
-    kept = [node for node in inputs if flows.get(node, True)]
-    return extract(graph, kept, [n if flows.get(n, True) else None for n in results], effects)
+@dataclass
+class Gradient:
+    # The earliest first.
+    stages: list[Stage]
+    results: int
+
+    def apply(
+        self, forward: Program, operands: list[Tensor], guards: BackwardGuards, inputs: list[Any]
+    ) -> list[Tensor]:
+        with torch.no_grad(), torch._C._DisableAutocast():
+            values = forward([*operands])
+        # Autograd forbids writing to a view that a function returns.
+        results = [x if x._base is None else x.detach() for x in values[: self.results]]
+        roots, places = tuple(inputs[position] for position in guards.roots), [*operands]
+        for stage in self.stages:
+            outputs = [_zeros(like) if n is None else results[n] for like, n in stage.outputs]
+            receivers = [places[position] for position in stage.receivers]
+            try:
+                made = _Node.apply((stage, values[stage.kept], outputs, guards, roots), *receivers)
+            except Exception as error:
+                raise Interrupted(error, results) from None
+            for output, (_, position) in zip(made, stage.outputs, strict=True):
+                if position is not None:
+                    results[position] = output
+            places += made
+            if not stage.is_linear and made[0].grad_fn:
+                refuse = functools.partial(guards.refuse, "its second derivative is taken")
+                refuse_through(made[0].grad_fn, receivers, _NO_SECOND, refuse)
+        return results
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *_receivers: Tensor) -> Any:
-        forward, gradient, operands, made, ctx.guards, ctx.roots = call
-        ctx.gradient = gradient
-        with torch._C._DisableAutocast():
-            values = forward([*operands])
-        ctx.save_for_backward(*values[gradient.results :])
-        # Autograd forbids writing to a view that a function like this one returns.
-        results = [_unviewed(result, operands) for result in values[: gradient.results]]
-        ctx.mark_non_differentiable(
-            *(r for n, r in enumerate(results) if n not in gradient.tangents)
-        )
+        ctx.stage, kept, outputs, ctx.guards, ctx.roots = call
+        ctx.save_for_backward(*kept)
         ctx.set_materialize_grads(False)
-        made += results
-        return tuple(results)
+        return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.guards.check(ctx.roots)
-        with torch._C._DisableAutocast():
-            return None, *ctx.gradient.run(ctx.saved_tensors, given)
+        return None, *ctx.stage.run(ctx.saved_tensors, given)
 
 
-def _unviewed(result: Tensor, operands: Sequence[Tensor]) -> Tensor:
-    if result._base is None:
-        return result
-    is_of_operand = any(result._base is x or result._base is x._base for x in operands)
-    return result if is_of_operand else result.detach()
-
-
-def _depends_on_strides(graph: fx.Graph) -> bool:
-    ops = (node.target for node in graph.nodes)
-    return any(
-        op is aten.view.dtype or "as_strided" in str(op) or "view_as" in str(op) for op in ops
-    )
+def _zeros(like: Traced) -> Tensor:
+    """It has one element in memory."""
+    zero = torch.zeros((), dtype=like.dtype, device=like.device)
+    return zero.expand(like.shape).detach()
 
 
 def _laid_out(tangent: Tensor, like: Traced) -> Tensor:

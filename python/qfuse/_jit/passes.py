@@ -13,7 +13,7 @@ from torch import fx
 from qfuse import _native
 from qfuse._definitions.registry import definition_of
 from qfuse._jit import split
-from qfuse._jit.gradient import Gradient
+from qfuse._jit.gradient import Gradient, Stage
 from qfuse._jit.recorder import Expectation
 from qfuse._jit.saving import Saving
 from qfuse._jit.tape import Tape
@@ -29,16 +29,23 @@ class Passes:
 
 
 @dataclass
-class Backward:
-    """The part of a tape that is a backward pass."""
+class RecordedStage:
+    """The part of a tape that is a `Stage`, whose fields these are too."""
 
-    # By the position of their results.
-    tangents: dict[int, fx.Node]
-    # Each with the position of its input.
+    # Each output's tangent, and its position among the results.
+    outputs: list[tuple[fx.Node, int | None]]
+    # Each with its receiver.
     grads: list[tuple[int, fx.Node]]
+    effects: list[fx.Node]
+    is_linear: bool
+    takes_zeros: bool
+
+
+@dataclass
+class Backward:
+    stages: list[RecordedStage]
     # The nodes by which it reads inputs, each with the node that the forward pass keeps for it.
     inputs: dict[fx.Node, fx.Node]
-    is_linear: bool
 
 
 _COMPILED: weakref.WeakValueDictionary[Any, Passes] = weakref.WeakValueDictionary()
@@ -77,26 +84,41 @@ class Joint:
         tape, graph, gradient = self.tape, self.tape.graph, None
         inputs = [storage.entry for storage in tape.inputs if storage.entry]
         kept: list[fx.Node] = []
-        effects = [node for node in graph.nodes if split.has_effect(node)]
+        effects = [node for node in graph.nodes if node in self.forward and split.has_effect(node)]
         if backward := self.backward:
-            grads = [node for _, node in backward.grads]
-            later = [node for node in effects if node not in self.forward]
-            effects = [node for node in effects if node in self.forward]
+            for node in self.forward:
+                node.meta["is_recomputed"] = True
             saving = Saving(self.forward, survey(graph, fast), backward.inputs, {*self.results})
-            saved, kept = saving.choose(graph, [*grads, *later])
-            for node in later:
-                node.meta["has_effect"] = True
-            second = split.extract(graph, [*saved, *backward.tangents.values()], grads, later)
-            layouts = {n: node.meta["val"] for n, node in backward.tangents.items()}
-            owners = [owner for owner, _ in backward.grads]
-            gradient = Gradient(
-                second, tape.constants, fast, len(self.results), layouts, owners, backward.is_linear
-            )
+            roots = [[*(node for _, node in s.grads), *s.effects] for s in backward.stages]
+            keeps = saving.choose(graph, [node for each in roots for node in each])
+            gradient = Gradient([], len(self.results))
+            for stage, ends in zip(backward.stages, roots, strict=True):
+                needed = split.ancestors(ends, keeps.__contains__)
+                own, start = [node for node in keeps if node in needed], len(self.results + kept)
+                kept += [keeps[node] for node in own]
+                gradient.stages.append(
+                    self._stage(stage, own, slice(start, start + len(own)), fast)
+                )
         effects += split.unread_ops_that_may_raise(
             graph, self.forward, self.results + kept + effects
         )
         first = split.extract(graph, inputs, self.results + kept, effects)
         return Passes(Program(first, tape.constants, fast), gradient)
+
+    def _stage(self, stage: RecordedStage, saved: list[fx.Node], kept: slice, fast: bool) -> Stage:
+        for node in stage.effects:
+            node.meta["has_effect"] = True
+        inputs, grads = [*saved, *(node for node, _ in stage.outputs)], [n for _, n in stage.grads]
+        return Stage(
+            split.extract(self.tape.graph, inputs, grads, stage.effects),
+            self.tape.constants,
+            fast,
+            kept,
+            [(node.meta["val"], position) for node, position in stage.outputs],
+            [receiver for receiver, _ in stage.grads],
+            stage.is_linear,
+            stage.takes_zeros,
+        )
 
 
 def _identity(target: Any) -> Any:

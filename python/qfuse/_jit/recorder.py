@@ -91,7 +91,7 @@ class Recorder:
         # effect.
         self.is_speculative = False
         # Whether an op has done something that can't be taken back, and so mustn't be done twice.
-        self.has_acted = False
+        self.has_acted = self.calls_libraries = False
         # The nodes that such a pass reads from tensors that need a gradient.
         self.differentiable: set[fx.Node] = set()
         # The inputs that autocast has cast.
@@ -166,7 +166,8 @@ class Recorder:
             self.tape.value(x).storage.outer is not None for x in written
         ):
             raise Unrecordable("it writes to an input", self.tape.line())
-        if acts_beyond_tensors(op):
+        self.calls_libraries |= _is_unknown(op) or _acts_beyond_tensors(op)
+        if _acts_beyond_tensors(op):
             self.has_acted = True
             if self.is_speculative:
                 raise Unrecordable(f"it calls {op}, which has an effect", self.tape.line())
@@ -310,7 +311,7 @@ class Recorder:
         self.tape.bind(tensor, self.tape.value(new))
 
 
-def acts_beyond_tensors(op: Any) -> bool:
+def _acts_beyond_tensors(op: Any) -> bool:
     """An op that neither returns nor writes anything is there to check a value, or for an
     effect."""
     is_check = op.namespace == "aten" and ("assert" in op.name() or "check" in op.name())
@@ -323,11 +324,14 @@ def _name_of(function: Any) -> str:
     return getattr(function.__self__, "__name__", "") if name in ("__get__", "__set__") else name
 
 
+def _is_unknown(op: Any) -> bool:
+    return op.namespace not in ("aten", "prims") and not is_defined(op)
+
+
 def _has_data_dependent_shape(op: Any, args: Sequence[Any]) -> bool:
     if op is aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
-    is_unknown = op.namespace not in ("aten", "prims") and not is_defined(op)
-    return is_unknown or torch.Tag.dynamic_output_shape in op.tags
+    return _is_unknown(op) or torch.Tag.dynamic_output_shape in op.tags
 
 
 def _untraced(work: Callable[..., Any], *args: Any) -> Any:
@@ -356,7 +360,7 @@ class _Ops(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if any(kind not in PLAIN for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             # The subclass runs its own code, and the ops in that come here.
             return NotImplemented
         devices = {x.device.type for x in args if isinstance(x, Tensor)} or {"cpu"}

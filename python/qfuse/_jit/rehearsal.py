@@ -14,6 +14,7 @@ class _Rehearsal(Recorder):
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op.overloadpacket is not torch.ops.aten._assert_async:
             return super().run(op, args, kwargs)
+        self.ops += 1
         self.tape.emit(op, self.tape.nodes_for(args))
         return None
 

@@ -1,6 +1,7 @@
 """Makes again the objects that a call returned or stored, around the tensors of another call."""
 
 import collections
+import functools
 import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from qfuse._jit import rules
 from qfuse._jit.limits import Unrecordable
+from qfuse._jit.tape import Tape
 from qfuse._nodes import PLAIN
 
 # It takes the list of a replay's values so far, and gives one more.
@@ -22,9 +24,9 @@ _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 class Rebuilder:
     """Takes objects apart, down to tensors, constants and the objects that were there before."""
 
-    def __init__(self, roots: Iterable[Any], source_of: Callable[[Any], Any]) -> None:
+    def __init__(self, roots: Iterable[Any], source_of: Callable[[Any], Any], tape: Tape) -> None:
         """`source_of` is as for a `State`."""
-        self._source_of = source_of
+        self._source_of, self._tape = source_of, tape
         # By `id`: what a replay is given, what its kernels make, and what is made from those.
         self.given: dict[int, Any] = {}
         self.tensors: dict[int, Tensor] = {}
@@ -50,17 +52,38 @@ class Rebuilder:
             return
         if isinstance(source, int) and not rules.is_spelled(value):
             self.given[identity] = value
-        elif type(value) in PLAIN:
+        elif type(value) in PLAIN and not self._is_trained_view(value):
             self.tensors[identity] = value
+        elif source is None and isinstance(value, type) and "<locals>" in value.__qualname__:
+            raise Unrecordable(f"it makes the class `{value.__name__}`, which outlives the call")
         elif source is not None or rules.is_immutable(value) or isinstance(value, rules.Part):
             self._made[identity] = value, ([], lambda _parts: value)
         else:
-            recipe = _recipe(value)
+            recipe = self._view(value) if type(value) in PLAIN else _recipe(value)
             self._unfinished.add(identity)
             for part in recipe[0]:
                 self._add(part)
             self._unfinished.remove(identity)
             self._made[identity] = value, recipe
+
+    def _is_trained_view(self, tensor: Tensor) -> bool:
+        """Whether autograd must know it for a view, since its base can be written to as well."""
+        value = self._tape.known(tensor)
+        if tensor.grad_fn is None or value is None or value.parent is None or value.storage.writes:
+            return False
+        root = self._tape.known(base) if (base := tensor._base) is not None else None
+        is_shared = id(base) in self.tensors and root is not None and root.parent is None
+        return value.storage.outer is not None or is_shared
+
+    def _view(self, tensor: Tensor) -> _Recipe:
+        value, steps = self._tape.value(tensor), []
+        base = tensor._base if value.storage.outer is None else value.storage.outer
+        while value.parent is not None:
+            steps.append(value.view)
+            value = value.parent
+        return [base], lambda parts: functools.reduce(
+            lambda x, step: step[0](x, *step[1]), reversed(steps), parts[0]
+        )
 
 
 def _maker(positions: list[int], make: Callable[[list[Any]], Any]) -> Maker:
@@ -104,8 +127,11 @@ def _instance(value: Any) -> _Recipe:
     kind: Any = type(value)
     natives = rules.native_bases(kind)
     base: Any = natives[0] if natives else object
-    if base not in (object, types.SimpleNamespace, tuple, list, *_DICTS):
-        raise Unrecordable(f"it returns a {kind.__name__}, which can't be rebuilt")
+    if base not in (object, types.SimpleNamespace, tuple, list, *_DICTS) or hasattr(
+        kind, "__del__"
+    ):
+        reason = f"it returns or stores a new {kind.__name__}, which can't be made again"
+        raise Unrecordable(reason, passing=True)
     slots = [part for part in rules.slots_of(kind) if hasattr(value, part.name)]
     is_sequence = base in (tuple, list)
     members = _entries(value) if base in _DICTS else [*base.__iter__(value)] if is_sequence else []

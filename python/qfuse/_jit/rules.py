@@ -10,6 +10,7 @@ import contextvars
 import enum
 import functools
 import gc
+import itertools
 import operator
 import re
 import sys
@@ -48,21 +49,25 @@ class Trust(enum.Enum):
 
 _TRUSTED_SUBTREES = _packages("logging warnings _py_warnings importlib._bootstrap loguru")
 _TRUSTED_FRAMES = _packages(
-    "abc enum re typing typing_extensions importlib numpy torch.overrides torch._ops "
+    "abc copy enum re typing typing_extensions importlib numpy torch.overrides torch._ops "
     "torch._library torch.library torch.utils._pytree torch._dynamo.eval_frame "
     "torch.autograd.profiler torch.utils._python_dispatch"
 )
 _TRUST_BY_NAME = {
     **dict.fromkeys(
-        "inspect.signature torch.cuda.is_available torch.cuda.device_count torch.cuda._lazy_init "
+        "torch.distributed.is_available torch.autograd.function.FunctionMeta.__init__ "
+        "torch.cuda.is_available torch.cuda.device_count torch.cuda._lazy_init "
         "torch.cuda.get_device_capability torch.cuda.get_device_name torch.cuda.is_bf16_supported "
         "torch.cuda.get_device_properties torch.xpu.is_available torch.accelerator.is_available "
         "torch.accelerator.current_accelerator importlib.util.find_spec "
-        "torch._subclasses.fake_tensor.is_fake torch.cpu.get_capabilities torch._ops._OpNamespace.__getattr__ "
+        "torch._subclasses.fake_tensor.is_fake torch.cpu.get_capabilities "
+        "torch._ops._OpNamespace.__getattr__ "
         "torch._ops.OpOverloadPacket.__getattr__".split(),
         Trust.SUBTREE,
     ),
     **dict.fromkeys(
+        "dataclasses._recursive_repr.<locals>.wrapper "
+        "reprlib.recursive_repr.<locals>.decorating_function.<locals>.wrapper "
         "functools.cached_property.__get__ torch.nn.modules.module.Module.__getattr__ "
         "torch.utils._device.DeviceContext.__torch_function__".split(),
         Trust.FRAME,
@@ -70,12 +75,24 @@ _TRUST_BY_NAME = {
 }
 # These take one attribute from `__dict__`, by the name that their caller gave.
 BY_NAME = ("Module.__setattr__", "Module.__delattr__")
+# These are trusted, but read every attribute of what they are given.
+TAKES_OBJECTS_APART = ("copy", "torch.utils._pytree")
+# Logging is no effect to repeat, but a program may steer by these.
+LOGGER_LEVEL = ("isEnabledFor", "getEffectiveLevel", "level", "disabled")
 # Where a module keeps its attributes apart from `__dict__`.
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # PyTorch's C++ looks these up on an `autograd.Function`.
 CALLED_FROM_C = ("forward", "setup_context", "backward", "vjp")
 # Whoever names one of these may read every attribute of an object.
-READS_EVERYTHING = frozenset(["__reduce_ex__", "__reduce__", "__getstate__"])
+READS_EVERYTHING = frozenset(
+    [
+        "__reduce_ex__",
+        "__reduce__",
+        "__getstate__",
+        "__pydantic_serializer__",
+        "__pydantic_validator__",
+    ]
+)
 # Calls of these take an attribute's name as their first or second argument.
 TAKES_A_NAME = frozenset(["__getattribute__", "__getattr__", "__setattr__", "__delattr__"])
 # These lead to state that no guard covers, whatever they are taken from.
@@ -91,6 +108,10 @@ def trust_in(module: str | None, name: str) -> Trust:
         return Trust.SUBTREE
     usual = Trust.FRAME if _is_within(module, _TRUSTED_FRAMES) else Trust.NONE
     return _TRUST_BY_NAME.get(f"{module}.{name}", usual)
+
+
+def is_library(module: str | None) -> bool:
+    return is_standard(module) or _is_within(module, ("torch.", "qfuse."))
 
 
 def is_standard(module: str | None) -> bool:
@@ -135,7 +156,8 @@ _PURE_TORCH = frozenset(
     "_len_torch_dispatch_stack _get_dispatch_mode _is_autocast_available "
     "_get_privateuse1_backend_name _log_api_usage_once "
     "_disabled_torch_function_impl _disabled_torch_dispatch_impl _parse_to _dispatch_keys "
-    "_dispatch_has_kernel_for_dispatch_key _is_alias_of _is_fake_tensor _is_functional_tensor is_functorch_wrapped_tensor _infer_size "
+    "_dispatch_has_kernel_for_dispatch_key _is_alias_of _get_data_attr _is_fake_tensor "
+    "_is_functional_tensor is_functorch_wrapped_tensor _infer_size "
     # Switches that act only above the recorder. A call must leave them as it found them.
     "_set_grad_enabled _InferenceMode set_autocast_enabled set_autocast_dtype _DisableAutocast "
     "set_autocast_cache_enabled autocast_increment_nesting autocast_decrement_nesting "
@@ -229,7 +251,7 @@ _VALUES = frozenset(
 # Nothing about their instances changes, or matters.
 _CONSTANT_PACKAGES = _packages(
     "logging loguru typing typing_extensions re torch._ops torch._library torch.library"
-    " qfuse._native qfuse._jit.cache"
+    " pydantic_core._pydantic_core qfuse._native qfuse._jit.cache"
 )
 _CONSTANT_CLASSES = frozenset(
     "finfo iinfo ufunc _ArrayFunctionDispatcher _VariableFunctionsClass UnionType "
@@ -326,9 +348,16 @@ CELL = Part("a closure's variable", operator.attrgetter("cell_contents"), _set_c
 LIST = _members(list, list.extend)
 # An `OrderedDict` keeps an order of its own beside that of its entries.
 ORDER = Part("order", lambda x: (*collections.OrderedDict.__iter__(x),))
+LOGGER = Part(
+    "a logger's level",
+    lambda x: repr((x.level, x.getEffectiveLevel(), x.disabled, x.manager.disable)),
+)
 SUBCLASS_LAYOUT = Part("a tensor's layout", _layout_of_subclass)
 FUNCTION_PARTS = _attributes(
-    "__code__", "__defaults__", "__kwdefaults__", "__closure__", "__name__"
+    "__code__",
+    "__defaults__",
+    "__kwdefaults__",
+    *"__closure__ __name__ __qualname__ __module__ __doc__ __annotations__".split(),
 )
 _SPELLING = [Part("a number", repr)]
 
@@ -393,19 +422,22 @@ def slots_of(kind: type) -> list[Part]:
     ]
 
 
-def cached_by(cache: Any) -> list[Any]:
-    """The function behind an `lru_cache`, and the keys and results that it holds."""
-    held = [x for x in gc.get_referents(cache) if x is not type(cache) and x is not vars(cache)]
-    # One with no limit holds a dict. One with a limit shows its entries first, and then that.
-    at = max(n for n, x in enumerate(held) if type(x) is dict)
-    entries = held.pop(at)
-    is_unlimited = cache.cache_parameters()["maxsize"] is None
-    held += [x for entry in entries.items() for x in entry] if is_unlimited else []
-    return [x for x in held if not (isinstance(x, type) and x.__module__ == "functools")]
+def cached_by(cache: Any) -> list[tuple[Any, Any]]:
+    """The keys and results that an `lru_cache` holds."""
+    held = [x for x in gc.get_referents(cache) if x is not type(cache)]
+    if cache.cache_parameters()["maxsize"] is None:
+        return [*next(x for x in held if type(x) is dict and x is not vars(cache)).items()]
+    # One with a limit shows each entry as its key, its result and the class of its link.
+    links = zip(held[::3], held[1::3], held[2::3], strict=False)
+    return [
+        (key, result) for key, result, _ in itertools.islice(links, cache.cache_info().currsize)
+    ]
 
 
 def why_unguarded(thing: Any) -> str:
     """For a callable, a class or an object that has no rule."""
+    if thing is sys.modules:
+        return "it uses `sys.modules`"
     named = thing if isinstance(thing, type) or hasattr(thing, "__qualname__") else type(thing)
     kinds = getattr(named, "__mro__", [named])
     if any(_is_within(getattr(k, "__module__", ""), ("numpy.random.", "_random.")) for k in kinds):
@@ -427,7 +459,8 @@ TENSOR_METADATA = frozenset(
     "requires_grad is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_cpu "
     "is_cuda is_xpu is_mps is_meta is_xla is_mtia is_sparse is_sparse_csr is_nested is_quantized "
     "is_mkldnn get_device element_size itemsize nbytes dim_order result_type promote_types "
-    "can_cast is_same_size has_names names __hash__ __iter__ data storage_offset tolist "
+    "can_cast is_same_size has_names names __hash__ _get_data_attr __iter__ data "
+    "storage_offset tolist "
     "_set_grad_enabled _parse_to _assert sym_int sym_float sym_max sym_min".split()
 )
 # Where the recorder isn't told of a call, its name is all that shows these.

@@ -25,10 +25,8 @@ class Saving:
     inputs: Mapping[fx.Node, fx.Node]
     results: set[fx.Node]
 
-    def choose(
-        self, graph: fx.Graph, roots: Sequence[fx.Node]
-    ) -> tuple[list[fx.Node], list[fx.Node]]:
-        """The nodes that the backward pass starts from, and the node that is kept for each."""
+    def choose(self, graph: fx.Graph, roots: Sequence[fx.Node]) -> dict[fx.Node, fx.Node]:
+        """The nodes that the backward pass starts from, each with the node that is kept for it."""
         eagers = self._frontier(roots, lambda node: node in self.forward)
         # The caller can change these too.
         shared = {*self.inputs, *(eagers & {*map(owner_of, self.results)})}
@@ -42,7 +40,7 @@ class Saving:
         choices = eagers, self._frontier(roots, early.__contains__), self._frontier(roots, is_dear)
         chosen = min(choices, key=lambda nodes: sum(map(_bytes, nodes - shared)))
         saved = [node for node in graph.nodes if node in chosen]
-        return saved, [self._kept_for(node) for node in saved]
+        return {node: self._kept_for(node) for node in saved}
 
     def _frontier(
         self, roots: Sequence[fx.Node], can_keep: Callable[[fx.Node], bool]

@@ -14,8 +14,9 @@ from torch import Tensor, fx
 from qfuse import _native
 from qfuse._jit import backward
 from qfuse._jit.limits import Obstacle, Unrecordable
-from qfuse._jit.passes import Backward
+from qfuse._jit.passes import Backward, RecordedStage
 from qfuse._jit.recorder import Expectation, Recorder
+from qfuse._jit.split import has_effect
 from qfuse._jit.state import State
 from qfuse._jit.tape import Storage, data
 from qfuse._jit.watch import Watcher, run_watched
@@ -56,26 +57,55 @@ class Speculation:
             raise Unrecordable("it returns views of one tensor that need gradients")
         aliases = tape.alias_inputs()
         forward.update(aliases)
-        tangents = {n: torch.zeros_like(x) for n, x in self._outputs.items()}
-        given = {
-            n: tape.own(x, tape.graph.placeholder("tangent")).storage.node
-            for n, x in tangents.items()
-        }
-        found = self._propagate([*tangents.values()], add_up)
-        for node in (node for node in tape.graph.nodes if node not in forward):
-            if isinstance(node.target, Expectation):
-                raise Unrecordable("its backward pass reads a tensor's value", node.target.line)
-        outers = enumerate(storage.outer for storage in tape.inputs)
-        owners = {backward.edge_of(x): n for n, x in outers if x is not None and x.requires_grad}
-        if any(edge not in owners for edge, _ in found):
-            raise Unrecordable("a gradient goes to a tensor that none of its ops reads")
-        grads = [(owners[edge], tape.nodes_for(grad)) for edge, grad in found]
+        stages = self._stages(add_up)
+        later = [node for node in tape.graph.nodes if node not in forward]
+        if read := next((n.target for n in later if isinstance(n.target, Expectation)), None):
+            raise Unrecordable("its backward pass reads a tensor's value", read.line)
         inputs = {storage.node: self._kept_for(storage) for storage in tape.inputs}
         curved = _dependents(tape.graph, recorder.differentiable, forward)
         is_steered = self.state is not None and self._steers_autograd(self.state)
-        return Backward(
-            given, grads, inputs, not is_steered and all(n not in curved for _, n in grads)
-        )
+        for stage in stages:
+            stage.is_linear = not is_steered and all(n not in curved for _, n in stage.grads)
+        return Backward(stages, inputs)
+
+    def _stages(self, add_up: bool) -> list[RecordedStage]:
+        """Each has the nodes from one result's back to the next earlier result's, as the engine
+        goes."""
+        tape, results = self._tape, {backward.edge_of(x): n for n, x in self._outputs.items()}
+        tops = sorted({node for node, _ in results}, key=backward.number_of)
+        firsts = [self._first_node, *(backward.number_of(node) + 1 for node in tops[:-1])]
+        # For each edge that a gradient is yet to go along, a tensor like that gradient.
+        waiting = {edge: self._outputs[n] for edge, n in results.items()}
+        recorded = []
+        for top, first in reversed([*zip(tops, firsts, strict=True)]):
+            edges = [edge for edge in waiting if backward.number_of(edge[0]) >= first]
+            tangents = {edge: torch.zeros_like(waiting.pop(edge)) for edge in edges}
+            given = [
+                tape.own(x, tape.graph.placeholder("tangent")).storage.node
+                for x in tangents.values()
+            ]
+            found = self._propagate(tangents, first, add_up)
+            waiting = dict(found) | waiting
+            effects = [*filter(has_effect, _nodes_after(given[-1]))]
+            stage = RecordedStage(
+                [*zip(given, map(results.get, edges), strict=True)],
+                [],
+                effects,
+                True,
+                backward.is_custom(top),
+            )
+            recorded.append((stage, edges, [(edge, tape.nodes_for(grad)) for edge, grad in found]))
+        recorded.reverse()
+        outers = (storage.outer for storage in tape.inputs)
+        places = [
+            backward.edge_of(x) if x is not None and x.requires_grad else None for x in outers
+        ]
+        places += [edge for _, edges, _ in recorded for edge in edges]
+        for stage, _, grads in recorded:
+            if any(edge not in places for edge, _ in grads):
+                raise Unrecordable("a gradient goes to a tensor that none of its ops reads")
+            stage.grads = [(places.index(edge), node) for edge, node in grads]
+        return [stage for stage, _, _ in recorded]
 
     def finish(self) -> _native.Guards | None:
         """The guards on what the custom backwards read."""
@@ -86,8 +116,8 @@ class Speculation:
         vars(self.state).clear()
         return guards
 
-    def _propagate(self, tangents: list[Tensor], add_up: bool) -> Any:
-        recorder, outputs = self._recorder, [*self._outputs.values()]
+    def _propagate(self, tangents: dict[backward.Edge, Tensor], first: int, add_up: bool) -> Any:
+        recorder = self._recorder
         rewinds, touched = recorder.rewinds, recorder.touched
         recorder.rewinds, recorder.touched, recorder.is_speculative = {}, set(), True
         try:
@@ -95,9 +125,7 @@ class Speculation:
                 for fixed in self._fixed:
                     state.reach(fixed)
             with torch.no_grad(), torch._C._DisableAutocast(), recorder.seeing_ops():
-                found = backward.propagate(
-                    outputs, tangents, self._first_node, add_up, self._run_custom
-                )
+                found = backward.propagate(tangents, first, add_up, self._run_custom)
             if self.state:
                 self._check(self.state)
         except Exception as error:  # The caller may never ask for this backward pass.
@@ -116,15 +144,21 @@ class Speculation:
 
     def _run_custom(self, node: Any, tangents: list[Tensor | None]) -> Any:
         assert self.state is not None
+        if len(tangents) > 1 and "set_materialize_grads" in self._forward_state.names:
+            self._refuse("it may ask which of its results were used")
         last = next(iter(reversed(self._tape.graph.nodes)))
         with self._recorder.seeing_functions(), Watcher(self.state, self._forward_state).watching():
             results = run_watched(node.apply, tangents, {})
-        while (last := last.next).op != "root":
-            self._in_custom.add(last)
+        self._in_custom.update(_nodes_after(last))
         self._saved.update(self._tape.value(x).storage for x in node.saved_tensors if x is not None)
         return results
 
     def _check(self, state: State) -> None:
+        # `no_grad` names the first of these itself.
+        if ("is_grad_enabled" in state.names) > ("no_grad" in state.names):
+            self._refuse("it asks whether a graph is being built")
+        if not state.names.isdisjoint(["is_contiguous", "stride"]):
+            self._refuse("it asks for a gradient's layout")
         if state.snapshots.changes():
             self._refuse("it changes Python's state")
         if not self._recorder.touched.isdisjoint(state.tensors):
@@ -144,6 +178,11 @@ class Speculation:
         if storage in self._saved or not readers or not readers <= self._in_custom:
             return storage.entry
         return self._tape.emit(data, [storage.entry], result=storage.node.meta["val"])
+
+
+def _nodes_after(node: fx.Node) -> Iterator[fx.Node]:
+    while (node := node.next).op != "root":
+        yield node
 
 
 def _outer_objects(fresh: Sequence[Any], state: State) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Cuts a tape into the graphs that are run: the forward pass and, if there is one, the backward."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -8,7 +9,7 @@ from torch import fx
 from qfuse._harmless import is_harmless
 from qfuse._jit.recorder import Expectation
 from qfuse._jit.tape import count_writes
-from qfuse._nodes import is_op, op_name, tensors_of
+from qfuse._nodes import is_op, is_tensor, op_name, tensors_of
 
 
 def has_effect(node: fx.Node) -> bool:
@@ -72,3 +73,36 @@ def unread_ops_that_may_raise(
 
 def _gives_floats(node: fx.Node) -> bool:
     return all(tensor.dtype.is_floating_point for tensor in tensors_of(node))
+
+
+def pruned(whole: fx.Graph, present: tuple[bool, ...]) -> fx.Graph:
+    """The graph without what only unused results lead to. Zeros there could meet an infinity."""
+    inputs, outputs = whole.find_nodes(op="placeholder"), whole.output_node().args[0]
+    graph = extract(whole, inputs, outputs)  # type: ignore[arg-type]
+    inputs = graph.find_nodes(op="placeholder")
+    flows = dict(zip(inputs[-len(present) :], present, strict=True))
+    for node in [node for node in graph.nodes if node.op == "call_function"]:
+        sources = [source for source in node.all_input_nodes if source in flows]
+        live = [source for source in sources if flows[source]]
+        if sources:
+            flows[node] = bool(live)
+        if not live or live == sources:
+            continue
+        if (
+            node.target is torch.ops.aten.add.Tensor
+            and not node.kwargs
+            and tensors_of(live[0]) == tensors_of(node)
+        ):
+            node.replace_all_uses_with(live[0])
+            continue
+        for source in (source for source in sources if source not in live and is_tensor(source)):
+            (like,) = tensors_of(source)
+            with graph.inserting_before(node):
+                placement: dict[str, Any] = {"dtype": like.dtype, "device": like.device}
+                zeros = graph.call_function(torch.ops.aten.zeros.default, (like.shape,), placement)
+            zeros.meta["val"] = like
+            node.replace_input_with(source, zeros)
+    results: Any = graph.output_node().args[0]
+    effects = [n for n in graph.nodes if n.meta.get("has_effect") and flows.get(n, True)]
+    kept = [node for node in inputs if flows.get(node, True)]
+    return extract(graph, kept, [n if flows.get(n, True) else None for n in results], effects)

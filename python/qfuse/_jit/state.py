@@ -9,6 +9,7 @@ import collections
 import enum
 import functools
 import gc
+import logging
 import operator
 import re
 import sys
@@ -121,8 +122,13 @@ class State:
         else:
             self._when_visited(value, lambda: self._open(self._attributes_of.get(id(value))))
 
-    def open_all(self) -> None:
-        """It may read any attribute of any instance."""
+    def open_all(self, with_classes: bool = False) -> None:
+        """It may read any attribute of any instance, or of any of the program's classes too."""
+        for identity, attributes in [*self._attributes_of.items()] if with_classes else ():
+            kind = self._known[identity][0]
+            if isinstance(kind, type) and not rules.is_library(kind.__module__):
+                self._open(attributes)
+        self._drain()
         if self._is_open:
             return
         self._is_open = True
@@ -298,6 +304,9 @@ class State:
             self._visit_module(value)
         elif rules.is_impure_numpy(value if callable(value) else kind) or value is sys.modules:
             self.refuse(rules.why_unguarded(value))
+        elif isinstance(value, logging.Logger):
+            for name in rules.LOGGER_LEVEL:
+                self._when_named(name, functools.partial(self._read, value, source, rules.LOGGER))
         elif rules.is_constant(value):
             pass
         elif kind in _DESCRIPTORS:
@@ -331,8 +340,9 @@ class State:
     def _visit_cache(self, cache: Any) -> None:
         self._caches.append(cache)
         self.snapshots.cache(cache)
-        for held in rules.cached_by(cache):
+        for held in (cache.__wrapped__, *(x for entry in rules.cached_by(cache) for x in entry)):
             self.reach(held, cache.__name__)
+        self._visit_attributes(cache, (cache,))
         for name in ("cache_clear", "cache_info"):
             reason = f"it uses an `lru_cache`'s `{name}`"
             self._when_named(name, functools.partial(self.refuse, reason))
@@ -351,6 +361,10 @@ class State:
             return
         if not all(map(rules.is_pure, natives)):
             self.refuse(rules.why_unguarded(kind))
+        if issubclass(kind, enum.Enum):
+            # Its trusted code may give any of them.
+            for member in kind.__members__.values():
+                self.reach(member)
         if issubclass(kind, torch._C._FunctionBase):
             self.mention(rules.CALLED_FROM_C)
         self._guard_class(kind)
@@ -421,6 +435,8 @@ class State:
         else:
             check = ("again", known) if isinstance(known, int) else ("is", attributes)
             self._steps.append((source, "call", part.read, [check], part.name))
+        if isinstance(value, enum.Enum) and not rules.is_value(value._value_):
+            self._follow_attribute(self._tables[id(attributes)], "_value_")
         if isinstance(value, torch.nn.Module) and known is None:
             for name in rules.MODULE_TABLES:
                 self._add_module_table(self._tables[id(attributes)], name)
@@ -512,5 +528,6 @@ def _cell_at(position: int) -> Callable[[Any], Any]:
     return lambda function: function.__closure__[position]
 
 
-def _still_holds(held: list[Any], cache: Any) -> bool:
-    return {*map(id, rules.cached_by(cache))}.issuperset(map(id, held))
+def _still_holds(entries: list[tuple[Any, Any]], cache: Any) -> bool:
+    now = {(id(key), id(result)) for key, result in rules.cached_by(cache)}
+    return all((id(key), id(result)) in now for key, result in entries)

@@ -16,7 +16,7 @@ from torch.fx.node import map_aggregate
 
 from qfuse._jit import mutation
 from qfuse._jit.limits import Unrecordable, current_line
-from qfuse._nodes import Traced, traced
+from qfuse._nodes import PLAIN, Traced, traced
 from qfuse._report import SourceLine
 
 aten = torch.ops.aten
@@ -129,7 +129,7 @@ class Tape:
                 else self._twin(tensor) or self.constant(tensor)
             )
         except Unrecordable:
-            if (value := self._twin(tensor)) is None:
+            if type(tensor) not in PLAIN or (value := self._twin(tensor)) is None:
                 raise
             return value
 

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 from qfuse import _native
 from qfuse._errors import describe
+from qfuse._fused import RECORDING
 from qfuse._jit import costs, switches
 from qfuse._jit.gradient import BackwardGuards, Interrupted
 from qfuse._jit.limits import Obstacle, Unrecordable, current_line
@@ -67,8 +68,10 @@ class Session:
         self.recorder = Recorder(self._admit)
         self.tape = self.recorder.tape
         self.tape.line = line
+        self.must_replay = switches.is_checkpointed() or RECORDING.get() is not None
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
+        self.watcher = Watcher()
         self.state = State([args, kwargs], self._refuse)
         self.watcher = Watcher(self.state)
         try:
@@ -136,7 +139,7 @@ class Session:
         def source_of(value: Any) -> Any:
             return holders.get(id(value)) if (source := state.source_of(value)) is None else source
 
-        rebuilder = Rebuilder([result, *written], source_of)
+        rebuilder = Rebuilder([result, *written], source_of, tape)
         outputs = [*rebuilder.tensors.values()]
         self.recorder.touched.update(rebuilder.tensors)
         self._check_tensors(outputs)
@@ -168,9 +171,11 @@ class Session:
             [generator for generator, _ in self.recorder.rewinds.values()],
             not self.recorder.has_acted,
         )
-        plainly = None if changes or rebound else _positions(result, position)
+        plainly = None if changes or rebound else _positions(result, position, made)
         guards, eager_seconds = state.guards(), costs.least_eager_seconds(tape)
-        with self._undone() as held:
+        # A library's op may do anything, so it runs again only where this call must be a replay.
+        runs_again = not self.recorder.calls_libraries or self.must_replay
+        with self._undone(runs_again) as held:
             if replay.overlaps(inputs):
                 raise Unrecordable("it writes to a tensor that shares memory with another input")
             trace = _native.Trace(
@@ -182,6 +187,8 @@ class Session:
                 _direct(replay, plainly),
                 eager_seconds,
             )
+            if not runs_again:
+                return Recorded(result, trace, replay)
             values = replay.run(inputs)
             self._check(
                 [*zip(values, outputs, strict=False), *((x, copy) for x, (copy, _) in held)]
@@ -242,8 +249,8 @@ class Session:
         return BackwardGuards(speculation.finish(), roots, self.on_refusal)
 
     @contextlib.contextmanager
-    def _undone(self) -> Iterator[list[tuple[Tensor, tuple[Tensor, int]]]]:
-        """Undoes the call's writes to tensors for a replay to make, or redoes them if it fails."""
+    def _undone(self, for_good: bool) -> Iterator[list[tuple[Tensor, tuple[Tensor, int]]]]:
+        """Undoes the call's writes to tensors, and redoes them unless a replay has made them."""
         rebound = [(tensor, tensor.data, old) for tensor, old in self.recorder.rebound.values()]
         for tensor, _, old in rebound:
             tensor.data = old
@@ -253,15 +260,21 @@ class Session:
         ]
         for generator, state in self.recorder.rewinds.values():
             generator.set_state(state)
-        try:
-            yield held
-        except Exception as error:
+
+        def redo() -> None:
             for generator, state in drawn:
                 generator.set_state(state)
             for tensor, backup in held:
                 restore(tensor, backup)
             for tensor, new, _ in rebound:
                 tensor.data = new
+
+        try:
+            yield held
+            if not for_good:
+                redo()
+        except Exception as error:
+            redo()
             if isinstance(error, Unrecordable | Interrupted):
                 raise
             if isinstance(error, Mismatch):
@@ -288,11 +301,10 @@ def _agrees(replayed: Tensor, eager: Tensor) -> bool:
     return not (differs(replayed, eager) & (replayed != eager)).any()
 
 
-def _positions(result: Any, position: dict[int, int]) -> int | list[int] | None:
-    """Where a result is found, if it is a tensor or a tuple of them."""
-    if type(result) is tuple and all(type(item) in PLAIN for item in result):
-        return [position[id(item)] for item in result]
-    return position[id(result)] if type(result) in PLAIN else None
+def _positions(result: Any, position: dict[int, int], count: int) -> int | list[int] | None:
+    """Where a result is found, if it is one of the first `count` values or a tuple of them."""
+    found = [position[id(item)] for item in (result if type(result) is tuple else [result])]
+    return None if max(found, default=0) >= count else found if type(result) is tuple else found[0]
 
 
 def _direct(replay: Replay, result: int | list[int] | None) -> Any:

@@ -1,5 +1,6 @@
 """Follows a call's Python, instruction by instruction, and tells a `State` what it reaches."""
 
+import abc
 import contextlib
 import gc
 import importlib.util
@@ -62,6 +63,9 @@ class Watcher:
             return None
         trust = self._trust_in(frame)
         frame.f_trace_lines = False
+        if trust is not Trust.NONE and frame.f_back and frame.f_back.f_trace:
+            for state in self._states:
+                _on_trusted(state, frame)
         if trust is Trust.SUBTREE:
             self._skipping = frame
             return self._on_skipped
@@ -122,6 +126,17 @@ class Watcher:
         return on_event
 
 
+def _on_trusted(state: State, frame: types.FrameType) -> None:
+    """Guards what the program's call of some trusted code depends on."""
+    module = frame.f_globals.get("__name__")
+    if module in rules.TAKES_OBJECTS_APART:
+        state.open_all()
+    elif module == "abc":
+        state.switch(abc.get_cache_token, [abc.get_cache_token])
+    elif module == "logging" and frame.f_code.co_name in rules.LOGGER_LEVEL:
+        state.reach(frame.f_locals["self"])
+
+
 def _on_access(
     state: State, frame: types.FrameType, listing: Listing, access: bytecode.Access
 ) -> None:
@@ -131,8 +146,6 @@ def _on_access(
         _on_global(state, frame, listing, access)
     elif isinstance(access, bytecode.Names):
         state.open_all() if access.names is None else state.mention(access.names)
-    elif isinstance(access, bytecode.Unfollowed):
-        state.refuse(access.reason)
 
 
 def _on_attribute(
@@ -211,7 +224,7 @@ def _mention(state: State, frame: types.FrameType, candidates: Sequence[Expressi
 
 
 def _open(state: State, value: Any) -> None:
-    state.open_all() if value is _UNKNOWN else state.open(value)
+    state.open_all(with_classes=True) if value is _UNKNOWN else state.open(value)
 
 
 def _on_import(state: State, frame: types.FrameType, access: bytecode.Import) -> None:
