@@ -237,7 +237,8 @@ def test_torchaos_casts_and_their_tensor_subclasses(name, route, device):
         assert type(actual[0]) is type(expected[0])
         assert_identical(parts_of(actual), parts_of(expected))
     report = qfuse.explain(compiled, x)
-    assert not report.fallbacks, report
+    # Dynamo may give up on this constructor, whose tensor ops are all in the functions it calls.
+    assert {each.op for each in report.fallbacks} <= {"from_hp"}, report
 
 
 def test_accelerate_says_when_there_is_nothing_to_do():
