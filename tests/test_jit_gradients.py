@@ -3,6 +3,7 @@
 import copy
 import functools
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -242,3 +243,14 @@ def test_a_function_class_that_the_call_defines():
         assert (
             torch.autograd.grad(call_fused(jitted, x, gain).sum(), x)[0].tolist() == [2 * gain] * 2
         )
+
+
+def test_an_input_whose_graph_another_thread_has_made():
+    def fused_on_a_new_thread(x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(call_fused, qfuse.jit(dynamic), x).result()
+
+    x = torch.randn(8, requires_grad=True)
+    assert_identical(
+        *(torch.autograd.grad(f(x.exp()).sum(), x) for f in (fused_on_a_new_thread, dynamic))
+    )

@@ -225,6 +225,7 @@ def thread_state():
         _python_dispatch.is_in_torch_dispatch_mode(),
         torch._C._autograd._top_saved_tensors_default_hooks(True),
         torch.is_grad_enabled(),
+        torch._C._is_torch_function_all_disabled(),
     )
 
 
@@ -240,7 +241,7 @@ def test_ctrl_c_anywhere_in_a_recording_leaves_nothing_behind():
             if events < 0:
                 raise KeyboardInterrupt
 
-        with contextlib.suppress(KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt), warnings.catch_warnings(action="ignore"):
             try:
                 sys.setprofile(strike)
                 jitted(x, total)

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from qfuse import _native
+
 
 def overlaps(tensors: Sequence[Any], written: Iterable[int], used: Sequence[int]) -> bool:
     """`written` and `used` are positions, and the second has all of the first.
@@ -27,12 +29,11 @@ def overlaps(tensors: Sequence[Any], written: Iterable[int], used: Sequence[int]
 
 
 def _storage_span(tensor: Tensor) -> tuple[int, int]:
-    storage = tensor.untyped_storage()
-    start = storage.data_ptr()
-    return start, start + storage.nbytes()
+    start = _native.address_to_read(tensor) - int(tensor.storage_offset()) * tensor.itemsize
+    return start, start + tensor.untyped_storage().nbytes()
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    start = tensor.data_ptr()
+    start = _native.address_to_read(tensor)
     return start, start + (last + 1) * tensor.itemsize * (tensor.numel() > 0)

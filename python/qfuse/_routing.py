@@ -59,15 +59,27 @@ def needs_recorder(module: GraphModule) -> bool:
 
 
 def drop_idle_dropout(module: GraphModule) -> None:
-    """Eager gives back the operand, where tracing would copy it."""
-    for node in [node for node in module.graph.nodes if "dropout" in _name(node) and node.args]:
-        is_idle = (
-            node.op == "call_function" and _storage(node) == _storage(node.args[0]) is not None
-        )
-        if is_idle and not any(_written_by(node)):
-            node.replace_all_uses_with(node.args[0])
-            module.graph.erase_node(node)
-            module.recompile()
+    """Eager gives back the operand, where tracing may copy it. A write would tell those apart."""
+    if any(True for node in module.graph.nodes for _ in _written_by(node)):
+        idle = [
+            n
+            for n in module.graph.nodes
+            if _is_idle_dropout(n) and _storage(n) == _storage(n.args[0])
+        ]
+    else:
+        idle = [*filter(_is_idle_dropout, module.graph.nodes)]
+    for node in idle:
+        node.replace_all_uses_with(node.args[0])
+        module.graph.erase_node(node)
+    if idle:
+        module.recompile()
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    if node.op != "call_function" or _name(node) != "dropout" or not node.args:
+        return False
+    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+    return given.get("p") == 0 or given.get("training", given.get("train")) is False
 
 
 def written_inputs(module: GraphModule) -> list[int]:
@@ -165,7 +177,7 @@ def _has_python_kernel(node: Node) -> bool:
         # On a GPU, eager calls cuDNN.
         return not is_on_cpu
     if name == "dropout":
-        return is_on_cpu
+        return is_on_cpu or _is_idle_dropout(node)
     if name == "matmul" and len(node.args) == 2:
         # These are folded into one product in the same way.
         a, b = map(_value, node.args)

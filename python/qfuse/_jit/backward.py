@@ -25,9 +25,13 @@ def edge_of(tensor: Tensor) -> Edge:
     return get_gradient_edge(tensor)[:2]
 
 
-def number_of(node: Any) -> int:
-    """Its place in the order in which nodes were made. A leaf's comes before all."""
-    return -1 if hasattr(node, "variable") else node._sequence_nr()
+def numbering(inputs: Iterable[Tensor]) -> Callable[[Any], int]:
+    """Gives a node's place in the order in which nodes were made. The inputs' come before all.
+
+    Their own numbers say nothing, since each thread counts for itself.
+    """
+    outer = {x.grad_fn for x in inputs}
+    return lambda node: -1 if node in outer or hasattr(node, "variable") else node._sequence_nr()
 
 
 def is_custom(node: Any) -> bool:
@@ -35,7 +39,9 @@ def is_custom(node: Any) -> bool:
     return issubclass(type(node), BackwardCFunction)
 
 
-def custom_nodes(outputs: Iterable[Tensor], first: int) -> list[Any]:
+def custom_nodes(
+    outputs: Iterable[Tensor], first: int, number_of: Callable[[Any], int]
+) -> list[Any]:
     """Those behind these tensors, among the nodes from this number on."""
     found: dict[Any, None] = {}
     waiting: list[Any] = [output.grad_fn for output in outputs]
@@ -50,6 +56,7 @@ def custom_nodes(outputs: Iterable[Tensor], first: int) -> list[Any]:
 def propagate(
     tangents: Mapping[Edge, Tensor],
     first: int,
+    number_of: Callable[[Any], int],
     add_up: bool,
     run_custom: Callable[[Any, list[Tensor | None]], Any],
 ) -> list[tuple[Edge, Tensor]]:

@@ -20,6 +20,9 @@ def note_thread() -> Callable[[], None]:
     functions, ops = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
     flags = {name: flag for name, flag in vars(_python_dispatch).items() if type(flag) is bool}
     has_grad = torch.is_grad_enabled()
+    # Leaving it puts back the state that it was entered in, however often.
+    with (overrides := torch._C.DisableTorchFunction()):
+        pass
 
     def put_back() -> None:
         sys.settrace(tracer)
@@ -32,5 +35,6 @@ def note_thread() -> Callable[[], None]:
         while saving_hooks() not in (hooks, None):
             torch._C._autograd._pop_saved_tensors_default_hooks()
         torch.set_grad_enabled(has_grad)
+        overrides.__exit__(None, None, None)
 
     return put_back

@@ -404,7 +404,8 @@ class _Functions(TorchFunctionMode):
 
 def sees_functions() -> bool:
     """A recorder doesn't in the code that PyTorch runs to serve a function or an op."""
-    return isinstance(torch.overrides._get_current_function_mode(), _Functions)
+    is_on = torch._C._is_torch_function_mode_enabled()
+    return is_on and isinstance(torch.overrides._get_current_function_mode(), _Functions)
 
 
 def _passes_through(result: Any, given: list[Any]) -> bool:

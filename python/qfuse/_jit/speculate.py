@@ -36,7 +36,8 @@ class Speculation:
         self._recorder, self._tape, self._first_node = recorder, recorder.tape, first_node
         self._outputs = {n: x for n, x in enumerate(outputs) if x.grad_fn is not None}
         self._forward_state = state
-        nodes = backward.custom_nodes(self._outputs.values(), first_node)
+        self._number_of = backward.numbering(state.tensors.values())
+        nodes = backward.custom_nodes(self._outputs.values(), first_node, self._number_of)
         held = {id(x): x for node in nodes for x in _outer_objects([vars(node)], state)}.values()
         # The objects from outside that a custom backward can find in its `ctx`.
         self.roots = [x for x in held if isinstance(state.source_of(x), int)]
@@ -72,13 +73,13 @@ class Speculation:
         """Each has the nodes from one result's back to the next earlier result's, as the engine
         goes."""
         tape, results = self._tape, {backward.edge_of(x): n for n, x in self._outputs.items()}
-        tops = sorted({node for node, _ in results}, key=backward.number_of)
-        firsts = [self._first_node, *(backward.number_of(node) + 1 for node in tops[:-1])]
+        tops = sorted({node for node, _ in results}, key=self._number_of)
+        firsts = [self._first_node, *(self._number_of(node) + 1 for node in tops[:-1])]
         # For each edge that a gradient is yet to go along, a tensor like that gradient.
         waiting = {edge: self._outputs[n] for edge, n in results.items()}
         recorded = []
         for top, first in reversed([*zip(tops, firsts, strict=True)]):
-            edges = [edge for edge in waiting if backward.number_of(edge[0]) >= first]
+            edges = [edge for edge in waiting if self._number_of(edge[0]) >= first]
             tangents = {edge: torch.zeros_like(waiting.pop(edge)) for edge in edges}
             given = [
                 tape.own(x, tape.graph.placeholder("tangent")).storage.node
@@ -125,7 +126,9 @@ class Speculation:
                 for fixed in self._fixed:
                     state.reach(fixed)
             with torch.no_grad(), torch._C._DisableAutocast(), recorder.seeing_ops():
-                found = backward.propagate(tangents, first, add_up, self._run_custom)
+                found = backward.propagate(
+                    tangents, first, self._number_of, add_up, self._run_custom
+                )
             if self.state:
                 self._check(self.state)
         except Exception as error:  # The caller may never ask for this backward pass.

@@ -60,6 +60,8 @@ class State:
         self.snapshots = Snapshots()
         # The plain tensors from outside the call, by their `id`.
         self.tensors: dict[int, Tensor] = {}
+        # Whether the call may have asked one of them for its layout, unknown to the recorder.
+        self.reads_any_layout = False
         self.names: set[str] = set()
         self._steps: list[tuple[Source, str, Any, list[Any], Any]] = []
         self._registers = len(roots)

@@ -105,6 +105,8 @@ class Session:
         self.state.reach(self.fn, "the function")
         # Forward-mode differentiation changes what every op does.
         self.state.entry(vars(forward_ad), "_current_level")
+        if torch._C._is_torch_function_all_disabled():
+            self._refuse("`__torch_function__` is switched off")
         if obstacle := self.recorder.obstacle:
             with saving_privately(switches.is_checkpointed()):
                 return Recorded(self.fn(*args, **kwargs), obstacle=obstacle)
@@ -149,6 +151,7 @@ class Session:
 
         # The inputs, as a `Trace` gives them.
         used = self.recorder.touched | {id(storage.outer) for storage in tape.inputs}
+        used |= state.tensors.keys() if state.reads_any_layout else set()
         used -= {*map(id, self.key.tensors)}
         slots = [x for identity, x in state.tensors.items() if identity in used]
         tensors = {id(x): x for x in (*self.key.tensors, *slots)}

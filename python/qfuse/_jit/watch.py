@@ -156,6 +156,8 @@ def _on_attribute(
         state.mention([name])
     if name in rules.UNGUARDED_NAMES or (name in rules.READS_A_TENSOR and not sees_functions()):
         state.refuse(f"it uses `{name}`")
+    elif name in rules.TENSOR_METADATA and not sees_functions():
+        state.reads_any_layout = True
     elif name in rules.READS_EVERYTHING:
         state.open_all()
     elif name in rules.TAKES_A_NAME:
