@@ -21,8 +21,11 @@ def note_thread() -> Callable[[], None]:
     flags = {name: flag for name, flag in vars(_python_dispatch).items() if type(flag) is bool}
     has_grad = torch.is_grad_enabled()
     # Leaving it puts back the state that it was entered in, however often.
-    with (overrides := torch._C.DisableTorchFunction()):
-        pass
+    overrides = torch._C.DisableTorchFunction()
+    try:  # Unlike `with` in Python 3.14, this has no gap for an interrupt after entering.
+        overrides.__enter__()
+    finally:
+        overrides.__exit__(None, None, None)
 
     def put_back() -> None:
         sys.settrace(tracer)
