@@ -96,7 +96,7 @@ mod _native {
     /// The address of a tensor's first element, for reading.
     #[pyfunction]
     fn address_to_read(tensor: &Bound<PyAny>) -> PyResult<usize> {
-        crate::tensors::Torch::get(tensor.py())?.address_to_read(tensor, None)
+        crate::tensors::Torch::get(tensor.py())?.address_to_read(tensor)
     }
 
     /// Replaces a stream's capture with an empty one if CUDA has invalidated it, and says whether.

@@ -9,7 +9,7 @@ use qfuse_aten::{Lowered, Returned};
 use qfuse_ir::{DType, Layout};
 
 use crate::faults::{Fault, contained};
-use crate::tensors::{Allocation, Torch, address};
+use crate::tensors::{Allocation, Few, Torch, address};
 
 /// From this size on, an output gets huge pages and other Python threads may run meanwhile.
 const LARGE_BYTES: usize = 1 << 22;
@@ -80,9 +80,9 @@ impl Compiled {
         inputs: &[usize],
         ordinal: i32,
         input_bytes: usize,
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    ) -> PyResult<Few<Bound<'py, PyAny>>> {
         let (torch, on_cpu) = (Torch::get(py)?, matches!(self.program.target(), Target::Cpu(_)));
-        let (mut tensors, mut addresses, mut bytes) = (Vec::new(), Vec::new(), input_bytes);
+        let (mut tensors, mut addresses, mut bytes) = (Few::new(), Few::new(), input_bytes);
         let allocator = torch.allocator(py, ordinal)?;
         for allocation in self.outputs.iter().chain(&self.workspace) {
             let recycled = if ordinal < 0 { allocation.recycle(py)? } else { None };

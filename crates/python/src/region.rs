@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::arguments::{self, CallSpec, Dialect};
 use crate::faults::{Fault, compiling};
 use crate::plan::Compiled;
-use crate::tensors::{Metadata, Torch};
+use crate::tensors::{Few, Metadata, Torch};
 
 /// A region forgets its plans when it has this many. Their kernels stay compiled.
 const KEPT_PLANS: usize = 256;
@@ -135,7 +135,7 @@ impl BoundRegion {
         &self,
         py: Python<'py>,
         addresses: &[usize],
-    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+    ) -> PyResult<Few<Bound<'py, PyAny>>> {
         match &*self.outcome {
             Ok(compiled) if is_flushing(compiled.program.target()) => {
                 Err(PyRuntimeError::new_err(FLUSHING))
@@ -194,7 +194,8 @@ impl Region {
             signature.addresses[*position] = std::ptr::from_ref(value) as usize;
         }
         // SAFETY: the plan was found by these operands' signature, and they live through the call.
-        unsafe { compiled.run(py, &signature.addresses, self.ordinal, signature.bytes) }.map(Some)
+        let made = unsafe { compiled.run(py, &signature.addresses, self.ordinal, signature.bytes) };
+        Ok(Some(made?.into_vec()))
     }
 
     /// What `run` does for these operands.

@@ -5,6 +5,10 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyString, PyTuple};
 use qfuse_ir::{DType, Layout};
+use smallvec::SmallVec;
+
+/// A list that is made for each call, and is as a rule short enough to need no allocation.
+pub type Few<T> = SmallVec<[T; 12]>;
 
 const DTYPES: [(&str, DType); 16] = [
     ("float32", DType::F32),
@@ -24,6 +28,9 @@ const DTYPES: [(&str, DType); 16] = [
     ("float8_e5m2fnuz", DType::E5M2Fnuz),
     ("float8_e8m0fnu", DType::E8M0),
 ];
+
+/// In bytes. No machine has the memory for a larger one.
+const LARGEST_STORAGE: usize = 1 << 46;
 
 /// A way to a tensor's address. `data_ptr` is for writing, and so makes a copy-on-write tensor's copy.
 enum Addressing {
@@ -122,30 +129,34 @@ impl Torch {
         stream.getattr("cuda_stream")?.extract()
     }
 
-    /// The address of the first element, for reading. `offset` is its storage offset in bytes, if
-    /// the caller has that at hand.
-    pub fn address_to_read(&self, tensor: &Bound<PyAny>, offset: Option<usize>) -> PyResult<usize> {
+    /// The address of the first element, for reading.
+    pub fn address_to_read(&self, tensor: &Bound<PyAny>) -> PyResult<usize> {
         let py = tensor.py();
         match &self.addressing {
-            Addressing::Method(name) => tensor.call_method0(name.bind(py))?.extract(),
+            Addressing::Method(name) => pointer(&tensor.call_method0(name.bind(py))?),
             Addressing::OfStorage(start) => {
-                let offset = match offset {
-                    Some(offset) => offset,
-                    None => {
-                        let elements = tensor.call_method0(intern!(py, "storage_offset"))?;
-                        let size = tensor.getattr(intern!(py, "itemsize"))?;
-                        elements.extract::<usize>()? * size.extract::<usize>()?
-                    }
-                };
-                Ok(start.call1(py, (tensor,))?.extract::<usize>(py)? + offset)
+                Ok(pointer(&start.bind(py).call1((tensor,))?)? + offset_in_bytes(tensor)?)
             }
         }
     }
 }
 
+fn offset_in_bytes(tensor: &Bound<PyAny>) -> PyResult<usize> {
+    let py = tensor.py();
+    match tensor.call_method0(intern!(py, "storage_offset"))?.extract::<usize>()? {
+        0 => Ok(0),
+        elements => Ok(elements * tensor.getattr(intern!(py, "itemsize"))?.extract::<usize>()?),
+    }
+}
+
 /// The address of a tensor's first element, for writing.
 pub fn address(tensor: &Bound<PyAny>) -> PyResult<usize> {
-    tensor.call_method0(intern!(tensor.py(), "data_ptr"))?.extract()
+    pointer(&tensor.call_method0(intern!(tensor.py(), "data_ptr"))?)
+}
+
+/// Python converts a large integer much sooner to a signed type.
+fn pointer(integer: &Bound<PyAny>) -> PyResult<usize> {
+    Ok(integer.extract::<i64>()? as usize)
 }
 
 /// What a kernel needs to know of a tensor.
@@ -156,7 +167,7 @@ pub struct Metadata<'py> {
     /// Of the first element, for reading only.
     pub address: usize,
     /// The sizes, and then the strides.
-    pub extents: Vec<i64>,
+    pub extents: Few<i64>,
 }
 
 impl<'py> Metadata<'py> {
@@ -166,7 +177,7 @@ impl<'py> Metadata<'py> {
         let read = || {
             let shape = tensor.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
             let strides = tensor.call_method0(intern!(py, "stride"))?.cast_into::<PyTuple>()?;
-            let mut extents = Vec::with_capacity(2 * shape.len());
+            let mut extents = Few::new();
             for extent in shape.iter_borrowed().chain(strides.iter_borrowed()) {
                 extents.push(extent.extract()?);
             }
@@ -183,15 +194,12 @@ impl<'py> Metadata<'py> {
             let known = torch.dtype(&dtype);
             let is_lazy = tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
                 || (known.is_none() && tensor.call_method0("is_conj")?.is_truthy()?);
-            let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
-            let size = match known {
-                Some(dtype) => dtype.size() as usize,
-                None => tensor.getattr("itemsize")?.extract()?,
-            };
-            let address = torch.address_to_read(tensor, Some(offset * size))?;
+            let address = torch.address_to_read(tensor)?;
             let metadata = Metadata { dtype, ordinal, address, extents };
             // A storage that has been freed, as FSDP does, starts at null.
-            let has_memory = address > offset * size || metadata.shape().contains(&0);
+            let has_memory = address > LARGEST_STORAGE
+                || address > offset_in_bytes(tensor)?
+                || metadata.shape().contains(&0);
             Ok::<_, PyErr>((has_memory && !is_lazy).then_some(metadata))
         };
         read().ok().flatten().ok_or("a tensor's values aren't in strided memory on a CPU or a GPU")

@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
@@ -33,7 +32,7 @@ class Jitted:
         self._torchdynamo_orig_callable, self._torchdynamo_wrapper_id = fn, id(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _len_torch_dispatch_stack():
+        if is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
         return self._qfuse_call(args, kwargs)
 
@@ -72,7 +71,7 @@ class JittedMethod(JittedFunction):
         self._qfuse_caches: dict[int, Cache] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _len_torch_dispatch_stack():
+        if is_dynamo_compiling():
             return self.__wrapped__(*args, **kwargs)
         shared = cache = self._qfuse_cache
         # `DataParallel` makes new replicas for each step.

@@ -181,7 +181,9 @@ class State:
 
     def guards(self) -> _native.Guards:
         """To be called once the call is over, and PyTorch's switches are as they were before it."""
-        steps = [self._by_keys(*step) if step[1] == "keys" else step for step in self._steps]
+        steps = [
+            self._by_keys(*step) if step[1] == "keys" else _by_name(*step) for step in self._steps
+        ]
         for (getter, _), answer in self._switches.items():
             steps.append(
                 ((answer,), "call", operator.call, [("equals", answer())], getter.__name__)
@@ -533,3 +535,11 @@ def _cell_at(position: int) -> Callable[[Any], Any]:
 def _still_holds(entries: list[tuple[Any, Any]], cache: Any) -> bool:
     now = {(id(key), id(result)) for key, result in rules.cached_by(cache)}
     return all((id(key), id(result)) in now for key, result in entries)
+
+
+def _by_name(source: Source, access: str, operand: Any, checks: Any, label: Any) -> Any:
+    """An attribute is read sooner without a call."""
+    if access == "call" and type(operand) is operator.attrgetter:
+        (name,) = operand.__reduce__()[1]
+        access, operand = "attribute", sys.intern(name)
+    return source, access, operand, checks, label

@@ -8,8 +8,10 @@ use std::ptr::null_mut;
 
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyFloat, PyList, PyTuple};
+use pyo3::types::{PyDict, PyFloat, PyList, PyString, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, ffi, intern};
+
+use crate::tensors::Few;
 
 enum Source {
     Register(usize),
@@ -35,6 +37,8 @@ enum Access {
     Itself(Check),
     /// What a function gives for the source. `NotImplemented` stands for an error.
     Call(Py<PyAny>, Check),
+    /// The attribute of this name, or `NotImplemented`.
+    Attribute(Py<PyString>, Check),
     /// A dict's entry, or `NotImplemented`.
     Entry(Py<PyAny>, Check),
     /// All keys and values of a dict, in order.
@@ -133,6 +137,10 @@ impl Step {
         let access = match access.as_str() {
             "itself" => Access::Itself(checks.next().unwrap_or(Check::Any)),
             "call" => Access::Call(operand, checks.next().unwrap_or(Check::Any)),
+            "attribute" => Access::Attribute(
+                operand.extract(source.py())?,
+                checks.next().unwrap_or(Check::Any),
+            ),
             "entry" => Access::Entry(operand, checks.next().unwrap_or(Check::Any)),
             "entries" => {
                 Access::Entries(std::iter::from_fn(|| checks.next().zip(checks.next())).collect())
@@ -158,8 +166,8 @@ pub struct Failure<'py> {
 
 /// The objects that one run of the guards has found.
 pub struct Registers<'py> {
-    objects: Vec<Option<Bound<'py, PyAny>>>,
-    unique: Vec<*mut ffi::PyObject>,
+    objects: Few<Option<Bound<'py, PyAny>>>,
+    unique: Few<*mut ffi::PyObject>,
 }
 
 impl<'py> Registers<'py> {
@@ -282,7 +290,7 @@ impl Guards {
                 visit.call(object)?;
             }
             match access {
-                Access::Itself(check) => visit.call(check.held())?,
+                Access::Itself(check) | Access::Attribute(_, check) => visit.call(check.held())?,
                 Access::Call(operand, check) | Access::Entry(operand, check) => {
                     visit.call(operand)?;
                     visit.call(check.held())?;
@@ -309,11 +317,15 @@ impl Guards {
         roots: impl Iterator<Item = Bound<'py, PyAny>>,
     ) -> PyResult<Result<Registers<'py>, Failure<'py>>> {
         let mut registers = Registers {
-            objects: Vec::with_capacity(self.registers),
-            unique: Vec::with_capacity(self.registers),
+            objects: Few::with_capacity(self.registers),
+            unique: Few::with_capacity(self.registers),
         };
         registers.objects.extend(roots.map(Some));
         let absent = py.NotImplemented().into_bound(py);
+        let or_absent = |read: PyResult<Bound<'py, PyAny>>| match read {
+            Err(error) if error.is_instance_of::<PyException>(py) => Ok(absent.clone()),
+            value_or_interrupt => value_or_interrupt,
+        };
         for Step { source, access, label } in &self.steps {
             let label = label.bind(py);
             let found;
@@ -326,13 +338,12 @@ impl Guards {
             };
             let failure = match access {
                 Access::Itself(check) => registers.check(check, source, label),
-                Access::Call(read, check) => match read.bind(py).call1((source,)) {
-                    Ok(value) => registers.check(check, &value, label),
-                    Err(error) if error.is_instance_of::<PyException>(py) => {
-                        registers.check(check, &absent, label)
-                    }
-                    Err(interrupt) => return Err(interrupt),
-                },
+                Access::Call(read, check) => {
+                    registers.check(check, &or_absent(read.bind(py).call1((source,)))?, label)
+                }
+                Access::Attribute(name, check) => {
+                    registers.check(check, &or_absent(source.getattr(name))?, label)
+                }
                 Access::Entry(key, check) => {
                     let value = source.cast::<PyDict>()?.get_item(key)?;
                     registers.check(check, value.as_ref().unwrap_or(&absent), label)

@@ -8,9 +8,10 @@ use std::hash::{Hash, Hasher};
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use rustc_hash::FxHasher;
+use smallvec::SmallVec;
 
 use super::guards::Failure;
-use crate::tensors::{Metadata, Torch};
+use crate::tensors::{Few, Metadata, Torch};
 
 /// Arguments that are nested deeper than this probably contain themselves.
 const DEEPEST: usize = 32;
@@ -49,10 +50,10 @@ impl From<Undescribed> for PyErr {
 }
 
 pub struct Description<'a, 'py> {
-    pub words: Vec<u64>,
+    pub words: SmallVec<[u64; 64]>,
     /// Each distinct tensor, and its address.
-    pub tensors: Vec<Bound<'py, PyAny>>,
-    pub addresses: Vec<usize>,
+    pub tensors: Few<Bound<'py, PyAny>>,
+    pub addresses: Few<usize>,
     /// A digest of the identities of the objects that are described by their class alone.
     identities: FxHasher,
     torch: &'a Torch,
@@ -61,9 +62,9 @@ pub struct Description<'a, 'py> {
 impl<'a, 'py> Description<'a, 'py> {
     pub fn new(torch: &'a Torch) -> Self {
         Description {
-            words: Vec::with_capacity(64),
-            tensors: Vec::with_capacity(8),
-            addresses: Vec::with_capacity(8),
+            words: SmallVec::new(),
+            tensors: Few::new(),
+            addresses: Few::new(),
             identities: FxHasher::default(),
             torch,
         }
@@ -79,8 +80,8 @@ impl<'a, 'py> Description<'a, 'py> {
         self.tensors.iter().try_for_each(|tensor| alone.add_tensor(tensor))?;
         self.words.hash(&mut self.identities);
         Ok(Key {
-            words: self.words,
-            tensor_words: alone.words,
+            words: self.words.into_vec(),
+            tensor_words: alone.words.into_vec(),
             tensors: self.tensors.into_iter().map(Bound::unbind).collect(),
             digest: self.identities.finish(),
             hits,
@@ -98,19 +99,19 @@ impl<'a, 'py> Description<'a, 'py> {
         }
         let kind = value.get_type_ptr() as u64;
         if let Ok(items) = value.cast::<PyTuple>() {
-            self.words.extend([kind, items.len() as u64]);
+            self.words.extend_from_slice(&[kind, items.len() as u64]);
             items.iter().try_for_each(|item| self.add(&item, depth + 1))?;
         } else if let Ok(entries) = value.cast_exact::<PyDict>() {
-            self.words.extend([kind, entries.len() as u64]);
+            self.words.extend_from_slice(&[kind, entries.len() as u64]);
             for (key, item) in if entries.is_empty() { vec![] } else { entries.iter().collect() } {
                 self.add(&key, depth + 1)?;
                 self.add(&item, depth + 1)?;
             }
         } else if let Ok(items) = value.cast_exact::<PyList>() {
-            self.words.extend([kind, items.len() as u64]);
+            self.words.extend_from_slice(&[kind, items.len() as u64]);
             items.iter().try_for_each(|item| self.add(&item, depth + 1))?;
         } else if !self.add_atom(value) {
-            self.words.extend([Tag::Object as u64, kind]);
+            self.words.extend_from_slice(&[Tag::Object as u64, kind]);
             value.as_ptr().hash(&mut self.identities);
         }
         Ok(())
@@ -119,16 +120,16 @@ impl<'a, 'py> Description<'a, 'py> {
     fn add_atom(&mut self, value: &Bound<'py, PyAny>) -> bool {
         let is_unique = value.is_none() || value.is_exact_instance_of::<PyBool>();
         if is_unique || self.torch.dtype(value).is_some() {
-            self.words.extend([Tag::Object as u64, value.as_ptr() as u64]);
+            self.words.extend_from_slice(&[Tag::Object as u64, value.as_ptr() as u64]);
         } else if let Some(int) =
             value.cast_exact::<PyInt>().ok().and_then(|n| n.extract::<i64>().ok())
         {
-            self.words.extend([Tag::Int as u64, int as u64]);
+            self.words.extend_from_slice(&[Tag::Int as u64, int as u64]);
         } else if let Ok(float) = value.cast_exact::<PyFloat>() {
-            self.words.extend([Tag::Float as u64, float.value().to_bits()]);
+            self.words.extend_from_slice(&[Tag::Float as u64, float.value().to_bits()]);
         } else if let Some(text) = value.cast_exact::<PyString>().ok().and_then(|s| s.to_str().ok())
         {
-            self.words.extend([Tag::Text as u64, text.len() as u64]);
+            self.words.extend_from_slice(&[Tag::Text as u64, text.len() as u64]);
             let word = |bytes: &[u8]| bytes.iter().fold(0, |word, &byte| word << 8 | byte as u64);
             self.words.extend(text.as_bytes().chunks(8).map(word));
         } else {
@@ -139,14 +140,14 @@ impl<'a, 'py> Description<'a, 'py> {
 
     pub fn add_tensor(&mut self, tensor: &Bound<'py, PyAny>) -> Result<(), Undescribed> {
         if let Some(position) = self.tensors.iter().position(|other| other.is(tensor)) {
-            self.words.extend([Tag::Again as u64, position as u64]);
+            self.words.extend_from_slice(&[Tag::Again as u64, position as u64]);
             return Ok(());
         }
         let py = tensor.py();
         let metadata = Metadata::read(tensor).map_err(|why| Undescribed::Because(why.into()))?;
         let needs_grad = tensor.getattr(pyo3::intern!(py, "requires_grad"))?.is_truthy()?;
         let align = if metadata.ordinal < 0 { 0 } else { metadata.align() as u64 };
-        self.words.extend([
+        self.words.extend_from_slice(&[
             Tag::Tensor as u64,
             tensor.get_type_ptr() as u64,
             metadata.dtype.as_ptr() as u64,

@@ -118,7 +118,7 @@ impl Traces {
             Err(Undescribed::Because(reason)) => return miss.call1((reason, args, kwargs)),
             Err(Undescribed::Raised(error)) => return Err(error),
         };
-        let entry = self.entries().get(&call.words).cloned();
+        let entry = self.entries().get(&*call.words).cloned();
         let (words, tensors) = (call.words.len(), call.tensors.len());
         let (mut changed, mut mismatches, mut is_slower) = (None, 0, false);
         for (entry, trace) in entry.iter().flat_map(|e| e.traces.iter().map(move |t| (e, t.get())))

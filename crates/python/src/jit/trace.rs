@@ -13,7 +13,7 @@ use super::guards::{Failure, Guards};
 use super::key::{Description, Key};
 use super::race::Race;
 use crate::region::{BoundRegion, Region};
-use crate::tensors::Torch;
+use crate::tensors::{Few, Torch};
 
 /// How the inputs and the results become what the function returns.
 #[derive(FromPyObject)]
@@ -69,7 +69,7 @@ impl Trace {
         let mut description = Description::new(Torch::get(py)?);
         key.tensors.iter().try_for_each(|tensor| description.add_tensor(tensor.bind(py)))?;
         // The plan below is made for these tensors, and then run on any that match the key.
-        if description.words != key.tensor_words {
+        if *description.words != key.tensor_words {
             return Err(PyValueError::new_err("it changes the layout of an argument"));
         }
         let arguments = description.words.len();
@@ -81,7 +81,7 @@ impl Trace {
             Ok::<_, PyErr>(region.map(|region| Direct { region, operands, results, finish }))
         });
         Ok(Trace {
-            words: [&key.words, &description.words[arguments..]].concat(),
+            words: [&key.words[..], &description.words[arguments..]].concat(),
             guards,
             slots: slots.iter().map(|slot| slot.0).collect(),
             objects,
@@ -117,7 +117,7 @@ impl Trace {
             let found = registers.get(slot)?;
             is_described &= torch.is_plain_tensor(found) && call.add_tensor(found).is_ok();
         }
-        if !is_described || call.words != self.words {
+        if !is_described || *call.words != self.words {
             let label = intern!(py, "a tensor's layout").clone().into_any();
             return Ok(Err(Failure {
                 label,
@@ -139,8 +139,8 @@ impl Trace {
         let input =
             |n: usize| call.tensors.get(n).unwrap_or_else(|| &objects[n - call.tensors.len()]);
         let run =
-            self.direct.as_ref().filter(|_| directly && call.words == self.words).map(|direct| {
-                let addresses: Vec<usize> =
+            self.direct.as_ref().filter(|_| directly && *call.words == self.words).map(|direct| {
+                let addresses: Few<usize> =
                     direct.operands.iter().map(|&n| call.addresses[n]).collect();
                 // SAFETY: the words are those of the tensors that the region was bound to, and they
                 // hold all that a region's signature does. `call` keeps the tensors alive.
