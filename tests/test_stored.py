@@ -62,6 +62,15 @@ def test_one_of_a_model_with_a_jitted_part_keeps_what_depends_on_its_metadata():
     check(model, stored)
 
 
+def test_a_failed_load_of_version_1_leaves_the_module_whole():
+    module = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    module[0].register_load_state_dict_pre_hook(lambda *_: 1 / 0)
+    jitted = qfuse.jit(module)
+    with pytest.raises(ZeroDivisionError):
+        jitted.load_state_dict(module.state_dict(prefix="module."))
+    assert [*jitted.state_dict()] == ["0.weight", "0.bias"]
+
+
 def test_a_child_that_is_called_module_keeps_its_keys():
     def make():
         return nn.ModuleDict({"module": nn.Linear(2, 2)})

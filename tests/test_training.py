@@ -104,6 +104,11 @@ def test_a_thousand_lengths_compile_nothing_and_leave_memory_flat(route):
 def test_calls_from_several_threads(route, device):
     compiled = ROUTES[route](per_token_int8)
     inputs = [torch.randn(64 * (1 + n % 3), 2048, device=device) for n in range(48)]
+    if not hasattr(torch.fx._symbolic_trace, "_is_fx_tracing_tls"):
+        # In such a release, `torch.compile` raises on one thread while AOTAutograd traces on
+        # another.
+        for x in inputs[:3]:
+            compiled(x)
     with ThreadPoolExecutor(4) as pool:
         results = [*pool.map(compiled, inputs)]
     assert_identical(results, [*map(per_token_int8, inputs)])

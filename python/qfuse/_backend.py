@@ -10,8 +10,10 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode_temporarily
 
 from qfuse import _capture, _cuda_graphs, _program, _routing, _shortcut
+from qfuse._fused import RECORDING
 from qfuse._jit.cache import Cache
 from qfuse._jit.limits import current_line
 from qfuse._nodes import PLAIN, source_line
@@ -88,7 +90,16 @@ def _through_recorder(module: GraphModule, mode: str) -> Callable[..., Any]:
         return source_line(node) if node else here
 
     cache.name, cache.line, cache.warns = "graph", line, False
-    return lambda *args: cache.traces.call(args, {})
+
+    def run(*args: Any) -> Any:
+        recording = RECORDING.get()
+        if recording is None or _get_current_dispatch_mode_stack() != [recording.mode]:
+            return cache.traces.call(args, {})
+        # Under any mode the graph would run eagerly.
+        with _pop_mode_temporarily():
+            return cache.traces.call(args, {})
+
+    return run
 
 
 def _through_aot(

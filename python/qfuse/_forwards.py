@@ -1,8 +1,9 @@
 """What `accelerate` puts on a quantizer instance in place of its `forward`."""
 
+import dis
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._C import _len_torch_dispatch_stack
@@ -112,11 +113,7 @@ class OwnForward(Accelerated):
             )
             twin.__kwdefaults__, self.cache.name = function.__kwdefaults__, _HELPER
             self.call = types.MethodType(twin, own.__self__)
-            self.shared = [
-                name
-                for name in function.__code__.co_names
-                if name in self.globals and name != _HELPER
-            ]
+            self.shared = {each.argval for each in _uses_of_globals(function.__code__)} - {_HELPER}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.globals is None:
@@ -124,7 +121,10 @@ class OwnForward(Accelerated):
         if is_dynamo_compiling() or _len_torch_dispatch_stack():
             return self.__wrapped__(*args, **kwargs)
         for name in self.shared:
-            self.names[name] = self.globals[name]
+            if name in self.globals:
+                self.names[name] = self.globals[name]
+            else:
+                self.names.pop(name, None)
         return self.call(*args, **kwargs)
 
     def __reduce__(self) -> Any:
@@ -142,9 +142,19 @@ def install(module: Module, mode: str, allowance: Allowance) -> None:
 
 def calls_helper(forward: Any) -> bool:
     function = getattr(forward, "__func__", None)
-    return isinstance(function, types.FunctionType) and (
-        _HELPER in function.__code__.co_names and _HELPER in function.__globals__
-    )
+    if not isinstance(function, types.FunctionType) or _HELPER not in function.__globals__:
+        return False
+    uses = [*_uses_of_globals(function.__code__)]
+    # A copy of the globals serves only code that reads them.
+    only_reads = all(each.opname == "LOAD_GLOBAL" and each.argval != "globals" for each in uses)
+    return only_reads and any(each.argval == _HELPER for each in uses)
+
+
+def _uses_of_globals(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from (each for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _uses_of_globals(inner)
 
 
 def _helper_in(names: dict[str, Any]) -> Callable[..., Any]:

@@ -94,6 +94,8 @@ class Recording:
     fallbacks: list[Fallback] = field(default_factory=list)
     graphs: int = 0
     graph_breaks: list[GraphBreak] = field(default_factory=list)
+    # The dispatch mode that sees what runs between Dynamo's graphs.
+    mode: Any = None
 
     def __enter__(self) -> Self:
         self._token = RECORDING.set(self)

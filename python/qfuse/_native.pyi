@@ -65,7 +65,10 @@ def extract_torchscript(path: str | os.PathLike[str]) -> list[str]: ...
 @final
 class Guards:
     def __new__(
-        cls, steps: Sequence[tuple[Any, str, Any, list[Any], Any]], registers: int
+        cls,
+        steps: Sequence[tuple[Any, str, Any, list[Any], Any]],
+        registers: int,
+        pinned: list[int],
     ) -> Guards: ...
     def changed(self, roots: tuple[Any, ...]) -> Any: ...
 

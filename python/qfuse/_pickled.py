@@ -57,10 +57,20 @@ def load_prefixed(twin: Any, module: Module, state: dict[str, Any], prefix: str)
     own = module.state_dict(keep_vars=True).keys() if hasattr(module, "module") else set()
     if own and len(own & keys) >= len(own & {key.removeprefix("module.") for key in keys}):
         return False
+
+    def put_back(*_: Any) -> None:
+        object.__setattr__(twin, "__dict__", vars(module))
+
+    class Children(dict[str, Module]):
+        def items(self) -> Any:
+            """PyTorch loads them in a loop over this, which is closed if that raises."""
+            try:
+                yield from super().items()
+            except GeneratorExit:
+                put_back()
+
     parent = Module()
-    parent.module = module
-    parent.register_load_state_dict_post_hook(
-        lambda *_: object.__setattr__(twin, "__dict__", vars(module))
-    )
+    vars(parent)["_modules"] = Children(module=module)
+    parent.register_load_state_dict_post_hook(put_back)
     object.__setattr__(twin, "__dict__", vars(parent))
     return True

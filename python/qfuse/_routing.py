@@ -79,7 +79,9 @@ def _is_idle_dropout(node: Node) -> bool:
     if node.op != "call_function" or _name(node) != "dropout" or not node.args:
         return False
     given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
-    return given.get("p") == 0 or given.get("training", given.get("train")) is False
+    p = given.get("p", 0.5)
+    is_off = given.get("training", given.get("train")) is False
+    return isinstance(p, int | float) and (p == 0 or (is_off and 0 <= p <= 1))
 
 
 def written_inputs(module: GraphModule) -> list[int]:
@@ -201,7 +203,8 @@ def _written_by(node: Node) -> Iterator[Any]:
         is_in_place = (
             is_marked or name.strip("_") in _IN_PLACE_OPERATORS or _is_asked_in_place(node)
         )
-        targets = [*node.args[:is_in_place], node.kwargs.get("out")]
+        first = node.args[:1] or [*node.kwargs.values()]
+        targets = [*(first if is_in_place else ()), node.kwargs.get("out")]
     return (x for x in tree_leaves(targets) if isinstance(_value(x), Tensor))
 
 
@@ -226,7 +229,7 @@ def _is_plain_write(node: Node, target: Node) -> bool:
     if storage in map(_storage, others) or not _can_cast(name, dtype, node):
         return False
     root = target
-    while root.args and isinstance(source := root.args[0], Node) and _storage(source) == storage:
+    while source := next((x for x in root.all_input_nodes if _storage(x) == storage), None):
         is_view = _name(root) in _PLAIN_VIEWS and _value(root).dtype == _value(source).dtype
         if not (is_view or source in _written_by(root)):
             return False

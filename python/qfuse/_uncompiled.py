@@ -63,7 +63,8 @@ _failure = _Failures().of
 @contextlib.contextmanager
 def watching(recording: Recording) -> Iterator[None]:
     """Adds that work to the recording's fallbacks."""
-    with _Ops(recording), _Frames(recording).profiling():
+    recording.mode = _Ops(recording)
+    with recording.mode, _Frames(recording).profiling():
         yield
 
 

@@ -54,8 +54,11 @@ class Import(NamedTuple):
 class Names(NamedTuple):
     """Attributes that are read without an instruction for each: by `str.format` or by `match`."""
 
-    # `None` stands for all.
-    names: tuple[str, ...] | None
+    names: tuple[str, ...]
+
+
+# A class pattern reads this, and then any attribute.
+MATCHED = ("__match_args__",)
 
 
 Access = Global | Attribute | Import | Names
@@ -91,7 +94,7 @@ class Listing:
             return Import(operand, level, names or ())
         if op == "LOAD_CONST" and type(operand) is str and (names := formatted_names(operand)):
             return Names(names)
-        return Names(None) if op == "MATCH_CLASS" else None
+        return Names(MATCHED) if op == "MATCH_CLASS" else None
 
     def _global(self, index: int) -> Global:
         end, instructions = index + 1, self.instructions
@@ -147,6 +150,10 @@ class Listing:
             stack[len(stack) - taken :] = pushed
             starts[len(starts) - taken :] = [start] * len(pushed)
         return [], [], 0
+
+    def is_computed(self, index: int) -> bool:
+        """Whether an instruction takes an attribute of what is neither a constant nor stored."""
+        return self.instructions[index - 1].opname not in ("LOAD_CONST", *_ATTRIBUTE_LOADS)
 
     def receiver(self, index: int) -> Expression:
         """The object whose attribute an instruction takes."""

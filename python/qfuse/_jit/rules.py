@@ -17,6 +17,7 @@ import sys
 import threading
 import types
 import typing
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -96,11 +97,24 @@ READS_EVERYTHING = frozenset(
 # Calls of these take an attribute's name as their first or second argument.
 TAKES_A_NAME = frozenset(["__getattribute__", "__getattr__", "__setattr__", "__delattr__"])
 # These lead to state that no guard covers, whatever they are taken from.
-UNGUARDED_NAMES = frozenset("__globals__ __subclasses__ f_globals f_locals f_back".split())
-_NUMPY_EFFECTS = frozenset(
-    "load save savez savez_compressed loadtxt savetxt genfromtxt fromfile memmap seterr "
-    "set_printoptions".split()
+UNGUARDED_NAMES = frozenset(
+    "__globals__ __subclasses__ f_globals f_locals f_back tofile dump".split()
 )
+# `dict` looks these up on what it is given.
+NAMED_IN_C = ("keys",)
+# Of a module, these aren't followed.
+IMPORT_MACHINERY = frozenset(
+    "__builtins__ __spec__ __loader__ __path__ __dict__ __class__ __init__".split()
+)
+# NumPy's ufuncs and functions of arrays compute and do no more, unless they save or print one.
+_NUMPY_CLASSES = frozenset(
+    "generic dtype _DTypeMeta finfo iinfo ndarray ufunc _ArrayFunctionDispatcher".split()
+)
+_NUMPY_MAKERS = frozenset(
+    "array asarray asanyarray ascontiguousarray arange zeros ones full eye identity isscalar "
+    "issubdtype promote_types frombuffer".split()
+)
+_NUMPY_EFFECTS = ("save", "array2string", "array_repr", "array_str", "datetime")
 
 
 def trust_in(module: str | None, name: str) -> Trust:
@@ -133,6 +147,7 @@ REFLECTION: dict[Any, str] = {
     **dict.fromkeys([operator.attrgetter, operator.methodcaller], "first"),
     **dict.fromkeys([id, hash], "identity"),
     vars: "all",
+    dir: "names",
 }
 _IMPURE_BUILTINS = frozenset("print input open eval exec globals breakpoint __import__".split())
 _PURE_BUILTINS = {
@@ -141,7 +156,7 @@ _PURE_BUILTINS = {
     if name not in _IMPURE_BUILTINS
 }
 _PURE_NAMES = frozenset(
-    "sys.intern sys.exc_info sys.getrecursionlimit _contextvars.ContextVar _contextvars.Token "
+    "sys.intern sys.getrecursionlimit _contextvars.ContextVar _contextvars.Token "
     "_thread._local posix.fspath".split()
 )
 _PURE_TORCH = frozenset(
@@ -203,9 +218,26 @@ def is_pure(native: Any) -> bool:
 
 def is_impure_numpy(thing: Any) -> bool:
     module = getattr(thing, "__module__", None)
-    return _is_within(module, ("numpy.random.",)) or (
-        _is_within(module, ("numpy.",)) and getattr(thing, "__name__", "") in _NUMPY_EFFECTS
-    )
+    if not _is_within(module, ("numpy.",)):
+        return False
+    name, kinds = getattr(thing, "__name__", ""), getattr(thing, "__mro__", type(thing).__mro__)
+    is_known = name in _NUMPY_MAKERS or any(kind.__name__ in _NUMPY_CLASSES for kind in kinds)
+    return not is_known or name.startswith(_NUMPY_EFFECTS) or "random" in f"{module}"
+
+
+def _raising_filters() -> str:
+    """The warning filters, as far as they decide whether a warning raises."""
+    filters = [*warnings.filters]
+    while filters and filters[-1][0] != "error":
+        filters.pop()
+    return repr(filters)
+
+
+# Functions that depend on some state of Python's, each with the functions that spell that state.
+STATE_READ_BY: dict[Any, list[Callable[[], Any]]] = {
+    **dict.fromkeys([warnings.warn, warnings.warn_explicit], [_raising_filters]),  # noqa: RUF024
+    sys.exc_info: [lambda: repr(sys.exception())],
+}
 
 
 def switches_read_by(function: Any) -> list[Callable[[], Any]]:
@@ -319,7 +351,7 @@ class Part(NamedTuple):
     write: Callable[[Any, Any], None] | None = None
 
 
-def _attributes(*names: str) -> list[Part]:
+def attributes(*names: str) -> list[Part]:
     return [Part(name, operator.attrgetter(name)) for name in names]
 
 
@@ -352,8 +384,9 @@ LOGGER = Part(
     "a logger's level",
     lambda x: repr((x.level, x.getEffectiveLevel(), x.disabled, x.manager.disable)),
 )
+ATTRIBUTE_COUNT = Part("which attributes there are", lambda x: len(vars(x)))
 SUBCLASS_LAYOUT = Part("a tensor's layout", _layout_of_subclass)
-FUNCTION_PARTS = _attributes(
+FUNCTION_PARTS = attributes(
     "__code__",
     "__defaults__",
     "__kwdefaults__",
@@ -366,23 +399,23 @@ PARTS: dict[Any, Sequence[Part]] = {
     **dict.fromkeys([dict, list, tuple, collections.OrderedDict, torch._C.TensorBase], ()),
     **dict.fromkeys([types.SimpleNamespace, threading.local, types.FunctionType], ()),
     **{kind: [Part("a value", kind.__repr__)] for kind in (int, float, str, bytes, complex)},
-    collections.defaultdict: _attributes("default_factory"),
+    collections.defaultdict: attributes("default_factory"),
     set: [_members(set, set.update)],
     frozenset: [Part("set", tuple)],
     collections.deque: [
         _members(collections.deque, collections.deque.extend),
-        *_attributes("maxlen"),
+        *attributes("maxlen"),
     ],
-    slice: _attributes("start", "stop", "step"),
+    slice: attributes("start", "stop", "step"),
     types.CellType: [CELL],
-    types.MethodType: _attributes("__self__", "__func__"),
-    types.BuiltinMethodType: _attributes("__self__", "__name__"),
-    types.MethodWrapperType: _attributes("__self__", "__name__"),
+    types.MethodType: attributes("__self__", "__func__"),
+    types.BuiltinMethodType: attributes("__self__", "__name__"),
+    types.MethodWrapperType: attributes("__self__", "__name__"),
     types.MappingProxyType: [Part("a mapping", lambda proxy: gc.get_referents(proxy)[0])],
-    functools.partial: _attributes("func", "args", "keywords"),
-    property: _attributes("fget", "fset", "fdel"),
-    staticmethod: _attributes("__func__"),
-    classmethod: _attributes("__func__"),
+    functools.partial: attributes("func", "args", "keywords"),
+    property: attributes("fget", "fset", "fdel"),
+    staticmethod: attributes("__func__"),
+    classmethod: attributes("__func__"),
     weakref.ref: [Part("a weak reference", weakref.ref.__call__)],
     contextvars.ContextVar: [Part("a context variable", contextvars.ContextVar.get)],
     **dict.fromkeys(

@@ -37,13 +37,15 @@ _WHICH = "which attributes there are"
 _PLAIN_DICT = Part("attributes", operator.attrgetter("__dict__"))
 _GENERIC_DICT = Part("attributes", lambda x: object.__getattribute__(x, "__dict__"))
 _CODE, _DEFAULTS, _KEYWORDS = rules.FUNCTION_PARTS[:3]
-_GLOBALS = operator.attrgetter("__globals__")
+_GLOBALS, _BASES = map(operator.attrgetter, ("__globals__", "__bases__"))
 _DESCRIPTORS = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
     types.ClassMethodDescriptorType,
 )
 _WRAPPERS = (property, staticmethod, classmethod)
+# These are guarded by identity in a place that is the same in every call, and else by their parts.
+_PINNED_IN_PLACES = (types.FunctionType, types.CellType, *_WRAPPERS)
 
 
 class _Table(NamedTuple):
@@ -62,7 +64,7 @@ class State:
         self.tensors: dict[int, Tensor] = {}
         # Whether the call may have asked one of them for its layout, unknown to the recorder.
         self.reads_any_layout = False
-        self.names: set[str] = set()
+        self.names = set(rules.NAMED_IN_C)
         self._steps: list[tuple[Source, str, Any, list[Any], Any]] = []
         self._registers = len(roots)
         self._known: dict[int, tuple[Any, Source]] = {}
@@ -70,6 +72,7 @@ class State:
         self._entries_read: set[tuple[int, Any]] = set()
         self._tables: dict[int, _Table] = {}
         self._attributes_of: dict[int, dict[str, Any]] = {}
+        self._class_tables: set[int] = set()
         self._on_mention: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
         self._modules: list[types.ModuleType] = []
         self._on_start: dict[int, list[Callable[[], None]]] = {}
@@ -191,12 +194,17 @@ class State:
         for cache in self._caches:
             holds = functools.partial(_still_holds, rules.cached_by(cache))
             steps.append(((cache,), "call", holds, [("is", True)], cache.__name__))
-        return _native.Guards(steps, self._registers)
+        pinned = [
+            identity
+            for identity, (value, source) in self._known.items()
+            if isinstance(source, tuple) and type(value) in _PINNED_IN_PLACES
+        ]
+        return _native.Guards(steps, self._registers, pinned)
 
     def _by_keys(self, source: Source, _access: str, attributes: Any, keys: Any, label: Any) -> Any:
         """The quick guard takes the keys as they are now, so it serves only if the call left
         them."""
-        is_quick = isinstance(source, tuple) and [*attributes] == keys
+        is_quick = id(attributes) in self._class_tables and [*attributes] == keys
         checks = [] if is_quick else [check for key in keys for check in (("equals", key), None)]
         return (
             source,
@@ -255,7 +263,7 @@ class State:
             )
 
     def _follow_in_module(self, module: types.ModuleType, name: str) -> None:
-        if not name.startswith("__") or name in ("__getattr__", "__version__"):
+        if name not in rules.IMPORT_MACHINERY:
             self._follow_global(vars(module), name)
 
     def _follow_attribute(self, table: _Table, name: str) -> None:
@@ -300,6 +308,11 @@ class State:
 
     def _visit(self, value: Any, source: Source, label: Any) -> None:
         kind = type(value)
+        if (
+            kind in (*_DESCRIPTORS, types.MethodWrapperType)
+            and value.__name__ in rules.TAKES_A_NAME
+        ):
+            self.open_all(with_classes=True)
         if kind is str:
             self.mention(formatted_names(value))
         elif issubclass(kind, type):
@@ -308,9 +321,8 @@ class State:
             self._visit_module(value)
         elif rules.is_impure_numpy(value if callable(value) else kind) or value is sys.modules:
             self.refuse(rules.why_unguarded(value))
-        elif isinstance(value, logging.Logger):
-            for name in rules.LOGGER_LEVEL:
-                self._when_named(name, functools.partial(self._read, value, source, rules.LOGGER))
+        elif isinstance(value, logging.Logger | logging.LoggerAdapter):
+            self._visit_logger(value, source)
         elif rules.is_constant(value):
             pass
         elif kind in _DESCRIPTORS:
@@ -330,13 +342,24 @@ class State:
         else:
             self._visit_instance(value, source, label, parts)
 
+    def _visit_logger(self, logger: Any, source: Source) -> None:
+        """Logging changes some of its attributes, so only those that the call names are read."""
+        self._read(logger, source, rules.ATTRIBUTE_COUNT)
+        parts = {part.name: part for part in rules.attributes(*vars(logger))}
+        if isinstance(logger, logging.Logger):
+            parts |= dict.fromkeys(rules.LOGGER_LEVEL, rules.LOGGER)
+        for name, part in parts.items():
+            self._when_named(name, functools.partial(self._read, logger, source, part))
+
     def _visit_native_function(self, function: Any) -> None:
         if isinstance(function.__self__, type):
             self._check(function.__self__, None)
             return
-        if rules.is_pure(function):
+        if answers := rules.STATE_READ_BY.get(function):
+            self.switch(function, answers)
+        elif rules.is_pure(function):
             return
-        if answers := rules.switches_read_by(function):
+        elif answers := rules.switches_read_by(function):
             self.switch(function, answers)
         else:
             self.refuse(rules.why_unguarded(function))
@@ -383,6 +406,10 @@ class State:
             self._attributes_of[id(base)] = attributes
             self.snapshots.entries(base, attributes, ATTRIBUTE)
             self._add_class_table(attributes)
+            if not rules.is_library(base.__module__):
+                self._steps.append(((base,), "call", _BASES, [("is", base.__bases__)], "its bases"))
+                for part in rules.attributes("__name__", "__qualname__"):
+                    self._when_named(part.name, functools.partial(self._read, base, (base,), part))
 
     def _visit_instance(
         self, value: Any, source: Source, label: Any, parts: Sequence[Part]
@@ -477,6 +504,7 @@ class State:
     def _add_class_table(self, attributes: dict[str, Any]) -> None:
         """Python calls special methods without naming them."""
         table = self._add_table(attributes, (attributes,))
+        self._class_tables.add(id(attributes))
         for name, held in [*table.waiting.items()]:
             follow = functools.partial(self._follow_attribute, table, name)
             if name[:2] != "__" or not hasattr(type(held), "__get__"):
@@ -523,7 +551,7 @@ def _is_pinned(value: Any, is_fixed: bool) -> bool:
     return (
         issubclass(kind, type | types.ModuleType | enum.Enum | torch.Generator)
         or kind in (*_DESCRIPTORS, rules.CACHED_FUNCTION)
-        or (is_fixed and kind in (types.FunctionType, types.CellType, *_WRAPPERS))
+        or (is_fixed and kind in _PINNED_IN_PLACES)
         or rules.is_constant(value)
     )
 
@@ -540,6 +568,6 @@ def _still_holds(entries: list[tuple[Any, Any]], cache: Any) -> bool:
 def _by_name(source: Source, access: str, operand: Any, checks: Any, label: Any) -> Any:
     """An attribute is read sooner without a call."""
     if access == "call" and type(operand) is operator.attrgetter:
-        (name,) = operand.__reduce__()[1]
+        name: Any = operand.__reduce__()[1][0]
         access, operand = "attribute", sys.intern(name)
     return source, access, operand, checks, label

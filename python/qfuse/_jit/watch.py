@@ -131,6 +131,8 @@ def _on_trusted(state: State, frame: types.FrameType) -> None:
     module = frame.f_globals.get("__name__")
     if module in rules.TAKES_OBJECTS_APART:
         state.open_all()
+        if (registered := frame.f_globals.get("SUPPORTED_NODES")) is not None:
+            state.switch(type(registered), [registered.__len__])
     elif module == "abc":
         state.switch(abc.get_cache_token, [abc.get_cache_token])
     elif module == "logging" and frame.f_code.co_name in rules.LOGGER_LEVEL:
@@ -145,7 +147,9 @@ def _on_access(
     elif type(access) is bytecode.Global:
         _on_global(state, frame, listing, access)
     elif isinstance(access, bytecode.Names):
-        state.open_all() if access.names is None else state.mention(access.names)
+        state.mention(access.names)
+        if access.names == bytecode.MATCHED:
+            state.open_all()
 
 
 def _on_attribute(
@@ -162,6 +166,12 @@ def _on_attribute(
         state.open_all()
     elif name in rules.TAKES_A_NAME:
         _mention(state, frame, listing.arguments(access.at)[:2])
+    elif name in ("format", "format_map") and listing.is_computed(access.at):
+        text = _evaluate(listing.receiver(access.at), frame)
+        if text is _UNKNOWN:
+            state.open_all(with_classes=True)
+        elif type(text) is str:
+            state.mention(bytecode.formatted_names(text))
     elif name == "__dict__" and not frame.f_code.co_qualname.startswith(rules.BY_NAME):
         _open(state, _evaluate(listing.receiver(access.at), frame))
 
@@ -182,11 +192,16 @@ def _on_global(
     is_last = at == len(names) - 1
     if is_last and _on_call_of(state, value, frame, listing, access.indices[at]):
         state.entry(namespace, names[at])
-    elif is_last and access.is_compared and isinstance(value, type):
+    elif is_last and access.is_compared and _is_ordinary_class(value):
         state.entry(namespace, names[at])
         state.reach(type(value))
     else:
         state.follow(namespace, names[at])
+
+
+def _is_ordinary_class(value: Any) -> bool:
+    """Another metaclass may read the class's attributes to answer `in` or `isinstance`."""
+    return isinstance(value, type) and rules.is_library(type(value).__module__)
 
 
 def _on_call_of(
@@ -207,6 +222,10 @@ def _on_call_of(
             _mention(state, frame, [argument])
     elif kind == "all":
         _open(state, _evaluate(arguments[0], frame))
+    elif kind == "names":
+        # The guards say which attributes there are, but not of a module.
+        value = _evaluate(arguments[0], frame)
+        return value is not _UNKNOWN and not isinstance(value, types.ModuleType)
     elif frame.f_code.co_name != "__hash__":
         # A hash only finds an entry, and a container's keys are guarded with it.
         value = _evaluate(arguments[0], frame)

@@ -43,14 +43,14 @@ enum Access {
     Entry(Py<PyAny>, Check),
     /// All keys and values of a dict, in order.
     Entries(Vec<(Check, Check)>),
-    /// The keys of a dict that is the same in every call.
+    /// The keys of a class's dict.
     Keys(Keys),
     /// All items of a tuple or a list.
     Items(Vec<Check>),
 }
 
-/// A dict adds each key after all that it has ever had. So its keys are as they were if their number
-/// is, and the last is in its place.
+/// A dict adds each key after all the others, and that of a class is never cleared. So its keys are
+/// taken to be as they were if their number is, and the last is in its place.
 struct Keys {
     count: usize,
     /// The last key, and the position from which `PyDict_Next` finds it.
@@ -270,13 +270,17 @@ fn failure<'py>(
 pub struct Guards {
     steps: Vec<Step>,
     registers: usize,
+    /// The sorted addresses of the objects that the steps hold, and that no `unique` register may.
+    pinned: Vec<usize>,
 }
 
 #[pymethods]
 impl Guards {
     #[new]
-    fn new(steps: Vec<StepSpec>, registers: usize) -> PyResult<Guards> {
-        Ok(Guards { steps: steps.into_iter().map(Step::new).collect::<PyResult<_>>()?, registers })
+    fn new(steps: Vec<StepSpec>, registers: usize, mut pinned: Vec<usize>) -> PyResult<Guards> {
+        let steps = steps.into_iter().map(Step::new).collect::<PyResult<_>>()?;
+        pinned.sort_unstable();
+        Ok(Guards { steps, registers, pinned })
     }
 
     /// The label of the first guard that fails for these roots, if one does.
@@ -363,7 +367,10 @@ impl Guards {
             }
         }
         registers.unique.sort_unstable();
-        if registers.unique.windows(2).any(|pair| pair[0] == pair[1]) {
+        let is_pinned = |&object: &*mut _| self.pinned.binary_search(&(object as usize)).is_ok();
+        if registers.unique.windows(2).any(|pair| pair[0] == pair[1])
+            || registers.unique.iter().any(is_pinned)
+        {
             let label = intern!(py, "which objects are the same").clone().into_any();
             return Ok(Err(Failure { label, digest: 0 }));
         }
