@@ -16,7 +16,7 @@ from qfuse._jit.interrupts import note_thread
 from qfuse._jit.limits import Obstacle, current_line
 from qfuse._jit.replay import Replay
 from qfuse._jit.switches import CONTEXT, is_checkpointed
-from qfuse._jit.trace import Session, saving_privately
+from qfuse._jit.trace import OVERLAP, Session, saving_privately
 from qfuse._report import Fallback, SourceLine
 
 # A call is recorded this many times in a row before it is left to eager.
@@ -145,7 +145,8 @@ class Cache:
 
     def _should_record(self, key: _native.Key, history: _History, must_record: bool) -> bool:
         """Activation checkpointing repeats a call, and needs both to take the same way."""
-        is_hopeless = history.obstacle is not None and not history.obstacle.passing
+        obstacle = history.obstacle
+        is_hopeless = obstacle is not None and not obstacle.passing and obstacle.reason != OVERLAP
         if must_record and not is_hopeless:
             is_due = True
         elif history.misses == 1:

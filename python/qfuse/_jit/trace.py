@@ -29,6 +29,8 @@ from qfuse._nodes import PLAIN, is_op, viewed
 from qfuse._report import SourceLine
 from qfuse._settings import is_strict
 
+# No key says where tensors lie, so the next call with the same one may be recordable.
+OVERLAP = "it writes to a tensor that shares memory with another input"
 _CACHED_CAST = (
     "autocast keeps its cast of a weight from call to call; `cache_enabled=False` turns that off"
 )
@@ -180,7 +182,7 @@ class Session:
         runs_again = not self.recorder.calls_libraries or self.must_replay
         with self._undone(runs_again) as held:
             if replay.overlaps(inputs):
-                raise Unrecordable("it writes to a tensor that shares memory with another input")
+                raise Unrecordable(OVERLAP)
             trace = _native.Trace(
                 self.key,
                 guards,
