@@ -28,7 +28,7 @@ _WASTED_RECORDINGS = 64
 # The wait after a recording is this many times as long as that took, and grows with each retry.
 _WAIT = 100
 # After a run of eager calls, up to this many more aren't looked at. A prime falls in with no loop.
-_MOST_BYPASSED = 251
+_MOST_BYPASSED = 1021
 _REMEMBERED_CALLS = 4096
 _SLOWER = Obstacle("its replay was timed, and is slower than eager", chosen=True)
 

@@ -62,6 +62,7 @@ class Context(NamedTuple):
     settings: tuple[Callable[[], Any], ...]
     mode_flags: tuple[Callable[[], Any], ...]
     describe_modes: Callable[[], Any]
+    saving_hooks: Callable[[], Any]
     is_checkpointed: Callable[[], bool]
 
 
@@ -74,6 +75,7 @@ CONTEXT = Context(
         saving_hooks,
     ),
     _describe_modes,
+    saving_hooks,
     is_checkpointed,
 )
 

@@ -56,7 +56,8 @@ struct Context {
     /// `None` or a reason if the function must run as it is.
     mode_flags: Vec<Py<PyAny>>,
     describe_modes: Py<PyAny>,
-    /// Whether the call will be repeated, and must then take the same way.
+    /// Whether the call will be repeated, and must then take the same way. It isn't without hooks.
+    saving_hooks: Py<PyAny>,
     is_checkpointed: Py<PyAny>,
 }
 
@@ -102,7 +103,8 @@ impl Traces {
         kwargs: &Bound<'py, PyDict>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = args.py();
-        let eagerly = || self.function.bind(py).call(args, Some(kwargs));
+        let eagerly =
+            || self.function.bind(py).call(args, Some(kwargs).filter(|given| !given.is_empty()));
         let is_observed = OBSERVERS.load(Ordering::Relaxed) > 0;
         if let Some(left) = self.bypassed.load(Ordering::Relaxed).checked_sub(1)
             && !is_observed
@@ -192,7 +194,8 @@ impl Traces {
     }
 
     fn is_checkpointed(&self, py: Python) -> PyResult<bool> {
-        self.context.is_checkpointed.bind(py).call0()?.is_truthy()
+        let holds = |ask: &Py<PyAny>| ask.bind(py).call0()?.is_truthy();
+        Ok(holds(&self.context.saving_hooks)? && holds(&self.context.is_checkpointed)?)
     }
 
     fn describe<'a, 'py: 'a>(
