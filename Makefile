@@ -16,7 +16,7 @@ demo: develop
 	$(BIN)/python -m benchmarks.demo
 
 test: lint develop
-	cargo test --locked -- --nocapture
+	cargo test --locked
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
 	$(SIMULATED) tests/test_simulator.py tests/test_transposes.py tests/test_workloads.py::test_hard_values \
 		tests/test_rows.py::test_rows_of_every_width

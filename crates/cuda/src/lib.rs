@@ -20,11 +20,13 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use qfuse_ir::Graph;
-use qfuse_plan::{Buffer, Kernel, Limits};
+use qfuse_plan::{Buffer, Limits, Plan};
 use rustc_hash::FxHashMap;
 
 pub use cache::compilations;
-use emit::{Parameter, Source};
+use emit::Parameter;
+pub use emit::Source;
+pub use prepare::prepare;
 
 /// A tile stays in the registers of one block.
 pub const LIMITS: Limits = Limits {
@@ -92,6 +94,19 @@ pub unsafe fn restart_failed_capture(stream: Stream) -> Result<bool, Error> {
     unsafe { context.restart_failed_capture(stream.handle) }
 }
 
+/// Schedules each kernel of a plan and writes it as CUDA C. The plan was made for `graph` within
+/// [`LIMITS`], and then [prepared](prepare()) for the architecture.
+pub fn emit(graph: &Graph, plan: &Plan, architecture: Architecture) -> Result<Vec<Source>, Error> {
+    let kernels = || plan.kernels.iter().enumerate();
+    let last_reader: FxHashMap<Buffer, usize> =
+        kernels().flat_map(|(n, kernel)| kernel.sources().map(move |buffer| (buffer, n))).collect();
+    let emit = |(position, kernel)| {
+        let read_later = |buffer| last_reader.get(&buffer).is_some_and(|&n| n > position);
+        emit::emit(graph, kernel, &streams::streams(graph, kernel, read_later), architecture)
+    };
+    kernels().map(emit).collect()
+}
+
 /// A kernel that is ready to launch.
 pub struct Executable {
     source: Source,
@@ -99,39 +114,20 @@ pub struct Executable {
 }
 
 impl Executable {
-    /// Compiles, side by side, kernels that were planned for `graph` within [`LIMITS`].
+    /// Has NVRTC compile, side by side, sources that were written for this architecture.
     pub fn compile_all(
-        graph: &Graph,
-        kernels: &[Kernel],
+        sources: Vec<Source>,
         architecture: Architecture,
     ) -> Result<Vec<Executable>, Error> {
-        let reads = kernels.iter().enumerate();
-        let last_reader: FxHashMap<Buffer, usize> =
-            reads.flat_map(|(n, kernel)| kernel.sources().map(move |buffer| (buffer, n))).collect();
-        let emit = |(position, kernel)| {
-            let read_later = |buffer| last_reader.get(&buffer).is_some_and(|&n| n > position);
-            let kernel = prepare::prepare(kernel, architecture);
-            emit::emit(graph, &kernel, &streams::streams(graph, &kernel, read_later), architecture)
-        };
-        let sources: Vec<Source> =
-            kernels.iter().enumerate().map(emit).collect::<Result<_, _>>()?;
-        let binaries = cache::binaries(
-            &sources.iter().map(|source| source.text.as_str()).collect::<Vec<_>>(),
-            architecture,
-        )?;
-        Ok(sources
-            .into_iter()
-            .zip(binaries)
-            .map(|(source, binary)| Executable { source, binary })
-            .collect())
+        let texts: Vec<&str> = sources.iter().map(|source| source.text.as_str()).collect();
+        let binaries = cache::binaries(&texts, architecture)?;
+        let pairs = sources.into_iter().zip(binaries);
+        Ok(pairs.map(|(source, binary)| Executable { source, binary }).collect())
     }
 
-    /// The CUDA C, after a line on how it is launched.
-    pub fn listing(&self) -> String {
-        format!(
-            "// Launched as {:?} blocks of {} threads.\n{}",
-            self.source.shape.grid, self.source.shape.threads, self.source.text
-        )
+    /// What it was compiled from.
+    pub fn source(&self) -> &Source {
+        &self.source
     }
 
     /// Queues the kernel on a stream. It never waits for the device.

@@ -2,14 +2,20 @@
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::expand::{casts, extremes};
-use qfuse_plan::{Builder, Expr, Facts, Kernel, Rewrite, ValueId};
+use qfuse_plan::{Builder, Expr, Facts, Kernel, Plan, Rewrite, ValueId};
 
 use crate::Architecture;
 
 /// A number whose last bit is worth 1, for f32 values from 0 up to it.
 const MAGIC: f64 = (1 << 23) as f64;
 
-pub fn prepare(kernel: &Kernel, architecture: Architecture) -> Kernel {
+/// The plan in the ops that the architecture has.
+pub fn prepare(plan: &Plan, architecture: Architecture) -> Plan {
+    let prepare = |kernel: &Kernel| kernel.rewritten(|kernel| expand_values(kernel, architecture));
+    Plan { kernels: plan.kernels.iter().map(prepare).collect(), temps: plan.temps.clone() }
+}
+
+fn expand_values(kernel: &Kernel, architecture: Architecture) -> Kernel {
     let native_extremes = architecture >= Architecture::AMPERE;
     kernel.map(|b, value, images| {
         let operands: Vec<ValueId> =

@@ -58,6 +58,11 @@ impl Builder {
         self
     }
 
+    pub(crate) fn with_pieces(mut self, pieces: Vec<i64>) -> Builder {
+        self.kernel.pieces = Some(pieces);
+        self
+    }
+
     pub(crate) fn add_axis(&mut self, extent: i64) -> Axis {
         self.kernel.extents.push(extent);
         self.kernel.extents.len() - 1
@@ -66,7 +71,7 @@ impl Builder {
     /// A constant from its bits.
     pub fn bits(&mut self, dtype: DType, bits: u64) -> ValueId {
         let bits = bits & dtype.mask();
-        self.intern(Expr::Const(bits), dtype, |_| Facts::constant(dtype, bits))
+        self.intern(Expr::Const(bits), dtype)
     }
 
     /// A constant from its value.
@@ -97,14 +102,12 @@ impl Builder {
         if at.terms().is_empty() {
             return self.bits(DType::I32, at.offset as u64);
         }
-        let facts =
-            Facts::between(DType::I32, at.offset as f64, at.max(&self.kernel.extents) as f64);
-        self.intern(Expr::Index(at), DType::I32, |_| facts)
+        self.intern(Expr::Index(at), DType::I32)
     }
 
     /// An element of memory.
     pub fn load(&mut self, access: Access, dtype: DType) -> ValueId {
-        self.intern(Expr::Load(access), dtype, |_| Facts::of(dtype))
+        self.intern(Expr::Load(access), dtype)
     }
 
     /// The element of a table at a position, or its last if that is outside it.
@@ -121,7 +124,7 @@ impl Builder {
             table.first.at.offset += known as i64 * table.step;
             return self.load(table.first, dtype);
         }
-        self.intern(Expr::Lookup(table, position), dtype, |_| Facts::of(dtype))
+        self.intern(Expr::Lookup(table, position), dtype)
     }
 
     /// An elementwise op, or something simpler with the same bits.
@@ -135,7 +138,8 @@ impl Builder {
     }
 
     pub(crate) fn apply_as_it_is(&mut self, proposal: &rewrite::Proposal, facts: Facts) -> ValueId {
-        self.intern(Expr::Apply(proposal.op, proposal.operands.to_vec()), proposal.dtype, |_| facts)
+        let expr = Expr::Apply(proposal.op, proposal.operands.to_vec());
+        self.intern_with(expr, proposal.dtype, |_, _| facts)
     }
 
     /// `op` on a value and a constant of its dtype, given by value.
@@ -162,7 +166,7 @@ impl Builder {
 
     /// A reduction along `axes`, on which the value need not depend.
     pub fn reduce(&mut self, op: Op, value: ValueId, axes: AxisSet) -> ValueId {
-        let Value { dtype, facts, axes: varying, .. } = self[value];
+        let Value { dtype, axes: varying, .. } = self[value];
         let copies = (axes - varying).volume(&self.kernel.extents);
         if op == Op::Add && copies != 1 {
             let once = self.reduce(op, value, axes & varying);
@@ -176,9 +180,7 @@ impl Builder {
             {
                 self.reduce(op, operand, inner | axes)
             }
-            _ => self.intern(Expr::Reduce(op, value, axes), dtype, |kernel| {
-                Facts::reduce(op, dtype, &facts, axes.volume(&kernel.extents))
-            }),
+            _ => self.intern(Expr::Reduce(op, value, axes), dtype),
         }
     }
 
@@ -227,7 +229,7 @@ impl Builder {
         }
     }
 
-    /// The kernel, without the values that no effect needs.
+    /// The kernel, without the values that no effect needs. With debug assertions it is verified.
     pub fn finish(self) -> Kernel {
         let mut kernel = self.kernel;
         let mut live = vec![false; kernel.values.len()];
@@ -253,28 +255,28 @@ impl Builder {
             kernel.values.push(value);
         }
         kernel.effects.iter_mut().for_each(|effect| effect.value = images[effect.value.index()]);
+        if cfg!(debug_assertions)
+            && let Err(fault) = kernel.verify()
+        {
+            panic!("a broken kernel was built: {fault}\n{kernel}");
+        }
         kernel
     }
 
-    fn intern(
+    fn intern(&mut self, expr: Expr, dtype: DType) -> ValueId {
+        self.intern_with(expr, dtype, |kernel, expr| kernel.facts_of(expr, dtype))
+    }
+
+    fn intern_with(
         &mut self,
         expr: Expr,
         dtype: DType,
-        facts: impl FnOnce(&Kernel) -> Facts,
+        facts: impl FnOnce(&Kernel, &Expr) -> Facts,
     ) -> ValueId {
         let kernel = &mut self.kernel;
         *self.known.entry((expr, dtype)).or_insert_with_key(|(expr, _)| {
-            let operands = || expr.operands().iter().map(|&id| &kernel[id]);
-            let inherited = operands().fold(AxisSet::EMPTY, |axes, operand| axes | operand.axes);
-            let phase = operands().map(|operand| operand.phase).max().unwrap_or(0);
-            let (axes, phase) = match expr {
-                Expr::Index(at) | Expr::Load(Access { at, .. }) => (at.axes(), 0),
-                Expr::Lookup(table, _) => (inherited | table.first.at.axes(), phase),
-                Expr::Reduce(_, _, reduced) => (inherited - *reduced, phase + 1),
-                _ => (inherited, phase),
-            };
-            let value = Value { expr: expr.clone(), dtype, axes, phase, facts: facts(kernel) };
-            kernel.values.push(value);
+            let ((axes, phase), facts) = (kernel.axes_and_phase(expr), facts(kernel, expr));
+            kernel.values.push(Value { expr: expr.clone(), dtype, axes, phase, facts });
             ValueId(kernel.values.len() as u32 - 1)
         })
     }

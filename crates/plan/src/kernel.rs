@@ -5,10 +5,9 @@
 //! kernel the axes are ordered from slowest to fastest in memory, and every extent is at least 2.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::ops::Index;
 
-use qfuse_ir::{DType, Op, Origin, scalar};
+use qfuse_ir::{DType, Op, Origin};
 
 use crate::{Affine, AxisSet, Facts, Rewrite, Switches};
 
@@ -144,6 +143,15 @@ impl Effect {
     }
 }
 
+/// Kernels to run in order, and the memory that they pass values through.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// The kernels.
+    pub kernels: Vec<Kernel>,
+    /// The size of each [`Buffer::Temp`] in bytes.
+    pub temps: Vec<i64>,
+}
+
 /// One pass over memory.
 #[derive(Clone, Debug, Default)]
 pub struct Kernel {
@@ -181,6 +189,37 @@ impl Kernel {
     /// Every value with its id.
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = (ValueId, &Value)> {
         self.values.iter().enumerate().map(|(index, value)| (ValueId(index as u32), value))
+    }
+
+    /// The axes and the phase that a value has if it is computed from this kernel's values.
+    pub(crate) fn axes_and_phase(&self, expr: &Expr) -> (AxisSet, u32) {
+        let operands = || expr.operands().iter().map(|&id| &self[id]);
+        let inherited = operands().fold(AxisSet::EMPTY, |axes, operand| axes | operand.axes);
+        let phase = operands().map(|operand| operand.phase).max().unwrap_or(0);
+        match expr {
+            Expr::Index(at) | Expr::Load(Access { at, .. }) => (at.axes(), 0),
+            Expr::Lookup(table, _) => (inherited | table.first.at.axes(), phase),
+            Expr::Reduce(_, _, reduced) => (inherited - *reduced, phase + 1),
+            _ => (inherited, phase),
+        }
+    }
+
+    /// What follows from the facts of an expression's operands, which must suit it.
+    pub(crate) fn facts_of(&self, expr: &Expr, dtype: DType) -> Facts {
+        match expr {
+            Expr::Const(bits) => Facts::constant(dtype, *bits),
+            Expr::Index(at) => {
+                Facts::between(dtype, at.offset as f64, at.max(&self.extents) as f64)
+            }
+            Expr::Load(_) | Expr::Lookup(..) => Facts::of(dtype),
+            Expr::Apply(op, operands) => {
+                let known: Vec<Facts> = operands.iter().map(|&id| self[id].facts).collect();
+                Facts::apply(*op, self[operands[0]].dtype, dtype, &known)
+            }
+            Expr::Reduce(op, operand, axes) => {
+                Facts::reduce(*op, dtype, &self[*operand].facts, axes.volume(&self.extents))
+            }
+        }
     }
 
     /// The axes that one unit of parallel work must cover, up to the length of a piece.
@@ -283,61 +322,5 @@ impl Kernel {
             )
         };
         self.effects.iter().filter_map(bytes).sum()
-    }
-}
-
-impl fmt::Display for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Buffer::Input(position) => write!(f, "in{position}"),
-            Buffer::Output(position) => write!(f, "out{position}"),
-            Buffer::Temp(position) => write!(f, "tmp{position}"),
-        }
-    }
-}
-
-impl fmt::Display for Access {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}[{}]", self.buffer, self.at)
-    }
-}
-
-impl fmt::Display for ValueId {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "v{}", self.0)
-    }
-}
-
-impl fmt::Display for Kernel {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "kernel extents={:?} tile={}", self.extents, self.tile())?;
-        if let Some(pieces) = &self.pieces {
-            write!(f, " pieces={pieces:?}")?;
-        }
-        writeln!(f, "{}", if self.backwards { " backwards" } else { "" })?;
-        for (id, value) in self.iter() {
-            write!(f, "  {id}: {}{} = ", value.dtype, value.axes)?;
-            match &value.expr {
-                Expr::Const(bits) => writeln!(f, "{}", scalar::show(value.dtype, *bits)),
-                Expr::Index(at) => writeln!(f, "index {at}"),
-                Expr::Load(access) => writeln!(f, "{access}"),
-                Expr::Lookup(Table { first, step, length }, position) => {
-                    writeln!(f, "row {position} of {length} at {first}, {step} apart")
-                }
-                Expr::Apply(op, operands) => {
-                    writeln!(
-                        f,
-                        "{op}{}",
-                        operands.iter().map(|id| format!(" {id}")).collect::<String>()
-                    )
-                }
-                Expr::Reduce(op, operand, axes) => writeln!(f, "reduce {op} {operand} over {axes}"),
-            }?;
-        }
-        self.effects.iter().try_for_each(|Effect { value, sink }| match sink {
-            Sink::Store(access) => writeln!(f, "  {access} = {value}"),
-            Sink::Partial(access) => writeln!(f, "  {access} = {value} for each piece"),
-            Sink::Check(_) => writeln!(f, "  check {value}"),
-        })
     }
 }

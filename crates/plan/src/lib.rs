@@ -1,23 +1,28 @@
 //! From a tensor graph to kernels: exact rewrites, fusion, and the description that targets read.
 //!
 //! A [`Kernel`] is a set of axes and scalar values over them. Every value passes through the
-//! [`Builder`], which applies the exact rewrites. [`fuse()`] covers a graph with kernels, and
-//! [`expand`] spells out ops that a target has no instruction for. [`division`] says where a
-//! reciprocal gives a quotient's exact bits.
+//! [`Builder`], which applies the exact rewrites. The passes in [`fuse`] cover a graph with a
+//! [`Plan`] of kernels, and [`expand`] spells out ops that a target has no instruction for.
+//! [`division`] says where a reciprocal gives a quotient's exact bits.
+//!
+//! Kernels and plans print as text that parses back, and each has a `verify` method.
 
 mod affine;
 mod builder;
 pub mod division;
 pub mod expand;
 mod facts;
-mod fuse;
+pub mod fuse;
 mod kernel;
 mod rewrite;
 mod switches;
+mod text;
+mod verify;
 
 pub use affine::{Affine, Axis, AxisSet};
 pub use builder::Builder;
 pub use facts::Facts;
-pub use fuse::{Limits, Plan, fuse};
-pub use kernel::{Access, Buffer, Effect, Expr, Kernel, Sink, Table, Value, ValueId};
+pub use fuse::Limits;
+pub use kernel::{Access, Buffer, Effect, Expr, Kernel, Plan, Sink, Table, Value, ValueId};
 pub use switches::{Rewrite, Switches, UnknownRewrite};
+pub use verify::Fault;

@@ -19,6 +19,7 @@
 //! ```
 
 mod log;
+mod pipeline;
 mod program;
 mod target;
 
@@ -28,9 +29,8 @@ pub use qfuse_cuda::{Architecture, Stream};
 pub use qfuse_ir::{Graph, Origin, ParseError};
 pub use target::Target;
 
-use log::Stage;
+use pipeline::Code;
 use program::Kernels;
-use qfuse_plan::Switches;
 
 /// What can go wrong in compiling or running.
 #[derive(Debug, thiserror::Error)]
@@ -55,35 +55,28 @@ impl Error {
 
 /// Compiles a graph. Its passes recurse to a bounded depth, which takes under 1 MiB of stack.
 pub fn compile(graph: &Graph, target: Target) -> Result<Program, Error> {
-    // Constants and ranges are worked out with this thread's arithmetic.
-    qfuse_cpu::keeping_subnormals(|| pipeline(graph, target))
-}
-
-/// The whole pipeline, after a front end has made the graph.
-fn pipeline(graph: &Graph, target: Target) -> Result<Program, Error> {
-    log::show(Stage::Ir, || graph.to_string());
-
-    // Simplify and fuse: the same for every target, within the target's limits.
-    let switches =
-        Switches::from_environment().map_err(|cause| Error::Arguments(cause.to_string()))?;
-    let plan = qfuse_plan::fuse(graph, &target.limits(), switches);
-    log::show(Stage::Plan, || plan.to_string());
-
-    // Schedule and emit.
-    let kernels = match target {
-        Target::Cpu(isa) => Kernels::Cpu(
-            plan.kernels
-                .iter()
-                .map(|kernel| qfuse_cpu::Executable::new(kernel, isa))
-                .collect::<Result<_, _>>()
-                .map_err(Error::target)?,
-        ),
-        Target::Cuda(architecture) => Kernels::Cuda(
-            qfuse_cuda::Executable::compile_all(graph, &plan.kernels, architecture)
-                .map_err(Error::target)?,
+    let (plan, code) = pipeline::run(graph, target)?;
+    let kernels = match code {
+        Code::Cpu(kernels) => Kernels::Cpu(kernels),
+        Code::Cuda(sources, architecture) => Kernels::Cuda(
+            qfuse_cuda::Executable::compile_all(sources, architecture).map_err(Error::target)?,
         ),
     };
-    let program = Program::new(graph, target, plan, kernels);
-    log::show(Stage::Code, || program.kernels().map(|kernel| kernel.code).collect());
-    Ok(program)
+    Ok(Program::new(graph, target, plan, kernels))
+}
+
+/// What the compiler makes of a graph, as text.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Listing {
+    /// The fused kernels, in their text form.
+    pub plan: String,
+    /// The code of each kernel in turn: CUDA C, or a schedule with its disassembly.
+    pub code: String,
+}
+
+/// Generates the code that [`compile`] would, to be read. For a GPU that takes no NVRTC.
+pub fn listing(graph: &Graph, target: Target) -> Result<Listing, Error> {
+    let (plan, code) = pipeline::run(graph, target)?;
+    Ok(Listing { plan: plan.to_string(), code: code.listing() })
 }

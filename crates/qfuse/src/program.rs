@@ -105,7 +105,7 @@ impl Program {
             bytes_written: kernel.bytes_written(),
             code: match &self.kernels {
                 Kernels::Cpu(kernels) => kernels[position].listing(),
-                Kernels::Cuda(kernels) => kernels[position].listing(),
+                Kernels::Cuda(kernels) => kernels[position].source().listing(),
             },
         })
     }

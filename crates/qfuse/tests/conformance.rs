@@ -1,15 +1,15 @@
 //! Every CPU target against the scalar meaning of the ops, with a guard page after every tensor.
 //!
 //! The reference applies each op as written, so this tests the exact rewrites too.
-#![cfg(unix)]
 
+use libtest_mimic::{Arguments, Completion, Trial};
 use memmap2::MmapMut;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use qfuse::{Graph, Isa, Target};
 use qfuse_ir::{DType, Kind, Layout, NodeId, Op, Residence, scalar};
 
-/// Bytes that end where a page begins that faults when touched.
+/// Bytes that end where a page begins that, on Unix, faults when touched.
 struct Guarded(MmapMut, usize);
 
 impl Guarded {
@@ -22,11 +22,14 @@ impl Guarded {
             .collect();
         let end = bytes.len().next_multiple_of(Self::PAGE);
         let mut guarded = Guarded(MmapMut::map_anon(end + Self::PAGE).unwrap(), bytes.len());
-        // SAFETY: the page belongs to the mapping, and `bytes` never hands it out.
-        let status = unsafe {
-            libc::mprotect(guarded.0.as_mut_ptr().add(end).cast(), Self::PAGE, libc::PROT_NONE)
-        };
-        assert_eq!(status, 0);
+        #[cfg(unix)]
+        {
+            // SAFETY: the page belongs to the mapping, and `bytes` never hands it out.
+            let status = unsafe {
+                libc::mprotect(guarded.0.as_mut_ptr().add(end).cast(), Self::PAGE, libc::PROT_NONE)
+            };
+            assert_eq!(status, 0);
+        }
         guarded.bytes().copy_from_slice(&bytes);
         guarded
     }
@@ -94,7 +97,7 @@ fn reference(op: Op, from: DType, args: &[Option<u64>]) -> Option<u64> {
 }
 
 /// Runs a graph of elementwise ops on vectors, and compares each output that is specified.
-fn assert_conforms(graph: &Graph, length: usize) {
+fn assert_conforms(graph: &Graph, length: usize, isa: Isa) {
     let mut values: Vec<Vec<Option<u64>>> = Vec::new();
     for (id, node) in graph.nodes() {
         let at = |n: usize| match &node.kind {
@@ -108,39 +111,32 @@ fn assert_conforms(graph: &Graph, length: usize) {
         };
         values.push((0..length).map(at).collect());
     }
-    for isa in Isa::ALL {
-        if !isa.is_available() {
-            eprintln!("skipped: this processor lacks {isa}");
-            continue;
-        }
-        let filled = |node: NodeId| {
-            Guarded::new(
-                graph[node].dtype,
-                &values[node.index()].iter().flatten().copied().collect::<Vec<_>>(),
-            )
-        };
-        let mut inputs: Vec<Guarded> =
-            graph.inputs().iter().map(|input| filled(input.node)).collect();
-        let mut outputs: Vec<Guarded> = graph
-            .outputs()
-            .iter()
-            .map(|output| Guarded::new(graph[output.node].dtype, &vec![0x5a5a; length]))
-            .collect();
-        let inputs: Vec<&[u8]> = inputs.iter_mut().map(|input| &*input.bytes()).collect();
-        let mut outputs: Vec<&mut [u8]> = outputs.iter_mut().map(Guarded::bytes).collect();
-        qfuse::compile(graph, Target::Cpu(isa)).unwrap().run(&inputs, &mut outputs).unwrap();
-        for (output, bytes) in graph.outputs().iter().zip(outputs) {
-            let dtype = graph[output.node].dtype;
-            for (n, bytes) in bytes.chunks(dtype.size() as usize).enumerate() {
-                let actual = bytes.iter().rfold(0, |bits, &byte| bits << 8 | byte as u64);
-                let expected = values[output.node.index()][n].unwrap_or(actual);
-                let same = actual == expected || (is_nan(dtype, actual) && is_nan(dtype, expected));
-                assert!(
-                    same,
-                    "{isa} gives {actual:#x} for {expected:#x} at {n} of %{} in\n{graph}",
-                    output.node.index()
-                );
-            }
+    let filled = |node: NodeId| {
+        Guarded::new(
+            graph[node].dtype,
+            &values[node.index()].iter().flatten().copied().collect::<Vec<_>>(),
+        )
+    };
+    let mut inputs: Vec<Guarded> = graph.inputs().iter().map(|input| filled(input.node)).collect();
+    let mut outputs: Vec<Guarded> = graph
+        .outputs()
+        .iter()
+        .map(|output| Guarded::new(graph[output.node].dtype, &vec![0x5a5a; length]))
+        .collect();
+    let inputs: Vec<&[u8]> = inputs.iter_mut().map(|input| &*input.bytes()).collect();
+    let mut outputs: Vec<&mut [u8]> = outputs.iter_mut().map(Guarded::bytes).collect();
+    qfuse::compile(graph, Target::Cpu(isa)).unwrap().run(&inputs, &mut outputs).unwrap();
+    for (output, bytes) in graph.outputs().iter().zip(outputs) {
+        let dtype = graph[output.node].dtype;
+        for (n, bytes) in bytes.chunks(dtype.size() as usize).enumerate() {
+            let actual = bytes.iter().rfold(0, |bits, &byte| bits << 8 | byte as u64);
+            let expected = values[output.node.index()][n].unwrap_or(actual);
+            let same = actual == expected || (is_nan(dtype, actual) && is_nan(dtype, expected));
+            assert!(
+                same,
+                "{isa} gives {actual:#x} for {expected:#x} at {n} of %{} in\n{graph}",
+                output.node.index()
+            );
         }
     }
 }
@@ -161,8 +157,7 @@ fn exact_ops() -> Vec<(Op, usize)> {
     Op::all().filter(|entry| !matches!(entry.0, Op::Math(_))).chain(conversions).collect()
 }
 
-#[test]
-fn every_op_on_every_dtype() {
+fn every_op_on_every_dtype(isa: Isa) {
     let mut tested = 0;
     for ((op, arity), dtype) in
         exact_ops().into_iter().flat_map(|op| DType::all().map(move |dtype| (op, dtype)))
@@ -174,41 +169,81 @@ fn every_op_on_every_dtype() {
                 (0..arity).map(|n| input(&mut graph, dtype_of(n), length)).collect();
             let Ok(result) = graph.apply(op, &operands) else { break };
             graph.output(result, Layout::contiguous(&[length as i64])).unwrap();
-            assert_conforms(&graph, length);
+            assert_conforms(&graph, length, isa);
             tested += 1;
         }
     }
     assert!(tested > 700, "only {tested} graphs were well typed");
 }
 
-proptest! {
-    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
-
-    #[test]
-    fn chains_of_ops(first in 0..16usize, length in 200..240usize, choices in prop::collection::vec(any::<[u16; 4]>(), 1..20)) {
-        let mut graph = Graph::default();
-        let mut nodes = vec![input(&mut graph, DType::all().nth(first).unwrap(), length)];
-        for [op, picks @ ..] in choices {
-            let last = nodes[nodes.len() - 1];
-            let dtype = graph[last].dtype;
-            let takes = |&(op, arity): &(Op, usize)| op.result(&vec![dtype; arity]).is_some() || (op == Op::Select && dtype == dtype.widened());
-            let ops: Vec<(Op, usize)> = exact_ops().into_iter().filter(takes).collect();
-            let (op, arity) = ops[op as usize % ops.len()];
-            let mut operands: Vec<NodeId> = (0..arity).map(|n| {
-                let (pick, dtype) = (picks[n] as usize, if op == Op::Select && n == 0 { DType::Bool } else { dtype });
-                let earlier: Vec<NodeId> = nodes.iter().copied().filter(|&node| graph[node].dtype == dtype).collect();
+/// A graph of one op for each choice, which takes the result of the op before it.
+fn chain(first: usize, length: usize, choices: Vec<[u16; 4]>) -> Graph {
+    let mut graph = Graph::default();
+    let mut nodes = vec![input(&mut graph, DType::all().nth(first).unwrap(), length)];
+    for [op, picks @ ..] in choices {
+        let last = nodes[nodes.len() - 1];
+        let dtype = graph[last].dtype;
+        let takes = |&(op, arity): &(Op, usize)| {
+            op.result(&vec![dtype; arity]).is_some()
+                || (op == Op::Select && dtype == dtype.widened())
+        };
+        let ops: Vec<(Op, usize)> = exact_ops().into_iter().filter(takes).collect();
+        let (op, arity) = ops[op as usize % ops.len()];
+        let mut operands: Vec<NodeId> = (0..arity)
+            .map(|n| {
+                let (pick, dtype) = (
+                    picks[n] as usize,
+                    if op == Op::Select && n == 0 { DType::Bool } else { dtype },
+                );
+                let earlier: Vec<NodeId> =
+                    nodes.iter().copied().filter(|&node| graph[node].dtype == dtype).collect();
                 match pick % 8 {
                     0..4 if !earlier.is_empty() => earlier[pick / 8 % earlier.len()],
                     0..5 => input(&mut graph, dtype, length),
-                    _ => graph.constant(dtype, HARD[pick / 8 % HARD.len()], &[length as i64]).unwrap(),
+                    _ => graph
+                        .constant(dtype, HARD[pick / 8 % HARD.len()], &[length as i64])
+                        .unwrap(),
                 }
-            }).collect();
-            operands[if op == Op::Select { 1 } else { picks[2] as usize / 256 % arity }] = last;
-            nodes.push(graph.apply(op, &operands).unwrap());
-        }
-        for node in [nodes[nodes.len() / 2], nodes[nodes.len() - 1]] {
-            graph.output(node, Layout::contiguous(&[length as i64])).unwrap();
-        }
-        assert_conforms(&graph, length);
+            })
+            .collect();
+        operands[if op == Op::Select { 1 } else { picks[2] as usize / 256 % arity }] = last;
+        nodes.push(graph.apply(op, &operands).unwrap());
     }
+    for node in [nodes[nodes.len() / 2], nodes[nodes.len() - 1]] {
+        graph.output(node, Layout::contiguous(&[length as i64])).unwrap();
+    }
+    graph
+}
+
+fn chains_of_ops(isa: Isa) {
+    let config = ProptestConfig {
+        cases: 1500,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    };
+    let choices = prop::collection::vec(any::<[u16; 4]>(), 1..20);
+    proptest!(config, |(first in 0..16usize, length in 200..240usize, choices in choices)| {
+        assert_conforms(&chain(first, length, choices), length, isa);
+    });
+}
+
+fn trial(name: &str, test: fn(Isa), isa: Isa) -> Trial {
+    Trial::ignorable_test(format!("{name}::{isa}"), move || {
+        if !isa.is_available() {
+            return Ok(Completion::ignored_with(format!("this processor lacks {isa}")));
+        }
+        test(isa);
+        Ok(Completion::Completed)
+    })
+}
+
+fn main() {
+    let trials = Isa::ALL.into_iter().flat_map(|isa| {
+        [
+            trial("every_op_on_every_dtype", every_op_on_every_dtype, isa),
+            trial("chains_of_ops", chains_of_ops, isa),
+        ]
+    });
+    libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit();
 }

@@ -1,6 +1,6 @@
 //! The plans for the graphs in `graphs/`, and what can't be compiled or run.
 
-use qfuse::{Architecture, Graph, Target};
+use qfuse::{Graph, Isa, Target};
 
 const PACKED_INT4: &str = include_str!("graphs/packed_int4.qf");
 
@@ -17,16 +17,8 @@ fn plans() {
     ] {
         insta::assert_snapshot!(
             name,
-            qfuse_plan::fuse(&parse(text), &qfuse_cpu::LIMITS, Default::default())
+            qfuse::listing(&parse(text), Target::Cpu(Isa::Portable)).unwrap().plan
         );
-    }
-}
-
-#[test]
-fn the_want_of_nvrtc_is_an_error() {
-    match qfuse::compile(&parse(PACKED_INT4), Target::Cuda(Architecture(90))) {
-        Ok(_) => eprintln!("skipped: this machine has NVRTC"),
-        Err(error) => assert!(error.to_string().starts_with("can't load NVRTC: "), "{error}"),
     }
 }
 

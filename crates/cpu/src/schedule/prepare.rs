@@ -10,8 +10,12 @@ use super::low_bits;
 const MOST_PHASES: i64 = 16;
 
 pub fn prepare(kernel: &Kernel) -> Kernel {
-    let kernel = &low_bits::rewrite(kernel);
-    pack_stores(&kernel.map(|b, value, images| match &value.expr {
+    kernel.rewritten(low_bits::rewrite).rewritten(expand_values).rewritten(pack_stores)
+}
+
+/// Spells out the ops that x86 lacks, and reads narrow interleaved elements as words.
+fn expand_values(kernel: &Kernel) -> Kernel {
+    kernel.map(|b, value, images| match &value.expr {
         Expr::Load(_) | Expr::Lookup(..) => read_from_word(b, kernel, value, images),
         Expr::Reduce(op @ (Op::Minimum | Op::Maximum), operand, axes) => {
             let parts = kernel.leaves(*op, *operand);
@@ -22,7 +26,7 @@ pub fn prepare(kernel: &Kernel) -> Kernel {
             expand(b, *op, &operands.iter().map(|id| images[id.index()]).collect::<Vec<_>>())
         }
         _ => None,
-    }))
+    })
 }
 
 fn expand(b: &mut Builder, op: Op, operands: &[ValueId]) -> Option<ValueId> {

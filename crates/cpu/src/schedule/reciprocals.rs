@@ -33,7 +33,10 @@ pub fn with_reciprocals(kernel: &Kernel, isa: Isa) -> Option<Kernel> {
         is_chosen.then_some(method)
     };
     let methods: Vec<Option<Method>> = kernel.iter().map(&mut choose).collect();
-    methods.iter().any(Option::is_some).then(|| rewrite(kernel, &methods))
+    methods
+        .iter()
+        .any(Option::is_some)
+        .then(|| kernel.rewritten(|kernel| rewrite(kernel, &methods)))
 }
 
 /// Whether such a kernel has a check of its own. A constant divisor needs none.

@@ -33,10 +33,19 @@ pub enum Parameter {
     Number(i64),
 }
 
+/// A kernel as CUDA C, and how it is launched.
 pub struct Source {
-    pub text: String,
-    pub parameters: Vec<Parameter>,
-    pub shape: Shape,
+    pub(crate) text: String,
+    pub(crate) parameters: Vec<Parameter>,
+    pub(crate) shape: Shape,
+}
+
+impl Source {
+    /// The CUDA C, after a line on how it is launched.
+    pub fn listing(&self) -> String {
+        let Shape { grid, threads, .. } = self.shape;
+        format!("// Launched as {grid:?} blocks of {threads} threads.\n{}", self.text)
+    }
 }
 
 struct Emitter<'a> {

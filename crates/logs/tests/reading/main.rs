@@ -5,7 +5,6 @@ mod limits;
 mod merging;
 mod mutations;
 mod render;
-mod samples;
 mod wrapping;
 
 use std::io::Cursor;

@@ -1,7 +1,7 @@
 //! Decides whether a kernel's tile fits the target, and runs a larger reduction in pieces.
 
-use super::{Limits, Plan, axes, unify};
-use crate::{Access, Affine, AxisSet, Buffer, Builder, Expr, Kernel, Sink};
+use super::{Limits, axes, unify};
+use crate::{Access, Affine, AxisSet, Buffer, Builder, Expr, Kernel, Plan, Sink};
 
 /// The elements along the fastest axes, as far as they are parallel.
 fn parallel_line(kernel: &Kernel) -> i64 {
@@ -32,14 +32,21 @@ fn streams(kernel: &Kernel) -> bool {
             .any(|effect| returns(kernel[effect.value].phase, kernel.effect_axes(effect)))
 }
 
-/// Whether [`push_in_passes`] can make the kernel one that the target runs.
+/// Whether [`split_reductions`] can make the kernel one that the target runs.
 pub fn fits(kernel: &Kernel, limits: &Limits) -> bool {
     unify::is_one_domain(kernel) && (tile_fits(kernel, limits) || streams(kernel))
 }
 
+/// Replaces each kernel whose tile is over the limit by kernels whose tiles are within it.
+pub fn split_reductions(plan: Plan, limits: &Limits) -> Plan {
+    let mut split = Plan { kernels: Vec::new(), temps: plan.temps };
+    plan.kernels.into_iter().for_each(|kernel| push_in_passes(&mut split, kernel, limits));
+    split
+}
+
 /// Adds a kernel to the plan. If its tile is too large, a first pass leaves a partial result for
 /// each piece, and a second combines them.
-pub fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
+fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
     if !fits(&kernel, limits) {
         return push_then_broadcast(plan, &kernel, limits);
     }
@@ -58,7 +65,7 @@ pub fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
         counts[axis] = (kernel.extents[axis] - 1) / pieces[axis] + 1;
     }
 
-    let mut first = Builder::like(&kernel);
+    let mut first = Builder::like(&kernel).with_pieces(pieces);
     let mut second = Builder::like(&kernel).with_extents(counts.clone());
     let (mut early, mut late) = (Vec::new(), Vec::new());
     for value in &kernel.values {
@@ -84,7 +91,7 @@ pub fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
         };
         builder.effect(images[effect.value.index()], effect.sink.clone());
     }
-    plan.kernels.push(Kernel { pieces: Some(pieces), ..first.finish() });
+    plan.kernels.push(first.finish());
     push_in_passes(plan, axes::normalize(second.finish()), limits);
 }
 

@@ -1,11 +1,10 @@
 //! The graphs of real logs. Those that can't be redistributed are read from beside the repository.
 
 use std::fmt::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use libtest_mimic::{Arguments, Completion, Trial};
 use qfuse_logs::Reader;
-
-use crate::{SAMPLES, in_crate};
 
 fn listing(folder: &Path) -> String {
     let mut text = String::new();
@@ -27,19 +26,28 @@ fn listing(folder: &Path) -> String {
     text
 }
 
-#[test]
-fn logs_of_torch_2_16() {
-    insta::assert_snapshot!(listing(&in_crate(SAMPLES)));
+fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
-#[test]
-fn logs_from_elsewhere() {
-    for name in ["first", "public"] {
-        let folder = in_crate("../../../shared/logs").join(name);
-        if folder.is_dir() {
-            insta::assert_snapshot!(name, listing(&folder));
-        } else {
-            eprintln!("skipped: {} is not here", folder.display());
+fn logs_from_elsewhere(name: &'static str) -> Trial {
+    Trial::ignorable_test(format!("logs_from_elsewhere::{name}"), move || {
+        let path = format!("../shared/logs/{name}");
+        let folder = in_repository(&path);
+        if !folder.is_dir() {
+            return Ok(Completion::ignored_with(format!("there is no folder {path}")));
         }
-    }
+        insta::assert_snapshot!(name, listing(&folder));
+        Ok(Completion::Completed)
+    })
+}
+
+fn main() {
+    let own = Trial::test("logs_of_torch_2_16", || {
+        let folder = in_repository("tests/logs/torch-2.16");
+        insta::assert_snapshot!("logs_of_torch_2_16", listing(&folder));
+        Ok(())
+    });
+    let trials = vec![own, logs_from_elsewhere("first"), logs_from_elsewhere("public")];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

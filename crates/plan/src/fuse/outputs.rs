@@ -1,0 +1,63 @@
+//! Gives each tensor that must reach memory a kernel of its own.
+
+use std::collections::BTreeMap;
+
+use qfuse_ir::{Graph, NodeId};
+
+use super::storage::{Root, Storage};
+use super::{Limits, axes, pieces, trace, unify};
+use crate::{Kernel, Plan, Switches};
+
+/// Traces each of a graph's outputs and checks back to loads. Where one kernel can't do the job, a
+/// node is cut (given memory of its own) and tracing starts over.
+pub fn trace_outputs(graph: &Graph, limits: &Limits, switches: Switches) -> Plan {
+    let mut storage = Storage::new(graph);
+    loop {
+        let cuts = storage.cuts();
+        let kernels = trace_all(&mut storage, limits, switches);
+        if storage.cuts() == cuts {
+            return Plan { temps: storage.temp_sizes(&kernels), kernels };
+        }
+    }
+}
+
+/// A kernel for each output, check and temporary that is needed, producers first.
+fn trace_all(storage: &mut Storage, limits: &Limits, switches: Switches) -> Vec<Kernel> {
+    let mut waiting: BTreeMap<NodeId, Vec<Root>> = BTreeMap::new();
+    storage.roots().into_iter().for_each(|root| waiting.entry(root.node).or_default().push(root));
+    let mut wanted = Vec::new();
+    let mut kernels = Vec::new();
+    while let Some((_, roots)) = waiting.pop_last() {
+        for root in roots.iter().flat_map(|root| storage.parts(root)).rev().collect::<Vec<_>>() {
+            let kernel = trace_fitting(storage, &root, limits, switches);
+            for buffer in kernel.sources() {
+                if let Some(root) = storage.producer(buffer).filter(|_| !wanted.contains(&buffer)) {
+                    wanted.push(buffer);
+                    waiting.entry(root.node).or_default().push(root);
+                }
+            }
+            kernels.extend(Some(kernel).filter(|kernel| !kernel.effects.is_empty()));
+        }
+    }
+    kernels.reverse();
+    kernels
+}
+
+/// Traces a root, and cuts reductions out of it until the target can run what is left.
+fn trace_fitting(
+    storage: &mut Storage,
+    root: &Root,
+    limits: &Limits,
+    switches: Switches,
+) -> Kernel {
+    loop {
+        let trace::Traced { kernel, reductions } = trace::trace(storage, root, switches);
+        let kernel = axes::normalize(unify::by_extents(unify::by_loads(axes::normalize(kernel))));
+        // The reduction with the smallest result has the largest tile.
+        let others = reductions.into_iter().filter(|&node| node != root.node);
+        match others.min_by_key(|&node| storage.graph[node].numel()) {
+            Some(reduction) if !pieces::fits(&kernel, limits) => storage.cut_after(reduction),
+            _ => return kernel,
+        }
+    }
+}

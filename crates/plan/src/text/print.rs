@@ -1,0 +1,87 @@
+//! Prints plans and kernels. A kernel that is broken prints too, so that it can be looked at.
+
+use std::fmt;
+
+use qfuse_ir::scalar;
+
+use crate::{Access, Buffer, Effect, Expr, Kernel, Plan, Sink, Table, Value, ValueId};
+
+impl fmt::Display for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Buffer::Input(position) => write!(f, "in{position}"),
+            Buffer::Output(position) => write!(f, "out{position}"),
+            Buffer::Temp(position) => write!(f, "tmp{position}"),
+        }
+    }
+}
+
+impl fmt::Display for Access {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}[{}]", self.buffer, self.at)
+    }
+}
+
+impl fmt::Display for ValueId {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "v{}", self.0)
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}{} = ", self.dtype, self.axes)?;
+        match &self.expr {
+            Expr::Const(bits) => {
+                // A number can't spell a NaN's sign or payload.
+                let number = scalar::show(self.dtype, *bits);
+                if scalar::parse(self.dtype, &number) == Some(*bits) {
+                    f.write_str(&number)
+                } else {
+                    write!(f, "{bits:#x}")
+                }
+            }
+            Expr::Index(at) => write!(f, "index {at}"),
+            Expr::Load(access) => write!(f, "{access}"),
+            Expr::Lookup(Table { first, step, length }, position) => {
+                write!(f, "row {position} of {length} at {first}, {step} apart")
+            }
+            Expr::Apply(op, operands) => {
+                write!(f, "{op}")?;
+                operands.iter().try_for_each(|id| write!(f, " {id}"))
+            }
+            Expr::Reduce(op, operand, axes) => write!(f, "reduce {op} {operand} over {axes}"),
+        }
+    }
+}
+
+impl fmt::Display for Effect {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match &self.sink {
+            Sink::Store(access) => write!(f, "{access} = {}", self.value),
+            Sink::Partial(access) => write!(f, "{access} = {} for each piece", self.value),
+            Sink::Check(position) => write!(f, "check {position}: {}", self.value),
+        }
+    }
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "kernel extents={:?} tile={}", self.extents, self.tile())?;
+        if let Some(pieces) = &self.pieces {
+            write!(f, " pieces={pieces:?}")?;
+        }
+        writeln!(f, "{}", if self.backwards { " backwards" } else { "" })?;
+        self.iter().try_for_each(|(id, value)| writeln!(f, "  {id}: {value}"))?;
+        self.effects.iter().try_for_each(|effect| writeln!(f, "  {effect}"))
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        for (position, bytes) in self.temps.iter().enumerate() {
+            writeln!(f, "{}: {bytes} bytes", Buffer::Temp(position))?;
+        }
+        self.kernels.iter().try_for_each(|kernel| write!(f, "{kernel}"))
+    }
+}

@@ -1,0 +1,151 @@
+//! The rules that a kernel keeps on its own: order, types, axes, and writes that don't collide.
+
+use qfuse_ir::{DType, Op};
+
+use super::{Checked, Fault, furthest, require};
+use crate::{Affine, AxisSet, Buffer, Effect, Expr, Facts, Kernel, Sink, Table, Value, ValueId};
+
+impl Kernel {
+    /// Checks the rules that hold for every kernel. The kernel may be broken in any way.
+    pub fn verify(&self) -> Result<(), Fault> {
+        self.verify_domain().map_err(Fault)?;
+        for (id, value) in self.iter() {
+            self.verify_expr(id.index(), &value.expr, value.dtype)
+                .and_then(|()| self.verify_axes(value))
+                .map_err(|rule| Fault(format!("`{id}: {value}`: {rule}")))?;
+        }
+        self.effects.iter().try_for_each(|effect| {
+            self.verify_effect(effect).map_err(|rule| Fault(format!("`{effect}`: {rule}")))
+        })
+    }
+
+    pub(crate) fn verify_domain(&self) -> Checked {
+        let (extents, pieces) = (&self.extents, self.tile_extents());
+        require!(extents.len() <= AxisSet::CAPACITY, "there are too many axes");
+        require!(extents.iter().all(|&extent| extent >= 1), "an axis is empty");
+        let mut pairs = pieces.iter().zip(extents);
+        require!(
+            pieces.len() == extents.len()
+                && pairs.all(|(piece, extent)| (1..=*extent).contains(piece)),
+            "pieces of {pieces:?} don't lie within the extents {extents:?}"
+        );
+        Ok(())
+    }
+
+    /// Checks the expression of the value at `position`, once those before it have passed.
+    pub(crate) fn verify_expr(&self, position: usize, expr: &Expr, dtype: DType) -> Checked {
+        for operand in expr.operands() {
+            require!(operand.index() < position, "{operand} is not defined above");
+        }
+        let dtypes: Vec<DType> = expr.operands().iter().map(|&id| self[id].dtype).collect();
+        match expr {
+            Expr::Const(bits) => {
+                let greatest = if dtype == DType::Bool { 1 } else { dtype.mask() };
+                require!(*bits <= greatest, "{bits:#x} doesn't fit {dtype}");
+            }
+            Expr::Index(at) => {
+                self.verify_affine(at)?;
+                let fits = furthest(at, &self.extents) <= i32::MAX.into();
+                require!(dtype == DType::I32 && fits, "an index is an i32, and fits one");
+            }
+            Expr::Load(access) => self.verify_affine(&access.at)?,
+            Expr::Lookup(table, position) => self.verify_lookup(table, *position)?,
+            Expr::Apply(op, _) => {
+                let names: Vec<String> = dtypes.iter().map(DType::to_string).collect();
+                let holds = op.result(&dtypes) == Some(dtype);
+                require!(holds, "{op} can't make {dtype} from ({})", names.join(", "));
+            }
+            Expr::Reduce(op, operand, axes) => {
+                let holds = dtypes[0] == dtype && op.identity(dtype).is_some();
+                require!(holds, "{op} can't reduce {} to {dtype}", dtypes[0]);
+                require!(!axes.is_empty(), "it reduces no axis");
+                let lacking = *axes - self[*operand].axes;
+                require!(lacking.is_empty(), "{operand} doesn't depend on {lacking}");
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks what a value records of its expression, which has passed.
+    pub(crate) fn verify_axes(&self, value: &Value) -> Checked {
+        let (axes, phase) = self.axes_and_phase(&value.expr);
+        require!(value.axes == axes, "it depends on {axes}, not {}", value.axes);
+        require!(value.phase == phase, "its phase is {phase}, not {}", value.phase);
+        Ok(())
+    }
+
+    fn verify_affine(&self, at: &Affine) -> Checked {
+        require!(at.offset >= 0, "the offset is negative");
+        for &(axis, step) in at.terms() {
+            require!(axis < self.extents.len(), "there is no axis a{axis}");
+            require!(step > 0, "the step along a{axis} isn't positive");
+        }
+        Ok(())
+    }
+
+    fn verify_lookup(&self, table: &Table, position: ValueId) -> Checked {
+        self.verify_affine(&table.first.at)?;
+        require!(table.length >= 1 && table.step >= 0, "a table has rows, which go forwards");
+        require!(self[position].dtype == DType::I32, "a position is an i32");
+        let Facts { lo, hi, .. } = self[position].facts;
+        let is_a_row =
+            |id: &ValueId| matches!(self[*id].expr, Expr::Const(row) if row < table.length as u64);
+        let is_clamped = matches!(&self[position].expr, Expr::Apply(Op::MinU, pair) if pair.iter().any(is_a_row));
+        require!(
+            is_clamped || (lo >= 0.0 && hi < table.length as f64),
+            "{position} may be outside the table"
+        );
+        Ok(())
+    }
+
+    fn verify_effect(&self, effect: &Effect) -> Checked {
+        require!(effect.value.index() < self.values.len(), "{} is not defined", effect.value);
+        let value = &self[effect.value];
+        // Each reduction then covers one piece, so nothing that follows one is a whole result.
+        let is_of_a_piece = self.pieces.is_some() && value.phase > 0;
+        match effect.sink {
+            Sink::Partial(_) => {
+                require!(is_of_a_piece, "it isn't the result of a piece");
+            }
+            _ => {
+                require!(!is_of_a_piece, "it takes the result of one piece for the whole");
+            }
+        }
+        let Some(access) = effect.access() else {
+            require!(value.dtype == DType::Bool, "a check takes a bool");
+            return Ok(());
+        };
+        self.verify_affine(&access.at)?;
+        require!(!matches!(access.buffer, Buffer::Input(_)), "it writes an input");
+        require!(
+            self.sources().all(|read| read != access.buffer),
+            "the kernel also reads {}",
+            access.buffer
+        );
+        let counts = self.counts_of(effect);
+        let needed = if is_of_a_piece { self.axes() } else { value.axes };
+        let lacking: AxisSet =
+            (needed - access.at.axes()).iter().filter(|&axis| counts[axis] > 1).collect();
+        require!(lacking.is_empty(), "positions along {lacking} share a place");
+        let mut terms: Vec<_> =
+            access.at.terms().iter().filter(|term| counts[term.0] > 1).collect();
+        terms.sort_by_key(|term| term.1);
+        let mut covered = value.dtype.size();
+        for &(axis, step) in terms {
+            require!(step >= covered, "steps along a{axis} land on bytes that are already written");
+            covered = covered.saturating_add(step.saturating_mul(counts[axis] - 1));
+        }
+        Ok(())
+    }
+
+    /// How many steps an effect's access takes along each axis.
+    pub(super) fn counts_of(&self, effect: &Effect) -> Vec<i64> {
+        let mut counts = self.extents.clone();
+        if let Sink::Partial(_) = effect.sink {
+            for axis in self.tile().iter() {
+                counts[axis] = (counts[axis] - 1) / self.tile_extents()[axis] + 1;
+            }
+        }
+        counts
+    }
+}

@@ -1,0 +1,68 @@
+//! The compiler's passes in order, from a tensor graph to code.
+
+use qfuse_plan::{Plan, Switches, fuse};
+
+use crate::log::{self, Stage};
+use crate::{Architecture, Error, Graph, Target};
+
+/// The generated code of a plan's kernels.
+pub enum Code {
+    Cpu(Vec<qfuse_cpu::Executable>),
+    Cuda(Vec<qfuse_cuda::Source>, Architecture),
+}
+
+impl Code {
+    pub fn listing(&self) -> String {
+        match self {
+            Code::Cpu(kernels) => kernels.iter().map(qfuse_cpu::Executable::listing).collect(),
+            Code::Cuda(sources, _) => sources.iter().map(qfuse_cuda::Source::listing).collect(),
+        }
+    }
+}
+
+pub fn run(graph: &Graph, target: Target) -> Result<(Plan, Code), Error> {
+    let switches =
+        Switches::from_environment().map_err(|cause| Error::Arguments(cause.to_string()))?;
+    // Constants and ranges are worked out with this thread's arithmetic.
+    qfuse_cpu::keeping_subnormals(|| pipeline(graph, target, switches))
+}
+
+fn pipeline(graph: &Graph, target: Target, switches: Switches) -> Result<(Plan, Code), Error> {
+    log::show(Stage::Ir, || graph.to_string());
+
+    // Fuse: the same for every target, within its limits. Each new value is simplified as it is built.
+    let limits = &target.limits();
+    let plan = verified(graph, fuse::trace_outputs(graph, limits, switches));
+    let plan = verified(graph, fuse::merge_kernels(plan, limits));
+    let plan = verified(graph, fuse::split_reductions(plan, limits));
+    let plan = verified(graph, fuse::choose_directions(plan));
+    log::show(Stage::Plan, || plan.to_string());
+
+    // Rewrite into the target's ops, schedule, and emit.
+    let code = match target {
+        // One call, since a kernel's fallback for extreme divisors takes those steps when first run.
+        Target::Cpu(isa) => {
+            let kernels = plan.kernels.iter().map(|kernel| qfuse_cpu::Executable::new(kernel, isa));
+            Code::Cpu(kernels.collect::<Result<_, _>>().map_err(Error::target)?)
+        }
+        Target::Cuda(architecture) => {
+            let prepared = verified(graph, qfuse_cuda::prepare(&plan, architecture));
+            let sources =
+                qfuse_cuda::emit(graph, &prepared, architecture).map_err(Error::target)?;
+            Code::Cuda(sources, architecture)
+        }
+    };
+    log::show(Stage::Code, || code.listing());
+    Ok((plan, code))
+}
+
+/// With debug assertions, panics at the line of a pass whose result the verifier refuses.
+#[track_caller]
+fn verified(graph: &Graph, plan: Plan) -> Plan {
+    if cfg!(debug_assertions)
+        && let Err(fault) = plan.verify(graph)
+    {
+        panic!("this pass broke the plan: {fault}\n{plan}\nfor the graph\n{graph}");
+    }
+    plan
+}
