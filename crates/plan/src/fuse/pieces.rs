@@ -1,7 +1,7 @@
 //! Decides whether a kernel's tile fits the target, and runs a larger reduction in pieces.
 
 use super::{Limits, axes, unify};
-use crate::{Access, Affine, AxisSet, Buffer, Builder, Expr, Kernel, Plan, Sink};
+use crate::{Access, Affine, AxisSet, Buffer, Builder, Effect, Expr, Kernel, Plan, Sink};
 
 /// The elements along the fastest axes, as far as they are parallel.
 fn parallel_line(kernel: &Kernel) -> i64 {
@@ -48,7 +48,13 @@ pub fn split_reductions(plan: Plan, limits: &Limits) -> Plan {
 /// each piece, and a second combines them.
 fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
     if !fits(&kernel, limits) {
-        return push_then_broadcast(plan, &kernel, limits);
+        let is_broadcast =
+            |effect: &Effect| kernel[effect.value].axes != kernel.effect_axes(effect);
+        return if kernel.effects.iter().all(is_broadcast) {
+            push_then_broadcast(plan, &kernel, limits)
+        } else {
+            push_each_effect(plan, &kernel, limits)
+        };
     }
     if tile_fits(&kernel, limits) {
         return plan.kernels.push(kernel);
@@ -95,13 +101,22 @@ fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
     push_in_passes(plan, axes::normalize(second.finish()), limits);
 }
 
-/// The one kernel that cutting can't make fit is a lone reduction of a broadcast tensor, whose
-/// result is stored many times over. It is stored once, and a second kernel broadcasts it.
+/// Cutting can't part the reductions that one node becomes when a concatenation under it is
+/// unrolled. They may differ in their axes, and then each gets a kernel of its own.
+fn push_each_effect(plan: &mut Plan, kernel: &Kernel, limits: &Limits) {
+    assert!(kernel.effects.len() > 1, "a kernel exceeds the target's limits");
+    for effect in &kernel.effects {
+        let alone = Kernel { effects: vec![effect.clone()], ..kernel.clone() };
+        push_in_passes(plan, axes::normalize(alone.map(|_, _, _| None)), limits);
+    }
+}
+
+/// Nor can cutting help a lone reduction of a broadcast tensor, whose result is stored many times
+/// over. It is stored once, and a second kernel broadcasts it.
 fn push_then_broadcast(plan: &mut Plan, kernel: &Kernel, limits: &Limits) {
     let (mut once, mut broadcast) = (kernel.clone(), Builder::like(kernel));
     for effect in &mut once.effects {
         let value = &kernel[effect.value];
-        assert!(value.axes != kernel.effect_axes(effect), "a kernel exceeds the target's limits");
         let at = Affine::dense(value.axes, &kernel.extents, value.dtype.size());
         let result = Access { buffer: Buffer::Temp(plan.temps.len()), at };
         plan.temps.push(value.axes.volume(&kernel.extents) * value.dtype.size());
