@@ -11,11 +11,11 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS, Workload
 from qfuse import _native
-from qfuse._measure import timing
-from qfuse._measure.backends import compiled_with, warm_up
-from qfuse._measure.caches import empty_caches
-from qfuse._measure.compare import count_differing
-from qfuse._measure.contest import machine_of
+from qfuse._tools.measure import timing
+from qfuse._tools.measure.backends import compiled_with, warm_up
+from qfuse._tools.measure.caches import empty_caches
+from qfuse._tools.measure.contest import machine_of
+from qfuse._torch.compare import count_differing
 
 KNOWN = WORKLOADS | RECIPES | LOOKUPS
 RIVALS = ("eager", "aot_eager", "inductor")

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from benchmarks.workloads import per_token_int8
 from qfuse import _native, jit
-from qfuse._measure.compare import is_identical
-from qfuse._measure.contest import machine_of
+from qfuse._tools.measure.contest import machine_of
+from qfuse._torch.compare import is_identical
 
 CALLS, WIDTH = 200, 4096
 

@@ -10,15 +10,15 @@ from unittest import mock
 import torch
 
 from benchmarks.workloads import WORKLOADS
-from qfuse import _program
-from qfuse._explain import record
-from qfuse._fused import FusedRegion, Recording
-from qfuse._measure.caches import empty_caches
-from qfuse._program import Program
+from qfuse._runtime import program as _program
+from qfuse._runtime.observer import FusedRegion, Observer
+from qfuse._runtime.program import Program
+from qfuse._tools.explain import record
+from qfuse._tools.measure.caches import empty_caches
 
 
 @dataclass
-class Stopwatch(Recording):
+class Stopwatch(Observer):
     """Times all that qfuse does between the ATen graph and kernels that are ready to run."""
 
     seconds: float = 0.0

@@ -7,8 +7,8 @@ import torch
 import qfuse
 from benchmarks.workloads import WORKLOADS, per_channel_int8
 from qfuse import _native
-from qfuse._measure import timing
-from qfuse._measure.compare import count_differing
+from qfuse._tools.measure import timing
+from qfuse._torch.compare import count_differing
 
 
 def main() -> None:

@@ -13,10 +13,10 @@ import torch
 import qfuse
 from benchmarks.workloads import WORKLOADS
 from qfuse import _native
-from qfuse._measure import timing
-from qfuse._measure.backends import compiled_with
-from qfuse._measure.caches import empty_caches
-from qfuse._measure.contest import machine_of
+from qfuse._tools.measure import timing
+from qfuse._tools.measure.backends import compiled_with
+from qfuse._tools.measure.caches import empty_caches
+from qfuse._tools.measure.contest import machine_of
 
 _CALLS, _ROUNDS = 200, 15
 # It has the caches of the process that starts it, in which this recipe's kernel is new.

@@ -15,11 +15,11 @@ import qfuse
 from benchmarks import quantized
 from benchmarks.quantized import RECIPES, Recipe
 from qfuse import _native
-from qfuse._measure import timing
-from qfuse._measure.backends import warm_up
-from qfuse._measure.caches import empty_caches
-from qfuse._measure.compare import count_differing
-from qfuse._measure.contest import machine_of
+from qfuse._tools.measure import timing
+from qfuse._tools.measure.backends import warm_up
+from qfuse._tools.measure.caches import empty_caches
+from qfuse._tools.measure.contest import machine_of
+from qfuse._torch.compare import count_differing
 
 _WARM_UP_STEPS, _ROUNDS = 8, 9
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from benchmarks.workloads import FP8, FP8_MAX
 from qfuse import _native
-from qfuse._measure import timing
-from qfuse._measure.contest import machine_of
+from qfuse._tools.measure import timing
+from qfuse._tools.measure.contest import machine_of
 
 # The peer, whose result `codes` reads, and the plain function.
 Job = tuple[Callable[[Tensor], Any], Callable[[Tensor], Any]]

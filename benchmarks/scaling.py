@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.workloads import per_token_fp8
 from qfuse import _native, jit
-from qfuse._measure import timing
-from qfuse._measure.compare import is_identical
-from qfuse._measure.contest import machine_of
+from qfuse._tools.measure import timing
+from qfuse._tools.measure.contest import machine_of
+from qfuse._torch.compare import is_identical
 
 ELEMENTS = 2**25
 

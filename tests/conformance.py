@@ -4,7 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from qfuse import _native
-from qfuse._measure.compare import differs
+from qfuse._torch.compare import differs
 
 
 def assert_identical(actual, expected, *, strides=True):

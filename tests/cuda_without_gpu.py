@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import torch
 
 from qfuse import _native
-from qfuse._explain import record
-from qfuse._fused import Recording
+from qfuse._runtime.observer import Observer
+from qfuse._tools.explain import record
 
 
 def dialect(cuda=True, newest=True, fast=True):
@@ -29,7 +29,7 @@ def dialect(cuda=True, newest=True, fast=True):
 
 
 @dataclass
-class Regions(Recording):
+class Regions(Observer):
     """Keeps each region that runs, with its operands."""
 
     seen: list = field(default_factory=list)

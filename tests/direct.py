@@ -8,12 +8,12 @@ from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qfuse._fused import Recording
-from qfuse._program import Program
+from qfuse._runtime.observer import Observer
+from qfuse._runtime.program import Program
 
 
 @dataclass
-class Tally(Recording):
+class Tally(Observer):
     """Notes the fallbacks and counts the regions that ran, without listing their code."""
 
     regions: int = 0

@@ -23,9 +23,9 @@ from torch.fx.node import map_arg
 
 import qfuse
 from qfuse import _native
-from qfuse._copies import copied
-from qfuse._nodes import op_name
-from qfuse._program import Program
+from qfuse._graph.nodes import op_name
+from qfuse._runtime.program import Program
+from qfuse._torch.copies import copied
 
 BATCH = 250
 

@@ -8,9 +8,9 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from qfuse._copies import copied
-from qfuse._dialect import probe
-from qfuse._verify.hard import special_values
+from qfuse._tools.verify.hard import special_values
+from qfuse._torch.copies import copied
+from qfuse._torch.dialect import probe
 
 aten = torch.ops.aten
 FLOATS = [

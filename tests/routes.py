@@ -7,9 +7,9 @@ import torch
 from conformance import assert_identical, call_fused
 
 import qfuse
-from qfuse._copies import copied
-from qfuse._fused import Recording
-from qfuse._verify.hard import KINDS, hardened
+from qfuse._runtime.observer import Observer
+from qfuse._tools.verify.hard import KINDS, hardened
+from qfuse._torch.copies import copied
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 FINITE = [kind for kind in KINDS if kind not in ("infinities", "nan")]
@@ -39,7 +39,7 @@ def routes(fn, *args, mode="default", dynamic=False):
 def fallbacks_of(compiled, fn, *args):
     """Checks a call's results and what it writes, and gives the ops that ran in PyTorch."""
     ours, theirs = copied(args), copied(args)
-    with Recording() as recording:
+    with Observer() as recording:
         actual = call_fused(compiled, *ours)
     assert_identical((actual, ours), (fn(*theirs), theirs))
     # Writing a result back to an input isn't part of any op.

@@ -11,8 +11,9 @@ from conformance import assert_identical, call_fused, check, run_fused
 
 import qfuse
 from benchmarks.workloads import WORKLOADS, per_channel_int8, per_token_int8, qat_int4
-from qfuse import _native, _program
-from qfuse._verify.hard import hardened
+from qfuse import _native
+from qfuse._runtime import program as _program
+from qfuse._tools.verify.hard import hardened
 
 
 @torch.library.custom_op("qfuse_tests::flip", mutates_args=())

@@ -9,7 +9,8 @@ from conformance import assert_identical, call_fused
 from processes import run_python
 
 import qfuse
-from qfuse import _cuda_graphs, _native
+from qfuse import _native
+from qfuse._runtime import cuda_graphs as _cuda_graphs
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 graphed = functools.partial(torch.compile, backend="qfuse", mode="reduce-overhead", dynamic=False)

@@ -253,8 +253,8 @@ quantizer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
 recorded = qfuse.jit(lambda x: quantizer(torch.ops.mine.quantize(x, 0.1)))
 for _ in range(3):
     recorded(torch.randn(8, 8))
-from qfuse._fused import Recording
-with Recording() as recording:
+from qfuse._runtime.observer import Observer
+with Observer() as recording:
     recorded(torch.randn(8, 8))
 assert "mine.quantize" in recording.kernels[0].ops
 assert "torch._dynamo" not in sys.modules

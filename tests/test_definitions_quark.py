@@ -10,7 +10,7 @@ import torch
 from conformance import assert_identical
 from routes import DTYPES, check_hard, fallbacks_of, operands
 
-from qfuse._replay.standins import quark_op
+from qfuse._tools.logs.standins import quark_op
 
 INTEGERS = {
     "int2": (-2, 1),

@@ -13,8 +13,8 @@ from torch.utils.jit import log_extract as original
 
 import qfuse
 from qfuse import _native, log_extract
-from qfuse._replay.overrides import Overrides
-from qfuse._replay.prepare import prepare
+from qfuse._tools.logs.overrides import Overrides
+from qfuse._tools.logs.prepare import prepare
 
 EXPORTS = LOGS / "torchscript_graph_export.log"
 

@@ -7,7 +7,7 @@ from edge_cases import CASES
 from torch.utils._pytree import tree_leaves
 
 import qfuse
-from qfuse._copies import copied
+from qfuse._torch.copies import copied
 
 
 def build(name, device):

@@ -15,7 +15,7 @@ from direct import Tally, traced
 from random_graphs import FP8
 
 from qfuse import _native
-from qfuse._measure.compare import RAW
+from qfuse._torch.compare import RAW
 
 NARROW_FLOATS = [torch.bfloat16, torch.float16, *FP8]
 NARROW_INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16]

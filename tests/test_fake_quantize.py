@@ -14,8 +14,8 @@ from routes import DTYPES, FINITE, check_hard, fallbacks_of, operands, routes
 from torch.ao.quantization import get_default_qat_qconfig
 
 import qfuse
-from qfuse._fused import Recording
-from qfuse._verify.hard import KINDS, hardened
+from qfuse._runtime.observer import Observer
+from qfuse._tools.verify.hard import KINDS, hardened
 
 aten = torch.ops.aten
 
@@ -73,7 +73,7 @@ def test_the_masked_gradient_as_an_op(device):
 def gradients_by(fn, *args):
     """The result and the gradients, with the ops that ran in PyTorch."""
     args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
-    with Recording() as recording, torch.autograd.set_multithreading_enabled(False):
+    with Observer() as recording, torch.autograd.set_multithreading_enabled(False):
         y = fn(*args)
         weights = torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape).to(y.dtype)
         gradients = torch.autograd.grad(y, [x for x in args if x.requires_grad], weights)

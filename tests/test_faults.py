@@ -15,8 +15,9 @@ from routes import ROUTES, by_both_routes
 import qfuse
 from benchmarks import growth
 from benchmarks.workloads import per_token_fp8
-from qfuse import _native, _program, _rewrites
-from qfuse._fused import Recording
+from qfuse import _native, _rewrites
+from qfuse._runtime import program as _program
+from qfuse._runtime.observer import Observer
 
 
 def quantize(x):
@@ -224,7 +225,7 @@ def test_an_overlap_other_than_the_one_that_was_traced(first, context, device):
             ours, eagers = (torch.arange(40.0, device=device) for _ in range(2))
             results = [f(*(x[n : n + 9] for n in starts)) for f, x in ((fused, ours), (fn, eagers))]
             assert_identical((results[0], ours), (results[1], eagers))
-        with Recording() as seen:
+        with Observer() as seen:
             fused(ours[:9], ours[2:11])
         assert ["shares memory" in each.reason for each in seen.fallbacks] == [True]
         call_fused(fused, ours[:9], ours[20:29])
@@ -254,7 +255,7 @@ def test_a_copy_to_overlapping_windows_is_left_to_pytorch(strides):
     windows = torch.zeros(32).as_strided(x.shape, strides)
     # The second is traced on a tensor that doesn't overlap itself.
     for fused in (traced(fn, windows, x), traced(fn, x.clone(), x)):
-        with Recording() as seen:
+        with Observer() as seen:
             assert_identical(fused(windows, x), fn(windows, x))
         assert any("overlap" in each.reason for each in seen.fallbacks)
 
@@ -264,7 +265,7 @@ def test_a_library_op_that_only_reads_overlapping_windows_is_fused(device):
         return torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -8, 7)
 
     windows, fused = torch.randn(64, device=device).unfold(0, 16, 4), ROUTES["compile"](fn)
-    with Recording() as seen:
+    with Observer() as seen:
         assert_identical(call_fused(fused, windows), fn(windows))
     assert not seen.fallbacks
 

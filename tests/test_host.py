@@ -8,7 +8,7 @@ from conformance import assert_identical, call_fused
 from direct import traced
 from processes import run_python
 
-from qfuse import _recycling
+from qfuse._runtime import recycling as _recycling
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it takes /proc and glibc")
 

@@ -22,8 +22,8 @@ from torch.utils.checkpoint import checkpoint
 import qfuse
 from benchmarks.workloads import WORKLOADS
 from qfuse import _native
-from qfuse._copies import copied
 from qfuse._jit import cache_of, costs
+from qfuse._torch.copies import copied
 
 pytestmark = pytest.mark.filterwarnings("error:qfuse")
 

@@ -12,9 +12,9 @@ from conformance import assert_identical, call_fused
 import qfuse
 from benchmarks import quantized
 from benchmarks.quantized import RECIPES
-from qfuse._fused import Recording
-from qfuse._measure.compare import parts_of
-from qfuse._verify.hard import hardened
+from qfuse._runtime.observer import Observer
+from qfuse._tools.verify.hard import hardened
+from qfuse._torch.compare import parts_of
 
 pytestmark = pytest.mark.filterwarnings("error:qfuse")
 
@@ -73,7 +73,7 @@ def test_an_accelerated_model_is_identical_and_its_quantizers_are_fused(name):
     assert_identical(run(name, model), run(name, eager))
     with torch.set_grad_enabled(RECIPES[name].trains):
         report = qfuse.explain(model, tokens(9))
-        with Recording() as other:
+        with Observer() as other:
             eager(tokens(9))
     assert len(report.kernels) >= 7
     assert {fallback.op.removeprefix("aten.") for fallback in report.fallbacks} <= UNMATCHED, report

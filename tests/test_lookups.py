@@ -10,8 +10,8 @@ from conformance import assert_identical, call_fused, every_value
 from direct import Tally, one_op, traced
 
 import qfuse
-from qfuse._measure.compare import is_identical
-from qfuse._verify.hard import special_values
+from qfuse._tools.verify.hard import special_values
+from qfuse._torch.compare import is_identical
 
 pytestmark = pytest.mark.filterwarnings("error:qfuse")
 

@@ -14,7 +14,7 @@ from test_rows import ROWS
 
 import qfuse
 from benchmarks.workloads import WORKLOADS
-from qfuse._measure.compare import RAW
+from qfuse._torch.compare import RAW
 
 RAGGED = {
     "per_channel_int8_rows",

@@ -6,7 +6,8 @@ from conformance import around_every_tie, assert_identical
 from direct import Tally, traced
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qfuse import _dialect, _probes
+from qfuse._torch import dialect as _dialect
+from qfuse._torch import probes as _probes
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import fuzz
-from qfuse import _calls, _dialect, _fused
+from qfuse import _calls
+from qfuse._runtime import observer as _fused
+from qfuse._torch import dialect as _dialect
 
 BATCHES = 8
 

@@ -10,7 +10,7 @@ from direct import traced
 from torch import bfloat16 as bf16
 from torch import float16 as f16
 
-from qfuse._fused import Recording
+from qfuse._runtime.observer import Observer
 
 on_generated_code = pytest.mark.parametrize("target", ["avx512", "avx2", "cuda"], indirect=True)
 
@@ -19,7 +19,7 @@ def check(fn, *args, reruns=False):
     """A CPU kernel's listing shows whether a chunk has had to be divided truly."""
     fused = traced(fn, *args)
     assert_identical(call_fused(fused, *args), fn(*args))
-    with Recording() as seen:
+    with Observer() as seen:
         fused(*args)
     code = "".join(kernel.code for kernel in seen.kernels)
     if "if (ordinary)" not in code:

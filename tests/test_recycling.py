@@ -5,7 +5,7 @@ import torch
 from conformance import call_fused
 from direct import traced
 
-from qfuse import _recycling
+from qfuse._runtime import recycling as _recycling
 
 SIZE = 2**23
 

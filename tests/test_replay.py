@@ -8,12 +8,12 @@ from command import LOGS, log_of, other_log
 from conformance import assert_identical, run_fused
 
 from qfuse import _native
-from qfuse._errors import CantRun
-from qfuse._replay.inputs import make_inputs
-from qfuse._replay.logged import read_graphs
-from qfuse._replay.overrides import Overrides
-from qfuse._replay.prepare import prepare
-from qfuse._replay.script import script
+from qfuse._base.errors import CantRun
+from qfuse._tools.logs.inputs import make_inputs
+from qfuse._tools.logs.logged import read_graphs
+from qfuse._tools.logs.overrides import Overrides
+from qfuse._tools.logs.prepare import prepare
+from qfuse._tools.logs.script import script
 
 X = 'x: "f32[4, 8][8, 1]cpu"'
 
@@ -163,7 +163,7 @@ def test_a_call_outside_the_allow_list_is_refused_by_name(call, named, tmp_path)
 
 
 def test_memory_is_counted_as_eager_would_free_it(monkeypatch):
-    monkeypatch.setattr("qfuse._replay.rehearsal.memory_limit", lambda _device: 4 * 128)
+    monkeypatch.setattr("qfuse._tools.logs.rehearsal.memory_limit", lambda _device: 4 * 128)
     chain = "".join(f"v{n + 1} = v{n} + 1\n" for n in range(8))
     assert replay_of(X, f"v0 = x\n{chain}return (v8,)").inputs
     with pytest.raises(CantRun, match="GB of memory"):

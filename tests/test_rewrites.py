@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.workloads import WORKLOADS
 from qfuse import _native
-from qfuse._fused import Recording
+from qfuse._runtime.observer import Observer
 
 
 def peak(x):
@@ -280,7 +280,7 @@ def test_switching_one_off_changes_the_code(name, monkeypatch):
     args, listings = [x[:64] for x in operands("cpu")], []
     for disabled in ("", name):
         monkeypatch.setenv("QFUSE_DISABLE", disabled)
-        with Regions() if name in ONLY_ON_CUDA else Recording() as seen:
+        with Regions() if name in ONLY_ON_CUDA else Observer() as seen:
             traced(EDGES[name][0], *args)(*args)
         is_cuda = name in ONLY_ON_CUDA
         listings.append(seen.compile_for(90) if is_cuda else [k.code for k in seen.kernels])

@@ -9,7 +9,7 @@ from same_as_eager import CASES
 def test_each_program_by_each_of_its_ways():
     """They fork, so they start from a process that has run nothing but has made its imports."""
     script = """
-        import torch._dynamo.backends.common, qfuse._backend, same_as_eager
+        import torch._dynamo.backends.common, qfuse._dynamo.backend, same_as_eager
         print(*same_as_eager.faults(same_as_eager.CASES), sep="\\n", end="")
     """
     assert len(CASES) >= 36

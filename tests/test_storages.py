@@ -7,9 +7,9 @@ from direct import traced
 from routes import ROUTES, by_both_routes
 from torch.fx import Graph
 
-from qfuse._copies import copied
-from qfuse._fused import Recording
-from qfuse._program import Program
+from qfuse._runtime.observer import Observer
+from qfuse._runtime.program import Program
+from qfuse._torch.copies import copied
 
 aten = torch.ops.aten
 
@@ -96,7 +96,7 @@ def test_a_wider_view_that_no_offset_can_spoil_is_fused():
         )
 
     x = torch.randn(8, 8)
-    with Recording() as seen:
+    with Observer() as seen:
         assert_identical(traced(fn, x)(x), fn(x))
     assert len(seen.kernels) == 1 and not seen.fallbacks
 
@@ -170,7 +170,7 @@ def test_nothing_moves_across_an_op_with_effects(op):
 )
 def test_a_print_is_a_barrier_and_an_assertion_is_not(op, args, kernels):
     x = torch.randn(8, 8)
-    with Recording() as seen:
+    with Observer() as seen:
         _around(lambda graph, _given: graph.call_function(op, args), x)([x])
     assert len(seen.kernels) == kernels
 

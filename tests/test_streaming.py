@@ -5,7 +5,7 @@ import torch
 from conformance import assert_identical, call_fused
 from direct import traced
 
-from qfuse._fused import Recording
+from qfuse._runtime.observer import Observer
 
 pytestmark = pytest.mark.parametrize("target", ["avx512", "avx2"], indirect=True)
 LAYOUTS = {
@@ -30,6 +30,6 @@ def test_large_results(cols, dtype, target):
 @pytest.mark.parametrize(("rows", "streams"), [(2047, False), (2048, True)])
 def test_smaller_ones_stay_in_the_cache(rows, streams, target):
     x = torch.ones(rows, 4096)
-    with Recording() as seen:
+    with Observer() as seen:
         traced(torch.neg, x)(x)
     assert ("vmovntps" in seen.kernels[0].code) == streams

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 import qfuse
 from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS
-from qfuse._verify.hard import KINDS, hardened
+from qfuse._tools.verify.hard import KINDS, hardened
 
 INEXACT_OPS = {
     ("rms_norm_fp8", "cpu"): {"aten.mean"},

@@ -6,16 +6,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from qfuse._report import Fallback, GraphBreak, Kernel, Report, SourceLine
-from qfuse._verification import Comparison, Divergence, Verification
+from qfuse._base.report import Fallback, GraphBreak, Kernel, Report, SourceLine
+from qfuse._base.verification import Comparison, Divergence, Verification
 
 if TYPE_CHECKING:
-    from qfuse._accelerate import accelerate
     from qfuse._definitions import define
-    from qfuse._explain import explain
     from qfuse._jit import jit
-    from qfuse._measure.models import bench_all, benchmark_compile
-    from qfuse._verify import verify
+    from qfuse._libraries.accelerate import accelerate
+    from qfuse._tools.explain import explain
+    from qfuse._tools.measure.models import bench_all, benchmark_compile
+    from qfuse._tools.verify import verify
 
     __version__: str
 
@@ -39,13 +39,13 @@ __all__ = [
 
 # Importing torch takes seconds, so each of these waits until it is asked for.
 _HOMES = {
-    "accelerate": "_accelerate",
-    "bench_all": "_measure.models",
-    "benchmark_compile": "_measure.models",
+    "accelerate": "_libraries.accelerate",
+    "bench_all": "_tools.measure.models",
+    "benchmark_compile": "_tools.measure.models",
     "define": "_definitions",
-    "explain": "_explain",
+    "explain": "_tools.explain",
     "jit": "_jit",
-    "verify": "_verify",
+    "verify": "_tools.verify",
 }
 
 

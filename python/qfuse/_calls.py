@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from qfuse import _definitions, _faults, _native
-from qfuse._nodes import WRITES, device_of, hint, is_tensor, op_name, tensors_of, viewed
+from qfuse import _definitions, _native
+from qfuse._graph.nodes import WRITES, device_of, hint, is_tensor, op_name, tensors_of, viewed
+from qfuse._runtime import faults as _faults
 from qfuse._tracer import Call
 
 _SUPPORTED = frozenset(_native.supported_ops())

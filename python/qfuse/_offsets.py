@@ -10,7 +10,7 @@ from collections.abc import Container, Iterator
 import torch
 from torch.fx import Graph, Node
 
-from qfuse._nodes import WRITES, op_name, tensors_of, viewed
+from qfuse._graph.nodes import WRITES, op_name, tensors_of, viewed
 
 _VIEW = "a view as a wider dtype depends on the storage offset"
 _WRITE = "it writes to a tensor whose place in its storage a later op sees"

@@ -16,7 +16,7 @@ import torch
 from torch.fx import Graph, Node
 
 from qfuse._definitions import is_defined
-from qfuse._nodes import device_of, is_check, is_op, op_name, tensors_of, viewed
+from qfuse._graph.nodes import device_of, is_check, is_op, op_name, tensors_of, viewed
 
 # These only move elements, which a generated kernel does no faster.
 _MOVES = frozenset(

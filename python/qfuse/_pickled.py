@@ -24,7 +24,7 @@ def allowance() -> Any:
 
 def accelerated(kind: type[Module], mode: str, allowance: Any) -> Module:
     """An accelerated quantizer that is yet to be given its state."""
-    from qfuse._forwards import install
+    from qfuse._libraries.forwards import install
 
     module = kind.__new__(kind)
     install(module, mode, allowance)
@@ -33,14 +33,14 @@ def accelerated(kind: type[Module], mode: str, allowance: Any) -> Module:
 
 def class_forward(module: Module, mode: str, allowance: Any) -> Any:
     """For the `forward` of such a quantizer, where something else refers to that."""
-    from qfuse._forwards import ClassForward
+    from qfuse._libraries.forwards import ClassForward
 
     return ClassForward(module, mode, allowance)
 
 
 def accelerated_forward(forward: Callable[..., Any], mode: str, allowance: Any) -> Any:
     """For a `forward` that an instance had in place of its class's."""
-    from qfuse._forwards import OwnForward
+    from qfuse._libraries.forwards import OwnForward
 
     return OwnForward(forward, mode, allowance)
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from qfuse import _tables
-from qfuse._dialect import really_running
-from qfuse._nodes import Traced, is_tensor, op_name, tensors_of, traced, viewed
+from qfuse._graph.nodes import Traced, is_tensor, op_name, tensors_of, traced, viewed
+from qfuse._runtime import tables as _tables
+from qfuse._torch.dialect import really_running
 
 aten = torch.ops.aten
 

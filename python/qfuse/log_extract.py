@@ -15,19 +15,19 @@ import torch
 from torch.jit import _fuser
 
 from qfuse import _native
-from qfuse._copies import copied
-from qfuse._errors import CantRun
-from qfuse._fused import Recording
-from qfuse._measure import timing
-from qfuse._measure.backends import compiled_with
-from qfuse._measure.compare import count_differing
-from qfuse._replay import torchscript
-from qfuse._replay.inputs import TensorSpec, make_inputs, row_major
-from qfuse._replay.logged import Graph
-from qfuse._replay.overrides import Overrides
-from qfuse._replay.prepare import prepare
-from qfuse._replay.rehearsal import check_memory, memory_limit
-from qfuse._replay.roles import usual_bounds
+from qfuse._base.errors import CantRun
+from qfuse._runtime.observer import Observer
+from qfuse._tools.logs import torchscript
+from qfuse._tools.logs.inputs import TensorSpec, make_inputs, row_major
+from qfuse._tools.logs.logged import Graph
+from qfuse._tools.logs.overrides import Overrides
+from qfuse._tools.logs.prepare import prepare
+from qfuse._tools.logs.rehearsal import check_memory, memory_limit
+from qfuse._tools.logs.roles import usual_bounds
+from qfuse._tools.measure import timing
+from qfuse._tools.measure.backends import compiled_with
+from qfuse._torch.compare import count_differing
+from qfuse._torch.copies import copied
 
 __all__ = [
     "extract_ir",
@@ -210,7 +210,7 @@ def run_qfuse(ir: str, inputs: Sequence[Any]) -> float:
     with torch.no_grad():
         with torch.random.fork_rng([replay.device] * (replay.device.type == "cuda")):
             expected = replay.module(*copied(args))
-        with Recording() as recording:
+        with Observer() as recording:
             differing = count_differing(compiled(*copied(args)), expected)
         if differing or not recording.graphs:
             cause = (

@@ -244,7 +244,7 @@ impl Allocation {
         })
     }
 
-    /// A CPU tensor from `qfuse._recycling`, if it is one that the C allocator wouldn't keep.
+    /// A CPU tensor from `qfuse._runtime.recycling`, if it is one that the C allocator wouldn't keep.
     pub fn recycle<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         static ALLOCATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         if self.bytes < 32 << 20 {
@@ -252,7 +252,7 @@ impl Allocation {
         }
         let (shape, strides, dtype): (Py<PyAny>, Py<PyAny>, Py<PyAny>) =
             self.positional.extract(py)?;
-        let allocate = ALLOCATE.import(py, "qfuse._recycling", "allocate")?;
+        let allocate = ALLOCATE.import(py, "qfuse._runtime.recycling", "allocate")?;
         Ok(Some(allocate.call1((shape, strides, dtype, self.bytes))?)
             .filter(|made| !made.is_none()))
     }

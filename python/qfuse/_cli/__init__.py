@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from qfuse._base.errors import BadInput, printable
 from qfuse._cli.parser import build_parser
-from qfuse._errors import BadInput, printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

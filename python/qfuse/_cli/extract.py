@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from qfuse._base.errors import BadInput, CantRun, printable
 from qfuse._cli.subjects import LoggedGraph, any_failed, chosen_graphs, logged_graphs, title_of
 from qfuse._cli.worker import Worker
-from qfuse._errors import BadInput, CantRun, printable
-from qfuse._replay.logged import Graph, Input, spell, spell_shape
+from qfuse._tools.logs.logged import Graph, Input, spell, spell_shape
 
 # A listing for people stops at this many of a graph's inputs, and of its kinds of op.
 _SHOWN = 12

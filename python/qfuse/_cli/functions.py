@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qfuse._base.errors import BadInput, describe
 from qfuse._cli.subjects import TensorArgument, UserFunction
-from qfuse._errors import BadInput, describe
-from qfuse._measure.backends import uncompiled
-from qfuse._replay.inputs import TensorSpec, make_inputs, row_major
-from qfuse._replay.rehearsal import check_memory, memory_limit
-from qfuse._replay.roles import Roles
+from qfuse._tools.logs.inputs import TensorSpec, make_inputs, row_major
+from qfuse._tools.logs.rehearsal import check_memory, memory_limit
+from qfuse._tools.logs.roles import Roles
+from qfuse._tools.measure.backends import uncompiled
 
 
 def load(function: UserFunction) -> Callable[..., Any]:

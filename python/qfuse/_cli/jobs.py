@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 import qfuse
+from qfuse._base.errors import CantRun, describe
 from qfuse._cli import functions
 from qfuse._cli.progress import show_progress
 from qfuse._cli.subjects import LoggedGraph, Subject
-from qfuse._errors import CantRun, describe
-from qfuse._measure.backends import check_backend
-from qfuse._measure.contest import Contest
-from qfuse._measure.outcome import Outcome
-from qfuse._replay.devices import parse_device
-from qfuse._replay.inputs import make_inputs
-from qfuse._replay.prepare import prepare
-from qfuse._replay.script import script
+from qfuse._tools.logs.devices import parse_device
+from qfuse._tools.logs.inputs import make_inputs
+from qfuse._tools.logs.prepare import prepare
+from qfuse._tools.logs.script import script
+from qfuse._tools.measure.backends import check_backend
+from qfuse._tools.measure.contest import Contest
+from qfuse._tools.measure.outcome import Outcome
 
 
 @dataclass

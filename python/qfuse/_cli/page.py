@@ -3,9 +3,9 @@
 import html
 from collections.abc import Iterable, Sequence
 
+from qfuse._base.errors import printable
 from qfuse._cli import table
-from qfuse._errors import printable
-from qfuse._measure.outcome import Outcome
+from qfuse._tools.measure.outcome import Outcome
 
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --ours: #1f7a5c; --other: #7d8794; --bad: #c8452f }

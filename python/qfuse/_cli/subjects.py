@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from qfuse._errors import BadInput, printable
-from qfuse._replay.logged import Graph, read_graphs
-from qfuse._replay.overrides import Overrides
+from qfuse._base.errors import BadInput, printable
+from qfuse._tools.logs.logged import Graph, read_graphs
+from qfuse._tools.logs.overrides import Overrides
 
 
 @dataclass(frozen=True)

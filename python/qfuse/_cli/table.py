@@ -2,8 +2,8 @@
 
 import textwrap
 
-from qfuse._errors import printable
-from qfuse._measure.outcome import Outcome, Result
+from qfuse._base.errors import printable
+from qfuse._tools.measure.outcome import Outcome, Result
 
 HEADINGS = ("back end", "time", "spread", "speed-up", "GB/s", "of copy", "first call", "differing")
 

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from qfuse._base.errors import BadInput, CantRun
 from qfuse._cli import page, table
 from qfuse._cli.progress import clear_progress
 from qfuse._cli.subjects import Subject, any_failed, logged_graphs, user_function
 from qfuse._cli.worker import Worker
-from qfuse._errors import BadInput, CantRun
-from qfuse._measure.outcome import Outcome
+from qfuse._tools.measure.outcome import Outcome
 
 
 def replay(options: argparse.Namespace) -> int:

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from qfuse._base.verification import Verification
 from qfuse._cli import table
 from qfuse._cli.subjects import any_failed, either_kind, warn
 from qfuse._cli.timed import check_writable, outcome_of
 from qfuse._cli.worker import Worker
-from qfuse._verification import Verification
 
 
 def run(options: argparse.Namespace) -> int:

@@ -8,8 +8,8 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
-from qfuse._errors import BadInput, CantRun, describe
-from qfuse._measure.outcome import Outcome
+from qfuse._base.errors import BadInput, CantRun, describe
+from qfuse._tools.measure.outcome import Outcome
 
 
 def _serve(connection: Connection) -> None:

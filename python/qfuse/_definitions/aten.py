@@ -21,7 +21,7 @@ from qfuse._definitions.arithmetic import (
     to_f32,
     within,
 )
-from qfuse._definitions.registry import Samples, register
+from qfuse._graph.registry import Samples, register
 
 ZERO_OUT_OF_RANGE = "`zero_point` must be between `quant_min` and `quant_max`."
 # Up to this size, f32 holds every code and every difference of two.

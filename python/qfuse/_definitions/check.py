@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._definitions import derived
-from qfuse._definitions.registry import Definition, Function
-from qfuse._dialect import really_running
+from qfuse._graph.registry import Definition, Function
+from qfuse._torch.dialect import really_running
 from qfuse._tracer import Symbol
 
 UNCOVERED = "its definition doesn't cover these arguments"

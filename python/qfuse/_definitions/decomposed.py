@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qfuse._definitions import samples
 from qfuse._definitions.arithmetic import round_then_add, sizes
-from qfuse._definitions.registry import Samples, register
+from qfuse._graph.registry import Samples, register
 
 _Dtype = torch.dtype
 

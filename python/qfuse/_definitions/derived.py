@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qfuse._nodes import Traced
+from qfuse._graph.nodes import Traced
 
 _ROWS = 128
 # How many values are drawn before they repeat. It is prime, so that rows differ.

@@ -11,8 +11,8 @@ from torch.fx.node import map_arg
 
 from qfuse._definitions import derived, recording
 from qfuse._definitions.check import UNCOVERED, summary, trusted
-from qfuse._definitions.registry import Definition, Function, bound, definition_of, is_functional
-from qfuse._nodes import Traced, device_of, hint, is_tensor, owner_of, tensors_of
+from qfuse._graph.nodes import Traced, device_of, hint, is_tensor, owner_of, tensors_of
+from qfuse._graph.registry import Definition, Function, bound, definition_of, is_functional
 from qfuse._tracer import Call, Symbol, Tape
 
 Position = Callable[[Node], int]

@@ -26,7 +26,7 @@ from qfuse._definitions.aten import (
     per_channel_samples,
     register_shapes,
 )
-from qfuse._definitions.registry import Function, Samples, register
+from qfuse._graph.registry import Function, Samples, register
 
 aten = torch.ops.aten
 

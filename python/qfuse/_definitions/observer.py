@@ -12,7 +12,7 @@ from torch import Tensor
 from qfuse._definitions import samples
 from qfuse._definitions.arithmetic import FLOATS, fma, like, over, sizes, to_f32
 from qfuse._definitions.aten import mask_like
-from qfuse._definitions.registry import register
+from qfuse._graph.registry import register
 
 aten = torch.ops.aten
 _SMALLEST_CPU_SCALE = to_f32(6.1e-5)

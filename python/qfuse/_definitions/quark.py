@@ -18,7 +18,7 @@ from qfuse._definitions.arithmetic import (
     round_then_add,
     sizes,
 )
-from qfuse._definitions.registry import register
+from qfuse._graph.registry import register
 
 aten = torch.ops.aten
 # Replay registers this op, which has the schema of Quark's and can live beside it.

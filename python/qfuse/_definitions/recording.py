@@ -13,9 +13,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 
 from qfuse._definitions.check import plainly
-from qfuse._definitions.registry import Function
-from qfuse._dialect import really_running
-from qfuse._nodes import Traced, is_check
+from qfuse._graph.nodes import Traced, is_check
+from qfuse._graph.registry import Function
+from qfuse._torch.dialect import really_running
 
 aten = torch.ops.aten
 # The most elements of a `torch.tensor(...)` that are written out as numbers.

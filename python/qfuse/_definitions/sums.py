@@ -9,8 +9,8 @@ from torch.fx import Graph, Node
 from qfuse._definitions.check import trusted
 from qfuse._definitions.expansion import Part, symbols_for
 from qfuse._definitions.learnable import Gradients
-from qfuse._definitions.registry import bound, definition_of
-from qfuse._nodes import op_name, tensors_of
+from qfuse._graph.nodes import op_name, tensors_of
+from qfuse._graph.registry import bound, definition_of
 from qfuse._tracer import Tape
 
 aten = torch.ops.aten

@@ -13,7 +13,7 @@ from torch.nn import Module
 from qfuse._jit.cache import Cache
 from qfuse._jit.functions import Jitted, jitted_callable
 from qfuse._jit.modules import Twin, twin_of
-from qfuse._program import check_mode
+from qfuse._runtime.program import check_mode
 
 __all__ = ["cache_of", "jit"]
 

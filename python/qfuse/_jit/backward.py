@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
-from qfuse._jit.limits import Unrecordable
+from qfuse._graph.limits import Unrecordable
 
 # A node of autograd's, and the position of one of the results that it was made for.
 Edge = tuple[Any, int]

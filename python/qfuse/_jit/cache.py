@@ -11,13 +11,13 @@ from torch._C._dynamo.eval_frame import set_eval_frame
 from torch.autograd import forward_ad
 
 from qfuse import _native, _pickled
-from qfuse._fused import RECORDING
+from qfuse._base.report import Fallback, SourceLine
+from qfuse._graph.limits import Obstacle, current_line
 from qfuse._jit.interrupts import note_thread
-from qfuse._jit.limits import Obstacle, current_line
 from qfuse._jit.replay import Replay
 from qfuse._jit.switches import CONTEXT, is_checkpointed
 from qfuse._jit.trace import Session, saving_privately
-from qfuse._report import Fallback, SourceLine
+from qfuse._runtime.observer import OBSERVER
 
 # A call is recorded this many times in a row before it is left to eager.
 _ATTEMPTS = 4
@@ -101,7 +101,7 @@ class Cache:
             return self._run_eagerly(_SLOWER, args, kwargs)
         if self._refusal and torch.is_grad_enabled():
             return self._run_eagerly(self._refusal, args, kwargs)
-        must_record = RECORDING.get() is not None or is_checkpointed()
+        must_record = OBSERVER.get() is not None or is_checkpointed()
         if not must_record and (
             # While one thread records, the others run eagerly.
             self._is_recording
@@ -212,7 +212,7 @@ class Cache:
         if self._parent:
             self._parent._report(obstacle, warn)
             return
-        recording = RECORDING.get()
+        recording = OBSERVER.get()
         if recording is None and not (warn and self.warns and not obstacle.chosen):
             return
         line = obstacle.line or _first_line(self.defined)

@@ -5,8 +5,8 @@ import operator
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
+from qfuse._graph.limits import Unrecordable
 from qfuse._jit import rules
-from qfuse._jit.limits import Unrecordable
 from qfuse._jit.rules import ABSENT, Part
 
 

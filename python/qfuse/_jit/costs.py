@@ -5,8 +5,8 @@ import math
 import torch
 from torch import fx
 
-from qfuse._jit.tape import Tape
-from qfuse._nodes import is_op, op_name, tensors_of, viewed
+from qfuse._graph.nodes import is_op, op_name, tensors_of, viewed
+from qfuse._graph.tape import Tape
 
 # Below this many elements, a GPU runs a kernel in less time than Python takes to launch it.
 HOST_BOUND = {"cuda": 2**24}

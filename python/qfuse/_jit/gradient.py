@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from qfuse import _native
-from qfuse._fused import run_in_pytorch
+from qfuse._graph.nodes import Traced, is_tensor, tensors_of
 from qfuse._jit.split import pruned
-from qfuse._nodes import Traced, is_tensor, tensors_of
-from qfuse._program import Program
-from qfuse._second_order import refuse_through
+from qfuse._runtime.observer import run_in_pytorch
+from qfuse._runtime.program import Program
+from qfuse._runtime.second_order import refuse_through
 
 _AGAIN = "From now on the function runs eagerly where it needs gradients, so compute it again"
 _NO_SECOND = f"qfuse has no second derivative of this call of a jitted function. {_AGAIN}"

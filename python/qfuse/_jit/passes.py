@@ -11,13 +11,13 @@ import torch
 from torch import fx
 
 from qfuse import _native
-from qfuse._definitions.registry import definition_of
+from qfuse._graph.recorder import Expectation
+from qfuse._graph.registry import definition_of
+from qfuse._graph.tape import Tape
 from qfuse._jit import split
 from qfuse._jit.gradient import Gradient, Stage
-from qfuse._jit.recorder import Expectation
 from qfuse._jit.saving import Saving
-from qfuse._jit.tape import Tape
-from qfuse._program import Program, survey
+from qfuse._runtime.program import Program, survey
 
 _LARGEST_SHARED_CONSTANT = 256
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from qfuse._jit.recorder import Recorder, shape
-from qfuse._jit.tape import Tape
+from qfuse._graph.recorder import Recorder, shape
+from qfuse._graph.tape import Tape
 
 
 class _Rehearsal(Recorder):

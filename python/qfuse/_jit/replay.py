@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import set_eval_frame
 
+from qfuse._base.report import SourceLine
+from qfuse._graph.recorder import Mismatch
 from qfuse._jit.changes import Access
 from qfuse._jit.gradient import BackwardGuards, Interrupted
 from qfuse._jit.passes import Passes
-from qfuse._jit.recorder import Mismatch
 from qfuse._jit.results import Maker
-from qfuse._overlap import overlaps
-from qfuse._report import SourceLine
+from qfuse._runtime.overlap import overlaps
 
 
 @dataclass

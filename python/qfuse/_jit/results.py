@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from qfuse._graph.limits import Unrecordable
+from qfuse._graph.nodes import PLAIN
+from qfuse._graph.tape import Tape
 from qfuse._jit import rules
-from qfuse._jit.limits import Unrecordable
-from qfuse._jit.tape import Tape
-from qfuse._nodes import PLAIN
 
 # It takes the list of a replay's values so far, and gives one more.
 Maker = Callable[[Sequence[Any]], Any]

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, fx
 
 from qfuse import _native
+from qfuse._graph.limits import Obstacle, Unrecordable
+from qfuse._graph.nodes import op_name, tensors_of
+from qfuse._graph.recorder import Expectation, Recorder
+from qfuse._graph.tape import Storage, data
 from qfuse._jit import backward
-from qfuse._jit.limits import Obstacle, Unrecordable
 from qfuse._jit.passes import Backward, RecordedStage
-from qfuse._jit.recorder import Expectation, Recorder
 from qfuse._jit.split import has_effect
 from qfuse._jit.state import State
-from qfuse._jit.tape import Storage, data
 from qfuse._jit.watch import Watcher, run_watched
-from qfuse._nodes import op_name, tensors_of
 
 # A custom backward that names one of these may build another graph than its ops would.
 _STEERS_AUTOGRAD = frozenset("no_grad enable_grad set_grad_enabled is_grad_enabled".split())

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from qfuse._harmless import is_harmless
-from qfuse._jit.recorder import Expectation
-from qfuse._jit.tape import count_writes
-from qfuse._nodes import is_op, is_tensor, op_name, tensors_of
+from qfuse._graph.harmless import is_harmless
+from qfuse._graph.nodes import is_op, is_tensor, op_name, tensors_of
+from qfuse._graph.recorder import Expectation
+from qfuse._graph.tape import count_writes
 
 
 def has_effect(node: fx.Node) -> bool:

@@ -22,11 +22,11 @@ import torch
 from torch import Tensor
 
 from qfuse import _native
+from qfuse._graph.nodes import PLAIN
 from qfuse._jit import rules
 from qfuse._jit.bytecode import formatted_names
 from qfuse._jit.changes import ATTRIBUTE, ITEM, Snapshots
 from qfuse._jit.rules import ABSENT, Part
-from qfuse._nodes import PLAIN
 
 # Where the guards find an object: a register's number, or the object itself in a tuple.
 Source = int | tuple[Any]

@@ -11,23 +11,23 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from qfuse import _native
-from qfuse._errors import describe
-from qfuse._fused import RECORDING
+from qfuse._base.errors import describe
+from qfuse._base.report import SourceLine
+from qfuse._base.settings import is_strict
+from qfuse._graph.limits import Obstacle, Unrecordable, current_line
+from qfuse._graph.nodes import PLAIN, is_op, viewed
+from qfuse._graph.recorder import Mismatch, Recorder
+from qfuse._graph.tape import restore
 from qfuse._jit import costs, switches
 from qfuse._jit.gradient import BackwardGuards, Interrupted
-from qfuse._jit.limits import Obstacle, Unrecordable, current_line
 from qfuse._jit.passes import Joint, Passes
-from qfuse._jit.recorder import Mismatch, Recorder
 from qfuse._jit.replay import Replay
 from qfuse._jit.results import Rebuilder
 from qfuse._jit.speculate import Speculation
 from qfuse._jit.state import State
-from qfuse._jit.tape import restore
 from qfuse._jit.watch import Watcher, run_watched
-from qfuse._measure.compare import differs, is_alike, is_identical
-from qfuse._nodes import PLAIN, is_op, viewed
-from qfuse._report import SourceLine
-from qfuse._settings import is_strict
+from qfuse._runtime.observer import OBSERVER
+from qfuse._torch.compare import differs, is_alike, is_identical
 
 _CACHED_CAST = (
     "autocast keeps its cast of a weight from call to call; `cache_enabled=False` turns that off"
@@ -68,7 +68,7 @@ class Session:
         self.recorder = Recorder(self._admit)
         self.tape = self.recorder.tape
         self.tape.line = line
-        self.must_replay = switches.is_checkpointed() or RECORDING.get() is not None
+        self.must_replay = switches.is_checkpointed() or OBSERVER.get() is not None
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
         self.watcher = Watcher()

@@ -10,17 +10,18 @@ import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from qfuse._graph.limits import is_infrastructure
+from qfuse._graph.recorder import sees_functions
+from qfuse._graph.tensor_methods import READS_A_TENSOR, TENSOR_METADATA
 from qfuse._jit import bytecode, rules
 from qfuse._jit.bytecode import Expression, Listing
-from qfuse._jit.limits import is_infrastructure
-from qfuse._jit.recorder import sees_functions
 from qfuse._jit.rules import ABSENT, Trust
 from qfuse._jit.state import State
 
 _UNKNOWN = object()
 _UNNAMED = "it takes an attribute by a name that qfuse can't work out"
 # qfuse's own code isn't the program's, apart from what calls the program's functions.
-_WRAPPERS = ("qfuse._jit.functions", "qfuse._jit.modules", "qfuse._forwards")
+_WRAPPERS = ("qfuse._jit.functions", "qfuse._jit.modules", "qfuse._libraries.forwards")
 
 
 class Watcher:
@@ -158,9 +159,9 @@ def _on_attribute(
     name = access.name
     if name not in state.names:
         state.mention([name])
-    if name in rules.UNGUARDED_NAMES or (name in rules.READS_A_TENSOR and not sees_functions()):
+    if name in rules.UNGUARDED_NAMES or (name in READS_A_TENSOR and not sees_functions()):
         state.refuse(f"it uses `{name}`")
-    elif name in rules.TENSOR_METADATA and not sees_functions():
+    elif name in TENSOR_METADATA and not sees_functions():
         state.reads_any_layout = True
     elif name in rules.READS_EVERYTHING:
         state.open_all()

@@ -1,0 +1,1 @@
+"""The front end that `torch.compile` calls."""

@@ -1,0 +1,152 @@
+"""The back end that `torch.compile(fn, backend="qfuse")` finds through its entry point."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch.autograd import forward_ad
+from torch.fx import GraphModule
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode_temporarily
+
+from qfuse._base.report import GraphBreak, SourceLine
+from qfuse._dynamo import capture as _capture
+from qfuse._dynamo import routing as _routing
+from qfuse._dynamo import shortcut as _shortcut
+from qfuse._graph.limits import current_line
+from qfuse._graph.nodes import PLAIN, source_line
+from qfuse._jit.cache import Cache
+from qfuse._runtime import cuda_graphs as _cuda_graphs
+from qfuse._runtime import program as _program
+from qfuse._runtime.observer import OBSERVER
+from qfuse._runtime.overlap import overlaps
+from qfuse._runtime.second_order import refuse_through
+
+MODES = (*_program.MODES, "reduce-overhead")
+_NO_SECOND = (
+    "qfuse has no second derivative through torch.compile. Call the function uncompiled for that"
+)
+
+
+def compile_graph(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str = "default",
+    options: dict[str, Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """Compiles a graph that Dynamo captured. Its regions are planned when they first run."""
+    _program.check_mode(mode, MODES)
+    if options:
+        raise ValueError(f"qfuse takes no options, but was given {', '.join(map(repr, options))}")
+    breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
+    _capture.retrace_if_rewritten(module)
+    _routing.drop_idle_dropout(module)
+    recorded = functools.cache(lambda: _through_recorder(module, mode))
+    if _routing.needs_recorder(module):
+        return recorded()
+    compiled, writes = _through_aot(module, example_inputs, mode, breaks)
+    tensors = [n for n, x in enumerate(example_inputs) if _has_memory(x)]
+    written = [n for n in _routing.written_inputs(module) if writes and n in tensors]
+    trained = [n for n, x in enumerate(example_inputs) if getattr(x, "requires_grad", False)]
+    trained *= torch.is_grad_enabled()
+
+    def run(*args: Any) -> Any:
+        # AOTAutograd has made the graph's writes functional, and knows nothing of tangents.
+        if forward_ad._current_level >= 0 or (written and overlaps(args, written, tensors)):
+            return recorded()(*args)
+        results = compiled(*args)
+        if trained and (node := _compiled_node(results)):
+            refuse_through(node, [args[n] for n in trained], _NO_SECOND)
+        return results
+
+    return run
+
+
+def _has_memory(value: Any) -> bool:
+    return type(value) in PLAIN and value.layout == torch.strided and not value.is_nested
+
+
+def _compiled_node(results: Sequence[Any]) -> Any:
+    """The node that AOTAutograd has put in autograd's graph, perhaps behind a view."""
+    for result in (x for x in results if isinstance(x, torch.Tensor) and x.requires_grad):
+        node = (result if result._base is None else result._base).grad_fn
+        if node is not None and node.name() == "CompiledFunctionBackward":
+            return node
+    return None
+
+
+def _through_recorder(module: GraphModule, mode: str) -> Callable[..., Any]:
+    # Dynamo's module writes its `forward` when that or its code is first asked for.
+    _ = module.code
+    cache, nodes = Cache(module.forward, mode == "fast"), {n.name: n for n in module.graph.nodes}
+
+    def line() -> SourceLine | None:
+        """Each line of the graph's code is a node's, which knows the user's line."""
+        here = current_line()
+        node = (
+            nodes.get(here.text.partition(" ")[0]) if here and here.file.startswith("<") else None
+        )
+        return source_line(node) if node else here
+
+    cache.name, cache.line, cache.warns = "graph", line, False
+
+    def run(*args: Any) -> Any:
+        recording = OBSERVER.get()
+        if recording is None or _get_current_dispatch_mode_stack() != [recording.mode]:
+            return cache.traces.call(args, {})
+        # Under any mode the graph would run eagerly.
+        with _pop_mode_temporarily():
+            return cache.traces.call(args, {})
+
+    return run
+
+
+def _through_aot(
+    module: GraphModule, example_inputs: Sequence[Any], mode: str, breaks: list[GraphBreak]
+) -> tuple[Callable[..., Any], bool]:
+    """Also gives whether it may write to an input."""
+    # What AOTAutograd has found of the graph, and the program if it needs no gradients.
+    traced: Any = None
+    sole: _program.Program | None = None
+
+    def build(graph: GraphModule, _inputs: Sequence[Any], inference: bool = False) -> Any:
+        nonlocal traced, sole
+        context = TracingContext.try_get()
+        traced = traced or (context and context.fw_metadata)
+        attributes = graph.graph.find_nodes(op="get_attr", sort=False)
+        constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
+        program = _program.Program(graph.graph, constants, fast=mode == "fast")
+        program.graph_breaks = breaks
+        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(program.graph):
+            return _cuda_graphs.Graphed(program, program.graph)
+        sole = program if inference else sole
+        return program
+
+    # There is no table of decompositions, since PyTorch's change bits.
+    trace = aot_autograd(
+        fw_compiler=build,
+        inference_compiler=functools.partial(build, inference=True),
+        partition_fn=_capture.partition,
+        keep_inference_input_mutations=True,
+    )
+    with _capture.floats_as_numbers():
+        compiled = trace(module, example_inputs)
+    if not traced or any(each.mutates_data for each in traced.input_info):
+        return compiled, True
+    return _shortcut.shortened(compiled, module, sole, traced) if sole else compiled, False
+
+
+def graph_breaks(reasons: Sequence[Any]) -> list[GraphBreak]:
+    """Those of Dynamo's reasons for ending a graph that are breaks."""
+    found = []
+    for each in (each for each in reasons if each is not None and each.graph_break):
+        frames = (frame for frame in reversed(each.user_stack) if frame.lineno is not None)
+        lines = (SourceLine(file=f.filename, line=f.lineno, text=f.line or "") for f in frames)
+        reason = each.reason.strip().partition("\n")[0]
+        found.append(GraphBreak(source_line=next(lines, None), reason=reason))
+    return found

@@ -1,0 +1,1 @@
+"""From FX graphs and from recorded calls to the compiler's typed graph."""

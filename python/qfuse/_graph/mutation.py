@@ -1,0 +1,110 @@
+"""How an op that writes to its arguments, or a write through a view, is said without writing."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from qfuse._graph.nodes import Traced
+
+aten = torch.ops.aten
+
+# These update their statistics, though their schemas don't say so.
+_BATCH_NORMS = ("aten.native_batch_norm", "aten.cudnn_batch_norm", "aten.miopen_batch_norm")
+_RENAMED = {
+    "__iand__": "bitwise_and",
+    "__ior__": "bitwise_or",
+    "__ixor__": "bitwise_xor",
+    "__ilshift__": "__lshift__",
+    "__irshift__": "__rshift__",
+}
+
+
+@functools.cache
+def written_by(op: Any) -> tuple[str, ...]:
+    """The names of the parameters that an op writes to."""
+    if str(op.overloadpacket) in _BATCH_NORMS:
+        return "running_mean", "running_var"
+    return tuple(p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
+
+
+def _signature(op: Any) -> list[tuple[str, str, bool]]:
+    return [(p.name, str(p.type), p.kwarg_only) for p in op._schema.arguments if not p.is_out]
+
+
+def _overload_like(op: Any, name: str) -> Any:
+    packet = getattr(aten, name, None) if op.namespace == "aten" else None
+    others = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
+    alike = (other for other in others if _signature(other) == _signature(op))
+    return next((other for other in alike if not other._schema.is_mutable), None)
+
+
+@functools.cache
+def in_place_twin(op: Any) -> Any:
+    """The op that returns what this one puts in its one written argument, if there is one."""
+    if len(written_by(op)) != 1 or len(op._schema.returns) != 1:
+        return None
+    name = op.overloadpacket.__name__
+    if op is aten.zero_.default:
+        return aten.zeros_like.default
+    # The dtype of `out` decides the arithmetic of reductions and factories.
+    if written_by(op) == ("out",) and torch.Tag.pointwise not in op.tags:
+        return None
+    return _overload_like(op, _RENAMED.get(name, name.removesuffix("_")))
+
+
+@functools.cache
+def returning_writes(op: Any) -> Callable[..., Any]:
+    """A function with the op's parameters. It gives the op's results, then what it would write."""
+    if twin := _overload_like(op, op.overloadpacket.__name__ + "_functional"):
+        return twin  # type: ignore[no-any-return]
+    parameters = [parameter.name for parameter in op._schema.arguments]
+
+    def on_copies(*args: Any, **kwargs: Any) -> list[Any]:
+        named = dict(zip(parameters, args, strict=False)) | kwargs
+        copies = {
+            key: tree_map_only(torch.Tensor, torch.clone, named.get(key)) for key in written_by(op)
+        }
+        result = op(**named | copies)
+        return [*results_of(op, result), *(x for x in tree_leaves(copies) if x is not None)]
+
+    on_copies.__name__ = str(op.overloadpacket)
+    return on_copies
+
+
+def results_of(op: Any, result: Any) -> list[Any]:
+    return (
+        []
+        if not op._schema.returns
+        else [*result]
+        if isinstance(result, tuple | list)
+        else [result]
+    )
+
+
+_RESHAPES = frozenset("view _unsafe_view squeeze unsqueeze alias detach".split())
+
+
+def inverse(
+    op: Any, args: tuple[Any, ...], like: Traced, is_first: bool, whole: Any, part: Any
+) -> Any:
+    """The call that gives `whole` once its view `op(whole, *args)` holds `part`, or `None`.
+
+    `like` describes `whole`, and `is_first` says that it is no view itself.
+    """
+    shape, dtype = like.shape, like.dtype
+    name = op.overloadpacket.__name__
+    if op is aten.view.dtype:
+        return op, (part, dtype)
+    if name in _RESHAPES:
+        return aten.view.default, (part, shape)
+    if name in ("t", "transpose"):
+        return op, (part, *args)
+    if name == "permute":
+        order = [dim % len(shape) for dim in args[0]]
+        return op, (part, [order.index(dim) for dim in range(len(shape))])
+    if name in ("slice", "select", "diagonal") or (name == "as_strided" and is_first):
+        return getattr(aten, f"{name}_scatter").default, (whole, part, *args)
+    return None

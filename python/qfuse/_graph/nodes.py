@@ -1,0 +1,135 @@
+"""What the nodes of an ATen graph are, read once: asking a traced tensor is slow."""
+
+import functools
+import operator
+import os
+import re
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from qfuse import _native
+from qfuse._base.report import SourceLine
+
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)', re.MULTILINE)
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+# What a size that depends on data is taken to be while the graph is partitioned.
+_UNKNOWN_SIZE = 8
+# The classes whose instances hold their own elements.
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+# These give their first argument with some of its elements replaced.
+WRITES = frozenset({"aten.copy", "aten.copy_", "aten.slice_scatter", "aten.select_scatter"})
+
+
+class Traced(NamedTuple):
+    """A tensor as it was in the call that was traced. A sparse one has no strides."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: list[int]
+    strides: list[int] | None
+
+
+def op_name(node: Node) -> str:
+    """The op without its overload, such as `aten.add`."""
+    return _name_of(node.target)
+
+
+@functools.lru_cache(maxsize=4096)
+def _name_of(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target.overloadpacket)
+    name = getattr(target, "__name__", str(target))
+    return f"operator.{name}" if getattr(operator, name, None) is target else name
+
+
+def source_line(node: Node) -> SourceLine | None:
+    """The innermost line that led to a node, outside PyTorch if there is one."""
+    if "source_line" in node.meta:
+        return node.meta["source_line"]  # type: ignore[no-any-return]
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    lines = [
+        SourceLine(file=file, line=int(line), text=text.strip()) for file, line, text in frames
+    ]
+    outside = [line for line in lines if not line.file.startswith(_TORCH_FOLDER)]
+    return (outside or lines)[-1] if lines else None
+
+
+def hint(size: Any) -> Any:
+    """A symbolic number's value in the call that was traced."""
+    if type(size) not in (torch.SymInt, torch.SymFloat, torch.SymBool):
+        return size
+    if size.node.hint is None:
+        return float(_UNKNOWN_SIZE) if isinstance(size, torch.SymFloat) else _UNKNOWN_SIZE
+    return size.node.hint
+
+
+def is_tensor(node: Node) -> bool:
+    """AOTAutograd describes a tensor with a fake one, and `jit` with a `Traced`."""
+    return isinstance(node.meta.get("val"), torch.Tensor | Traced)
+
+
+def tensors_of(node: Node) -> list[Traced]:
+    """The tensors that a node gives."""
+    known: list[Traced] | None = node.meta.get("qfuse_tensors")
+    if known is None:
+        value = node.meta.get("val")
+        items = value if isinstance(value, tuple | list) and not is_tensor(node) else [value]
+        known = node.meta["qfuse_tensors"] = [
+            item if isinstance(item, Traced) else traced(item)
+            for item in items
+            if isinstance(item, torch.Tensor | Traced)
+        ]
+    return known
+
+
+def traced(tensor: torch.Tensor) -> Traced:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return Traced(tensor.dtype, tensor.device, [], None)
+    shape, strides = (
+        [n if type(n) is int else hint(n) for n in sizes]
+        for sizes in (tensor.shape, tensor.stride())
+    )
+    return Traced(tensor.dtype, tensor.device, shape, strides)
+
+
+def device_of(node: Node) -> torch.device | None:
+    """Where a node runs: where its result is, or for a check its operand. A size runs nowhere."""
+    tensors = tensors_of(node)
+    if not tensors and is_check(node):
+        tensors = tensors_of(node.all_input_nodes[0])
+    return tensors[0].device if tensors else None
+
+
+def is_check(node: Node) -> bool:
+    return op_name(node) == "aten._assert_async"
+
+
+def is_op(node: Node) -> bool:
+    """Whether a node touches tensors. Arithmetic on sizes and tuple indexing don't."""
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    sources = node.all_input_nodes
+    if op_name(node) == "aten._local_scalar_dense" and sources[0].op == "placeholder":
+        # This is how a Python float that varies reaches the graph.
+        return tensors_of(sources[0])[0].device.type != "cpu"
+    return not op_name(node).startswith("aten.sym_") and any(map(tensors_of, [node, *sources]))
+
+
+_is_view = functools.cache(_native.is_view)
+
+
+def viewed(node: Node) -> Node | None:
+    """The node whose storage this one shares."""
+    viewer = node.args[0] if node.target is operator.getitem else node
+    if isinstance(viewer, Node) and viewer.op == "call_function" and _is_view(op_name(viewer)):
+        return node.all_input_nodes[0]
+    return None
+
+
+def owner_of(node: Node) -> Node:
+    """The first node with this one's storage."""
+    while (source := viewed(node)) is not None:
+        node = source
+    return node

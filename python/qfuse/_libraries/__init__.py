@@ -1,0 +1,1 @@
+"""`accelerate`, which finds the quantizers of other libraries."""

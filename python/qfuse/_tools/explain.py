@@ -1,0 +1,100 @@
+"""`explain`: runs a function once, and reports what qfuse made of it."""
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from qfuse._base.report import GraphBreak, Report
+from qfuse._jit import cache_of, jit
+from qfuse._libraries.accelerate import accelerate, accelerated_mode
+from qfuse._runtime.observer import Observer
+from qfuse._runtime.program import check_mode
+from qfuse._tools.measure.backends import uncompiled, unlimited
+from qfuse._torch.copies import copied
+
+# Dynamo names a break only when it traces, and a function's second report finds it compiled.
+_BREAKS: weakref.WeakKeyDictionary[Any, list[GraphBreak]] = weakref.WeakKeyDictionary()
+
+
+def explain(
+    fn: Callable[..., Any], /, *args: Any, mode: str | None = None, **kwargs: Any
+) -> Report:
+    """Compiles and calls `fn(*args, **kwargs)`, and reports the kernels and fallbacks that ran.
+
+    `fn` is a function or a module, compiled or not. `mode` is as for `torch.compile`, and by
+    default the one that `fn` was compiled with. Plain tensors in the arguments are copied first.
+    """
+    return record(Observer(), fn, args, kwargs, mode)
+
+
+def record(
+    recording: Observer,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    mode: str | None,
+) -> Report:
+    if not callable(fn):
+        raise TypeError(f"explain takes a function or a module first, not {type(fn).__name__}")
+    while isinstance(fn, functools.partial):
+        args, kwargs = (*fn.args, *args), fn.keywords | kwargs
+        fn = fn.func
+    args, kwargs = copied((args, kwargs))
+    cache = cache_of(fn)
+    if cache and mode not in (None, "fast" if cache.fast else "default"):
+        fn = jit(uncompiled(fn), mode=mode or "default")
+    accelerated = None if cache or hasattr(fn, "_orig_mod") else accelerated_mode(fn)
+    if accelerated and mode not in (None, accelerated):
+        fn = accelerate(copy.deepcopy(fn), mode=mode)  # type: ignore[type-var]
+    if cache or accelerated:
+        with recording:
+            fn(*args, **kwargs)
+    else:
+        _through_dynamo(recording, fn, args, kwargs, mode)
+    return recording.report()
+
+
+def _through_dynamo(
+    recording: Observer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str | None
+) -> None:
+    # These import Dynamo.
+    from qfuse._dynamo.backend import MODES, compile_graph, graph_breaks
+    from qfuse._tools.uncompiled import watching
+
+    mode = mode or _mode_of(fn, compile_graph)
+    check_mode(mode, MODES)
+    compiled = torch.compile(uncompiled(fn), backend=compile_graph, mode=mode, dynamic=False)
+    reasons = torch._dynamo.utils.graph_break_reasons
+    known = len(reasons)
+    with recording, unlimited(), watching(recording):
+        compiled(*args, **kwargs)
+    # A break with no op before it ends no graph.
+    breaks = graph_breaks(reasons[known:])
+    with contextlib.suppress(TypeError):  # Not every callable has weak references.
+        breaks = _BREAKS[fn] = [*dict.fromkeys(_BREAKS.get(fn, []) + breaks)]
+    recording.graph_breaks += breaks
+
+
+def _mode_of(fn: Any, compile_graph: Any) -> str:
+    """The mode that `torch.compile` was given for `fn` with this back end, or else the default."""
+    fn = getattr(fn, "_compiled_call_impl", None) or fn  # `Module.compile` leaves it there.
+    contexts = [getattr(fn, "dynamo_ctx", None)]
+    contexts += [
+        cell.cell_contents for cell in getattr(fn, "__closure__", None) or () if _is_compiled(fn)
+    ]
+    for context in contexts:
+        backend = getattr(context, "callback", None)
+        while backend is not None and not hasattr(backend, "compiler_fn"):
+            backend = getattr(backend, "_torchdynamo_orig_backend", None)
+        if backend is not None and backend.compiler_fn is compile_graph:
+            return str(backend.kwargs.get("mode", "default"))
+    return "default"
+
+
+def _is_compiled(fn: Any) -> bool:
+    return hasattr(fn, "_torchdynamo_orig_callable")

@@ -1,0 +1,71 @@
+"""Back ends by the names that the commands take."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from qfuse._base.errors import BadInput
+from qfuse._jit import cache_of
+
+# Every setting that brings Inductor closer to eager's arithmetic. A release has only some.
+_STRICT = {
+    "emulate_precision_casts": True,
+    "eager_numerics.division_rounding": True,
+    "eager_numerics.disable_ftz": True,
+    "numerics": "strict",
+}
+
+
+def check_backend(name: str) -> None:
+    variants = ["eager", "inductor-strict", "qfuse-fast"]
+    if name not in variants + torch._dynamo.list_backends(exclude_tags=()):
+        usual = ", ".join(sorted({*variants, "aot_eager", *torch._dynamo.list_backends()}))
+        raise BadInput(f"there is no back end {name!r}: choose from {usual}")
+
+
+def settings_of(backend: Any) -> dict[str, Any]:
+    """The arguments of `torch.compile` for a back end."""
+    if backend == "inductor-strict":
+        known = torch._inductor.list_options()
+        return {"backend": "inductor", "options": {k: v for k, v in _STRICT.items() if k in known}}
+    return {"backend": "qfuse", "mode": "fast"} if backend == "qfuse-fast" else {"backend": backend}
+
+
+def compiled_with(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
+    """`eager` is the function itself, and not Dynamo's back end of that name."""
+    return fn if backend == "eager" else torch.compile(fn, dynamic=False, **settings_of(backend))
+
+
+@functools.cache
+def warm_up(backend: str, device: torch.device) -> None:
+    """Pays for a back end's imports, which would otherwise count against its first function."""
+    # If it is broken, the function that is measured will say how.
+    with contextlib.suppress(Exception):
+        trivial = compiled_with(lambda x: (x * 3).sum(0, dtype=torch.int32), backend)
+        trivial(torch.ones(8, 8, device=device))
+    torch._dynamo.reset()
+
+
+def uncompiled(fn: Any) -> Any:
+    """The plain function with its own code, so that compiling it uses up no recompilation."""
+    if cache_of(fn):
+        is_method = isinstance(fn, types.MethodType)
+        return types.MethodType(fn.__wrapped__, fn.__self__) if is_method else fn.__wrapped__
+    fn = torch._dynamo.eval_frame.innermost_fn(getattr(fn, "_orig_mod", fn))
+    if not isinstance(fn, types.FunctionType):
+        return fn
+    twin = types.FunctionType(
+        fn.__code__.replace(), fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__
+    )
+    twin.__kwdefaults__ = fn.__kwdefaults__
+    twin.__dict__.update(fn.__dict__)
+    return twin
+
+
+def unlimited() -> Any:
+    """Past its limits Dynamo would run a function eagerly, under a back end's name."""
+    return torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)

@@ -1,0 +1,201 @@
+"""Watches a call through Dynamo for the work that happens outside its graphs.
+
+A dispatch mode sees each op that PyTorch runs there. NumPy has no such hook, so a profile function
+notes the frames that run uncompiled, if they hold arrays or Dynamo gave up on them. Both look at
+what runs, and so also find code that Dynamo set aside in an earlier call.
+"""
+
+import contextlib
+import linecache
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._dynamo.callback import callback_handler
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.utils import get_compilation_metrics, orig_code_map
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from qfuse._base.report import Fallback, SourceLine
+from qfuse._runtime.observer import Observer
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_QFUSE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+# The files that run a graph. They report its ops themselves.
+_RUNTIME = os.path.join(_QFUSE, "_runtime", "")
+_EXPLAIN = os.path.join(_QFUSE, "_tools", "explain.py")
+# These run no kernel, as views don't.
+_FREE = ("aten.empty", "aten.new_empty", "aten.lift_fresh", "aten._unsafe_view", "aten.set_")
+_BETWEEN = "it runs between Dynamo's graphs"
+
+
+class _Failures:
+    """Why Dynamo gave up on each function, and on which line. It keeps only its latest reasons."""
+
+    def __init__(self) -> None:
+        self.known: dict[tuple[Any, Any, Any], tuple[str, SourceLine | None]] = {}
+        self.latest: Any = None
+
+    def of(self, code: CodeType) -> tuple[str, SourceLine | None] | None:
+        compilations = get_compilation_metrics()
+        if compilations and compilations[-1] is not self.latest:
+            self.latest = compilations[-1]
+            for each in compilations:
+                function = each.co_filename, each.co_firstlineno, each.co_name
+                path, number = each.fail_user_frame_filename, each.fail_user_frame_lineno
+                if why := (each.fail_reason or "").strip().partition("\n")[0]:
+                    self.known[function] = why, _line(path, number) if path and number else None
+                else:
+                    self.known.pop(function, None)
+        return self.known.get((code.co_filename, code.co_firstlineno, code.co_name))
+
+
+_failure = _Failures().of
+
+
+@contextlib.contextmanager
+def watching(recording: Observer) -> Iterator[None]:
+    """Adds that work to the recording's fallbacks."""
+    recording.mode = _Ops(recording)
+    with recording.mode, _Frames(recording).profiling():
+        yield
+
+
+def _is_users(code: CodeType) -> bool:
+    path, numpy = code.co_filename, sys.modules.get("numpy")
+    libraries = (_TORCH, _QFUSE, "<frozen", *(p + os.sep for p in getattr(numpy, "__path__", ())))
+    is_standard = path.startswith(_STANDARD) and "-packages" not in path
+    return not (is_standard or path.startswith(libraries))
+
+
+def _line(path: str, number: int) -> SourceLine:
+    return SourceLine(file=path, line=number, text=linecache.getline(path, number).strip())
+
+
+def _name(code: CodeType) -> str:
+    """What follows a graph break is a function of Dynamo's making, named after the user's."""
+    resumed = code.co_name.removeprefix("torch_dynamo_resume_in_")
+    return code.co_name if resumed == code.co_name else resumed.rpartition("_at_")[0]
+
+
+def _why_eager(code: CodeType) -> str:
+    if code in orig_code_map:
+        return _BETWEEN
+    if failure := _failure(code):
+        return f"Dynamo gave up on `{_name(code)}`: {failure[0]}"
+    return f"Dynamo skipped `{_name(code)}`"
+
+
+def _stack() -> Iterator[FrameType]:
+    """The frames inside `explain`, the innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename != _EXPLAIN:
+        yield frame
+        frame = frame.f_back
+
+
+class _Ops(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, recording: Observer) -> None:
+        super().__init__()
+        self.recording = recording
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise Dynamo would compile nothing under this mode."""
+        return True
+
+    def __torch_dispatch__(
+        self, op: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        stack = [*_stack()]
+        if _is_work(op, args, result) and not any(
+            f.f_code.co_filename.startswith(_RUNTIME) for f in stack
+        ):
+            frame = next((frame for frame in stack if _is_users(frame.f_code)), None)
+            fallback = Fallback(
+                op=str(getattr(op, "overloadpacket", op)),
+                source_line=frame and _line(frame.f_code.co_filename, frame.f_lineno or 0),
+                reason=_why_eager(frame.f_code) if frame else _BETWEEN,
+            )
+            self.recording.fallbacks.append(fallback)
+        return result
+
+
+def _is_work(op: Any, args: Sequence[Any], result: Any) -> bool:
+    if getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ()):
+        return False
+    has_tensors = any(isinstance(x, torch.Tensor) for x in tree_leaves((args, result)))
+    return has_tensors and not str(op).startswith((*_FREE, "prim.", "profiler."))
+
+
+class _Frames:
+    def __init__(self, recording: Observer) -> None:
+        self.recording = recording
+        self.noted: set[CodeType] = set()
+
+    @contextlib.contextmanager
+    def profiling(self) -> Iterator[None]:
+        """It pauses while Dynamo compiles. A profiler that is already running is left in place."""
+        is_free, thread = sys.getprofile() is None, threading.get_ident()
+
+        def profile(hook: Any) -> None:
+            if is_free and threading.get_ident() == thread:
+                sys.setprofile(hook)
+
+        def pause(_details: Any) -> None:
+            profile(None)
+
+        def resume(_details: Any) -> None:
+            profile(self.see)
+
+        callback_handler.register_start_callback(pause)
+        callback_handler.register_end_callback(resume)
+        profile(self.see)
+        try:
+            yield
+        finally:
+            profile(None)
+            callback_handler.remove_start_callback(pause)
+            callback_handler.remove_end_callback(resume)
+
+    def see(self, frame: FrameType, event: str, result: Any) -> None:
+        if event == "return":
+            # Dynamo would otherwise compile what this calls.
+            callback = set_eval_frame(None)
+            try:
+                self._note(frame, result)
+            finally:
+                set_eval_frame(callback)
+
+    def _note(self, frame: FrameType, result: Any) -> None:
+        code = frame.f_code
+        if code in self.noted or code in orig_code_map or not _is_users(code):
+            return
+        array = getattr(sys.modules.get("numpy"), "ndarray", ())
+        has_arrays = any(issubclass(type(x), array) for x in (result, *frame.f_locals.values()))
+        if not ((failure := _failure(code)) or has_arrays):
+            return
+        self.noted.add(code)
+        reason = _why_eager(code)
+        if has_arrays or all(each.reason != reason for each in self.recording.fallbacks):
+            line = failure[1] if failure else None
+            fallback = Fallback(
+                op="NumPy" if has_arrays else _name(code),
+                source_line=line or _line(code.co_filename, code.co_firstlineno),
+                reason=reason,
+            )
+            self.recording.fallbacks.append(fallback)
+
+
+skip_code(_Frames.see.__code__)

@@ -1,0 +1,1 @@
+"""What qfuse needs of the running PyTorch: its private names, and how it computes."""
