@@ -44,7 +44,7 @@ fuzz-parsers:
 
 lint: .venv/installed
 	cargo fmt --check
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -61,7 +61,7 @@ bench: develop
 	$(BIN)/python -m benchmarks $(ARGS)
 
 develop: .venv/installed
-	env -u CONDA_PREFIX VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/maturin develop --release --locked
+	env -u CONDA_PREFIX VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/maturin develop --release --locked --features test-hooks
 
 wheel: .venv/installed
 	$(BIN)/maturin build --release --locked --out dist

@@ -2,7 +2,6 @@
 
 import argparse
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
@@ -11,7 +10,7 @@ import torch
 
 from benchmarks.workloads import WORKLOADS
 from qfuse._runtime import program as _program
-from qfuse._runtime.observer import FusedRegion, Observer
+from qfuse._runtime.observer import Observer
 from qfuse._runtime.program import Program
 from qfuse._tools.explain import record
 from qfuse._tools.measure.caches import empty_caches
@@ -19,29 +18,33 @@ from qfuse._tools.measure.caches import empty_caches
 
 @dataclass
 class Stopwatch(Observer):
-    """Times all that qfuse does between the ATen graph and kernels that are ready to run."""
+    """Times all that qfuse does between the ATen graph and the end of its first run."""
 
     seconds: float = 0.0
-    planned: int = 0
 
     def build(self, *args: Any, **kwargs: Any) -> Program:
-        start = time.perf_counter()
+        self.seconds -= time.perf_counter()
         program = Program(*args, **kwargs)
-        self.seconds += time.perf_counter() - start
+        self.seconds += time.perf_counter()
         return program
 
-    def note(self, region: FusedRegion, operands: Sequence[Any]) -> None:
-        start = time.perf_counter()
-        plan = region.native.plan(operands)
-        self.seconds += time.perf_counter() - start
-        self.planned += len(plan.kernels())
+    def begin(self) -> None:
+        super().begin()
+        self.seconds -= time.perf_counter()
+
+    def end(self, *args: Any) -> None:
+        self.seconds += time.perf_counter()
+        super().end(*args)
 
 
 def measure(fn: Any, args: tuple[Any, ...], mode: str) -> Stopwatch:
-    watch = Stopwatch()
-    with mock.patch.object(_program, "Program", watch.build):
-        record(watch, fn, args, {}, mode)
-    return watch
+    """A second call's time is taken away, which leaves that of compiling."""
+    first, second = Stopwatch(), Stopwatch()
+    with mock.patch.object(_program, "Program", first.build):
+        record(first, fn, args, {}, mode)
+    record(second, fn, args, {}, mode)
+    first.seconds -= second.seconds
+    return first
 
 
 def main() -> None:
@@ -55,7 +58,7 @@ def main() -> None:
         for mode in ("default", "fast") if workload.inexact else ("default",):
             watch = measure(workload.fn, workload.inputs(4096, 8192, device), mode)
             label = name + " (fast)" * (mode == "fast")
-            print(f"{label:28}{watch.seconds * 1e3:8.1f} ms   kernels: {watch.planned}")
+            print(f"{label:28}{watch.seconds * 1e3:8.1f} ms   kernels: {len(watch.kernels)}")
 
 
 if __name__ == "__main__":

@@ -34,19 +34,18 @@ class Regions(Observer):
 
     seen: list = field(default_factory=list)
 
-    def note(self, region, operands):
-        self.seen.append((region, operands))
+    def note(self, run, nodes):
+        self.seen.append((run.region, run.operands))
 
     def compile_for(self, architecture, newest=False):
         """The CUDA C of every kernel, once NVRTC has made a cubin of it."""
         sources = []
         for region, operands in self.seen:
-            target, cpu = f"cuda sm_{architecture}", torch.device("cpu")
-            plan = _native.Region(
-                region.calls, region.returned, dialect(newest=newest), target, cpu
-            ).plan(operands)
+            plan = region.plan_elsewhere(
+                operands, dialect(newest=newest), f"cuda sm_{architecture}"
+            )
             assert plan.reason is None, plan.reason
-            sources += [code for *_, code in plan.kernels()]
+            sources += [code for *_, code in region.kernels(plan)]
         return sources
 
 

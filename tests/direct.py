@@ -18,11 +18,8 @@ class Tally(Observer):
 
     regions: int = 0
 
-    def note(self, region, operands):
-        if (reason := region.native.plan(operands).reason) is None:
-            self.regions += 1
-        for node in region.nodes if reason else ():
-            self.note_fallback(node, reason)
+    def note(self, run, nodes):
+        self.regions += 1
 
 
 def traced(fn, *args, fast=False):

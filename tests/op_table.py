@@ -1,6 +1,7 @@
 """Writes docs/ops.md by asking the compiler: `python tests/op_table.py`."""
 
 import itertools
+import types
 from pathlib import Path
 
 import torch
@@ -20,7 +21,7 @@ GROUPS = {
     "f64": ["float64"],
 }
 # Operands by position: a 4 x 4 matrix, a vector and a 0-d tensor of the dtype, then others.
-MATRIX, VECTOR, SINGLE, MASK, INDICES, ROWS = ((n,) for n in range(6))
+OPERANDS = MATRIX, VECTOR, SINGLE, MASK, INDICES, ROWS = [object() for _ in range(6)]
 # An argument for each name that a lowering may ask for. One that it doesn't ask for does no harm.
 USUAL = {
     "self": MATRIX,
@@ -90,9 +91,17 @@ def is_lowered(op, dtype, cuda, fast):
     args |= {"dtype": dtype, "self": None} if op in MAKERS else {}
     kinds = [(dtype, [4, 4]), (dtype, [4]), (dtype, []), (torch.bool, [4, 4])]
     kinds += [(torch.int64, [4, 4]), (torch.int64, [4])]
-    operands = [(kind, shape, [4, 1][2 - len(shape) :], False) for kind, shape in kinds]
-    call = f"aten.{op}", [(name, arg) for name, arg in args.items() if arg is not None]
-    return _native.why_declined([call], operands, dialect(cuda=cuda, fast=fast)) is None
+    cpu = torch.device("cpu")
+    nodes = [
+        (name, (kind, cpu, shape, [4, 1][2 - len(shape) :]), ("input",))
+        for name, (kind, shape) in zip(OPERANDS, kinds, strict=True)
+    ]
+    traits = "is_defined is_higher_order is_view may_alias mutates has_effects".split()
+    parameters = [(name, None) for name in args]
+    called = _native.Op(None, None, f"aten.{op}", "", parameters, **dict.fromkeys(traits, False))
+    graph = _native.Graph([*nodes, (called, None, ("call", called, (), args, False))])
+    host = types.SimpleNamespace(dialect=lambda _device: dialect(cuda=cuda, fast=fast))
+    return not graph.survey(host)
 
 
 def cell(op, cuda):

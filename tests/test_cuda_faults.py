@@ -108,13 +108,13 @@ int cuLibraryLoadData() { return 200; }
 # A region is compiled for a GPU but holds CPU tensors, so PyTorch can do what the GPU then can't.
 FALLING_BACK = """
 import ctypes, os, warnings
-import torch, qfuse, qfuse._runtime.observer
+import torch, qfuse, qfuse._runtime.host
 from benchmarks.workloads import per_token_fp8 as fn
 from conformance import assert_identical
 if os.environ["DRIVER"]:
     ctypes.CDLL(os.environ["DRIVER"])
 torch._C._cuda_getCurrentRawStream = lambda _device: 0
-qfuse._runtime.observer.target_of = lambda _device: os.environ["TARGET"]
+qfuse._runtime.host.target_of = lambda _device: os.environ["TARGET"]
 x, fused = torch.randn(9, 64), qfuse.jit(fn)
 del os.environ["QFUSE_STRICT"]
 with warnings.catch_warnings(record=True, action="always") as caught:

@@ -15,8 +15,8 @@ from routes import ROUTES, by_both_routes
 import qfuse
 from benchmarks import growth
 from benchmarks.workloads import per_token_fp8
-from qfuse import _native, _rewrites
-from qfuse._runtime import program as _program
+from qfuse import _native
+from qfuse._runtime.host import Host
 from qfuse._runtime.observer import Observer
 
 
@@ -24,35 +24,30 @@ def quantize(x):
     return per_token_fp8(x.exp())
 
 
-@pytest.fixture(autouse=True)
-def _no_planted_panic():
-    yield
-    _native.plant_panic(False)
-
-
-def _panic_in_rust(_monkeypatch):
+def _panic_in_rust(_monkeypatch, request):
+    if not hasattr(_native, "plant_panic"):
+        pytest.skip("this build has no test hooks")
     _native.plant_panic(True)
+    request.addfinalizer(lambda: _native.plant_panic(False))
 
 
-def _fault_in_partition(monkeypatch):
-    monkeypatch.setattr(_program, "partition", lambda *_: [][0])
+def _fault_in_the_survey(monkeypatch, _request):
+    monkeypatch.setattr(Host, "dialect", lambda *_: [][0])
 
 
-def _fault_halfway_through_a_rewrite(monkeypatch):
-    def tabulate(_self, node):
-        node.target = torch.ops.aten.neg.default
-        raise KeyError("halfway")
-
-    monkeypatch.setattr(_rewrites._Rewriter, "tabulate", tabulate)
+def _fault_halfway_through_the_rewrites(monkeypatch, _request):
+    monkeypatch.setattr(Host, "table", lambda *_: {}["halfway"])
 
 
-FAULTS = [_panic_in_rust, _fault_in_partition, _fault_halfway_through_a_rewrite]
+FAULTS = [_panic_in_rust, _fault_in_the_survey, _fault_halfway_through_the_rewrites]
 
 
 @by_both_routes
 @pytest.mark.parametrize("plant", FAULTS)
-def test_a_fault_in_the_compiler_runs_in_pytorch_with_one_warning(plant, route, monkeypatch, capfd):
-    plant(monkeypatch)
+def test_a_fault_in_the_compiler_runs_in_pytorch_with_one_warning(
+    plant, route, monkeypatch, capfd, request
+):
+    plant(monkeypatch, request)
     monkeypatch.delenv("QFUSE_STRICT")
     monkeypatch.delenv("RUST_BACKTRACE", raising=False)
     fused, x = ROUTES[route](quantize), torch.randn(7, 40 + FAULTS.index(plant)).bfloat16()
@@ -72,8 +67,8 @@ def test_a_fault_in_the_compiler_runs_in_pytorch_with_one_warning(plant, route, 
 
 @by_both_routes
 @pytest.mark.parametrize("plant", FAULTS)
-def test_strictly_a_fault_raises(plant, route, monkeypatch):
-    plant(monkeypatch)
+def test_strictly_a_fault_raises(plant, route, monkeypatch, request):
+    plant(monkeypatch, request)
     with pytest.raises(Exception, match=r"a fault in the compiler|out of range|halfway"):
         ROUTES[route](quantize)(torch.randn(7, 50 + FAULTS.index(plant)).bfloat16())
 
@@ -180,7 +175,7 @@ def test_ctrl_c_during_compilation_is_no_fault(ctrl_c, monkeypatch):
     monkeypatch.delenv("QFUSE_STRICT")
     fused, x = qfuse.jit(quantize), torch.randn(7, 33).bfloat16()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_program, "partition", lambda *_: signal.raise_signal(ctrl_c))
+        patch.setattr(Host, "dialect", lambda *_: signal.raise_signal(ctrl_c))
         fused(x)
     assert_identical([fused(x), call_fused(fused, x)], [quantize(x)] * 2)
 

@@ -15,7 +15,6 @@ from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS, per_token_fp8
 from qfuse import _native
 from qfuse._runtime import program as _program
-from qfuse._runtime.observer import OBSERVER
 
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch ships no NVRTC")
 ARCHITECTURES = [75, 80, 90, 100]
@@ -44,14 +43,10 @@ def test_edge_cases(name):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_random_graphs(architecture):
-    regions = Regions()
-    token = OBSERVER.set(regions)
-    try:
+    with Regions() as regions:
         for seed in range(100 * architecture, 100 * architecture + 60):
             graph = RandomGraph(seed, "cpu", largest=600_000 if seed % 4 == 0 else 20_000)
             _program.Program(graph.graph, {}, fast=True)(list(graph.inputs))
-    finally:
-        OBSERVER.reset(token)
     assert len(regions.compile_for(architecture)) > 30
 
 

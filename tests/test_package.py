@@ -41,6 +41,7 @@ x = torch.randn(64, 64)
 fn = lambda x: (x / x.abs().amax() * 127).round().to(torch.int8)
 assert torch.equal(torch.compile(fn, backend="qfuse")(x), fn(x))
 native = sys.modules["qfuse._native"]
+assert not hasattr(native, "plant_panic")
 print(native.kernels_run(), native.__file__)
 """
     environment = {"PATH": "", "HOME": str(tmp_path), "PYTHONPATH": str(tmp_path)}

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fuzz
-from qfuse import _calls
-from qfuse._runtime import observer as _fused
+from qfuse import _native
+from qfuse._graph import typed
 from qfuse._torch import dialect as _dialect
 
 BATCHES = 8
@@ -44,10 +44,12 @@ def culprits():
     [("aten.round", "aten.floor"), ("aten.le", "aten.lt"), ("aten.remainder", "aten.fmod")],
 )
 def test_it_finds_an_op_that_is_lowered_as_its_neighbour(op, lowered_as, monkeypatch):
-    def describe(*args):
-        return [(lowered_as if name == op else name, rest) for name, rest in _calls.describe(*args)]
+    def misnamed(traced, run, name, *rest, **traits):
+        return real(traced, run, lowered_as if name == op else name, *rest, **traits)
 
-    monkeypatch.setattr(_fused, "describe", describe)
+    real = _native.Op
+    monkeypatch.setattr(_native, "Op", misnamed)
+    monkeypatch.setattr(typed, "_op_of", typed._op_of.__wrapped__)
     assert op in culprits()
 
 

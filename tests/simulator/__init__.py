@@ -87,5 +87,5 @@ def _simulated_gpu(pytestconfig):
     _library("libcuda.so.1", "", "-Wl,--no-as-needed", f"-l:{NVRTC}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _device: 0, raising=False)
-        patch.setattr("qfuse._runtime.observer.target_of", lambda _device: target)
+        patch.setattr("qfuse._runtime.host.target_of", lambda _device: target)
         yield

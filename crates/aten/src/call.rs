@@ -53,3 +53,24 @@ pub enum Operand {
     /// A Python float that changes between runs. It becomes an `F64` input in host memory.
     Float,
 }
+
+/// An operand or a result, as far as it is known before a run.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Described {
+    Tensor(TensorType),
+    Number(Number),
+    List(Vec<Described>),
+    /// Nothing, or a float that changes between runs.
+    Other,
+}
+
+impl From<Operand> for Described {
+    fn from(operand: Operand) -> Described {
+        match operand {
+            Operand::Tensor(tensor) => Described::Tensor(tensor),
+            Operand::Number(number) => Described::Number(number),
+            Operand::Float => Described::Other,
+        }
+    }
+}

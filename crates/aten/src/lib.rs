@@ -11,7 +11,7 @@ mod ops;
 mod region;
 mod strides;
 
-pub use call::{Arg, Call, Number, Operand, TensorType};
+pub use call::{Arg, Call, Described, Number, Operand, TensorType};
 pub use dialect::{Device, Dialect, Division, ZeroTie};
 pub use ops::{is_view, supported_ops};
 pub use region::{Lowered, Region, Returned};

@@ -3,7 +3,9 @@
 use qfuse_ir::{DType, Graph, Layout, Origin, Residence};
 
 use crate::lowering::{Args, Lowering, Tensor, Value};
-use crate::{Arg, Call, Declined, Dialect, Number, Operand, Result, decline, ops};
+use crate::{
+    Arg, Call, Declined, Described, Dialect, Number, Operand, Result, TensorType, decline, ops,
+};
 
 /// Calls in order, and which of their results are needed afterwards.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -34,8 +36,16 @@ pub struct Lowered {
 }
 
 impl Region {
-    /// Lowers the calls for these operands.
-    pub fn lower(&self, operands: &[Operand], dialect: &Dialect) -> Result<Lowered> {
+    /// The operands and the result of each call, numbered as [`Arg::Value`] is.
+    pub fn describe(&self, operands: &[Operand], dialect: &Dialect) -> Result<Vec<Described>> {
+        Ok(self.lower_calls(operands, dialect)?.1.into_iter().map(described).collect())
+    }
+
+    fn lower_calls<'a>(
+        &self,
+        operands: &[Operand],
+        dialect: &'a Dialect,
+    ) -> Result<(Lowering<'a>, Vec<Value>)> {
         let mut cx = Lowering { graph: Graph::default(), dialect, storages: Vec::new() };
         let mut values = operands
             .iter()
@@ -54,6 +64,12 @@ impl Region {
                 }
             })?);
         }
+        Ok((cx, values))
+    }
+
+    /// Lowers the calls for these operands.
+    pub fn lower(&self, operands: &[Operand], dialect: &Dialect) -> Result<Lowered> {
+        let (mut cx, values) = self.lower_calls(operands, dialect)?;
         let mut outputs: Vec<Option<usize>> = vec![None; cx.storages.len()];
         let mut returned = Vec::new();
         for &result in &self.results {
@@ -72,6 +88,19 @@ impl Region {
             });
         }
         Ok(Lowered { graph: cx.graph, returned })
+    }
+}
+
+fn described(value: Value) -> Described {
+    match value {
+        Value::Tensor(Tensor { dtype, layout, on_host, .. }) => {
+            let align = dtype.size();
+            let residence = if on_host { Residence::Host } else { Residence::Device { align } };
+            Described::Tensor(TensorType { dtype, layout, residence })
+        }
+        Value::Number(number) => Described::Number(number),
+        Value::List(items) => Described::List(items.into_iter().map(described).collect()),
+        _ => Described::Other,
     }
 }
 

@@ -1,6 +1,5 @@
 //! Keeps a fault of qfuse or the machine from ending a user's program.
 
-use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -15,20 +14,26 @@ pyo3::create_exception!(
 
 /// Where the latest panic was. It may have been on a worker thread.
 static PLACE: Mutex<String> = Mutex::new(String::new());
-thread_local!(static PLANTED: Cell<bool> = const { Cell::new(false) });
 
 fn place() -> MutexGuard<'static, String> {
     PLACE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Makes this thread's compilations panic, which is how a test sees that a panic is contained.
-#[pyo3::pyfunction]
-pub fn plant_panic(planted: bool) {
-    PLANTED.set(planted);
-}
+#[cfg(feature = "test-hooks")]
+pub mod hooks {
+    use std::cell::Cell;
 
-pub fn panic_if_planted() {
-    assert!(!PLANTED.get(), "a planted panic");
+    thread_local!(static PLANTED: Cell<bool> = const { Cell::new(false) });
+
+    /// Makes this thread's compilations panic, which is how a test sees that a panic is contained.
+    #[pyo3::pyfunction]
+    pub fn plant_panic(planted: bool) {
+        PLANTED.set(planted);
+    }
+
+    pub fn panic_if_planted() {
+        assert!(!PLANTED.get(), "a planted panic");
+    }
 }
 
 /// A panic becomes a message with its place, and is printed only if `RUST_BACKTRACE` is set.

@@ -1,11 +1,11 @@
 //! The private Python module `qfuse._native`. It translates objects and holds no compiler logic.
 
-mod arguments;
+mod dialect;
+mod executor;
 mod faults;
+mod graph;
 mod jit;
 mod logs;
-mod plan;
-mod region;
 mod tensors;
 
 use pyo3::prelude::*;
@@ -16,17 +16,20 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::arguments::Dialect;
+    use crate::dialect::Dialect;
     #[pymodule_export]
-    use crate::faults::{Fault, plant_panic};
+    use crate::executor::{Executor, Plan, Region, add_observers, kernels_run};
     #[pymodule_export]
-    use crate::jit::{Guards, Key, Trace, Traces, add_observers};
+    use crate::faults::Fault;
+    #[cfg(feature = "test-hooks")]
+    #[pymodule_export]
+    use crate::faults::hooks::plant_panic;
+    #[pymodule_export]
+    use crate::graph::{Graph, Op};
+    #[pymodule_export]
+    use crate::jit::{Guards, Key, Trace, Traces};
     #[pymodule_export]
     use crate::logs::{LogError, LogReader, extract_torchscript, read_log_text};
-    #[pymodule_export]
-    use crate::plan::kernels_run;
-    #[pymodule_export]
-    use crate::region::{Plan, Region, why_declined};
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -61,12 +64,22 @@ mod _native {
         qfuse::Isa::ALL.iter().filter(|isa| isa.is_available()).map(ToString::to_string).collect()
     }
 
-    /// Raises if a variable that the compiler reads has a value that it can't use.
+    /// Raises for an environment variable whose value means nothing.
     #[pyfunction]
     fn check_settings() -> PyResult<()> {
-        host_target()?;
-        let switches = qfuse_plan::Switches::from_environment();
-        switches.map(drop).map_err(|cause| PyValueError::new_err(cause.to_string()))
+        qfuse::settings::check().map_err(PyValueError::new_err)
+    }
+
+    /// Whether a fault raises an error, where otherwise PyTorch would do the work.
+    #[pyfunction]
+    fn is_strict() -> bool {
+        qfuse::settings::is_strict()
+    }
+
+    /// How much of the memory of large results may be kept for later ones.
+    #[pyfunction]
+    fn reused_bytes() -> PyResult<usize> {
+        qfuse::settings::reused_bytes().map_err(PyValueError::new_err)
     }
 
     /// The name of each exact rewrite.

@@ -18,9 +18,10 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-mod log;
+pub mod log;
 mod pipeline;
 mod program;
+pub mod settings;
 mod target;
 
 pub use program::{KernelReport, Memory, Program, Queue};

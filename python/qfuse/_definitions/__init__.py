@@ -7,8 +7,8 @@ The one used is the first that agrees with the installed op on small, hard input
 
 # Each of these registers a library's ops.
 from qfuse._definitions import aten, decomposed, learnable, observer, quark  # noqa: F401
-from qfuse._definitions.expansion import expand, is_defined
-from qfuse._definitions.sums import split_sums
+from qfuse._definitions.expansion import DefinedCall
+from qfuse._definitions.phantoms import Operand
 from qfuse._graph.registry import define
 
-__all__ = ["define", "expand", "is_defined", "split_sums"]
+__all__ = ["DefinedCall", "Operand", "define"]

@@ -1,4 +1,4 @@
-"""Steps that the built-in definitions share. Each works on tensors and on symbols alike."""
+"""Steps that the built-in definitions share."""
 
 import math
 import struct
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qfuse._tracer import Symbol
+from qfuse._definitions.phantoms import Phantom
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _INT64_END = 2.0**63
@@ -46,8 +46,8 @@ def over(x: Tensor, divisor: int) -> Tensor:
 
 def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """`a * b + c` in f32 with one rounding. `b` broadcasts to the shape of the others."""
-    if isinstance(a, Symbol):
-        return a.tape.record("add", c, a, alpha=b, contracted=True)
+    if isinstance(a, Phantom) and a.recorder:
+        return a.recorder.own_op(fma, a, b, c)
     # The product is exact in f64. A sum that is rounded to odd can be rounded again.
     product, addend = a.double() * b.double(), c.double()
     total = product + addend
@@ -55,6 +55,10 @@ def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     error = (product - (total - share)) + (addend - share)
     is_off = (error.abs() > 0) & (total.view(torch.int64) & 1 == 0)
     return torch.where(is_off, total.nextafter(error * math.inf), total).float()
+
+
+# That is the name of its lowering.
+fma.__name__ = "qfuse.fma"
 
 
 def round_then_add(x: Tensor, inverse: Any, zero: Any) -> Any:

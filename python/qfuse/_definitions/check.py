@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._definitions import derived
+from qfuse._definitions.phantoms import Phantom
 from qfuse._graph.registry import Definition, Function
 from qfuse._torch.dialect import really_running
-from qfuse._tracer import Symbol
 
 UNCOVERED = "its definition doesn't cover these arguments"
 _KEPT = 1024
@@ -35,7 +35,7 @@ def trusted(
 ) -> Function:
     """The first candidate that agrees with the op on calls like this one, or else a `ValueError`.
 
-    Tensors are symbols for a built-in definition, and `derived.Like` for a user's.
+    Tensors are phantoms for a built-in definition, and `derived.Like` for a user's.
     """
     named = zip(op._schema.arguments, args, strict=False)
     kind = [_kind(arg, parameter.name in definition.varied) for parameter, arg in named]
@@ -60,7 +60,7 @@ def _keeping_random_state(args: Sequence[Any]) -> contextlib.AbstractContextMana
 
 
 def _kind(arg: Any, is_varied: bool) -> Any:
-    if isinstance(arg, Symbol):
+    if isinstance(arg, Phantom):
         return arg.dtype, arg.device, arg.ndim == 0
     return None if is_varied else arg
 

@@ -1,164 +1,98 @@
-"""Turns a call of a defined op into the calls that the compiler lowers in its place."""
+"""Gives the graph that is compiled in place of a call of a defined op, for one kind of operands."""
 
-import functools
-from collections.abc import Callable, Sequence
+import contextvars
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
-from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from qfuse._definitions import derived, recording
-from qfuse._definitions.check import UNCOVERED, summary, trusted
-from qfuse._graph.nodes import Traced, device_of, hint, is_tensor, owner_of, tensors_of
-from qfuse._graph.registry import Definition, Function, bound, definition_of, is_functional
-from qfuse._tracer import Call, Symbol, Tape
+from qfuse import _native
+from qfuse._definitions import derived
+from qfuse._definitions.check import UNCOVERED, plainly, summary, trusted
+from qfuse._definitions.learnable import Gradients
+from qfuse._definitions.phantoms import Declined, Operand, Phantom, PhantomRecorder
+from qfuse._graph.nodes import is_check, name_of
+from qfuse._graph.registry import Function, Part, bound, definition_of
+from qfuse._graph.typed import op_of, typed
 
-Position = Callable[[Node], int]
-Describe = Callable[[Node, Position, int], list[Call]]
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_KEPT = 256
-# The graphs of users' definitions for fixed sizes, by the op, its definition and the call's text.
-_GRAPHS: dict[tuple[Any, Definition, str], Graph] = {}
-
-
-@dataclass(eq=False)
-class Part:
-    """As a node's target, part of a built-in definition that has been checked."""
-
-    fn: Function
-    __name__: str
-
-    def __call__(self, *args: Any) -> Any:
-        return self.fn(*args)
+_KEPT = 1024
+# Each graph or reason, by all that it depends on.
+_GRAPHS: dict[Any, _native.Graph | str] = {}
+# The ops whose definitions are being traced, one inside another.
+_CALLERS = contextvars.ContextVar[tuple[Any, ...]]("qfuse_callers", default=())
 
 
-def is_defined(target: Any) -> bool:
-    return isinstance(target, Part) or (definition_of(target) is not None and is_functional(target))
+@dataclass
+class DefinedCall:
+    """Its tensors are `Operand`s."""
 
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    device: torch.device
 
-def expand(node: Node, position: Position, first: int, describe: Describe) -> list[Call]:
-    """The calls that stand for a defined op, numbered from `first`. The last gives its result.
-
-    Raises `ValueError` with the reason if the op must run in PyTorch.
-    """
-    definition = definition_of(node.target)
-    tape = Tape(first, device_of(node) or torch.device("cpu"), _inline)
-    try:
-        if definition is not None and definition.samples is None:
-            result = _splice(_graph_of(node, definition), node, position, tape, describe)
-        else:
-            result = _inline(node.target, *symbols_for(node, position, tape))
-    except ValueError:
-        raise
-    except Exception as error:  # A decision on a size that depends on data, for one.
-        raise ValueError(f"its definition can't be traced ({summary(error)})") from error
-    if _has_late_guards(node):
-        raise ValueError("its definition decides on a size, too late for Dynamo to guard it")
-    tape.record("operator.pos", result)
-    return tape.calls
-
-
-def symbols_for(node: Node, position: Position, tape: Tape) -> Any:
-    """A node's arguments as a built-in definition takes them. Dynamo guards on each number."""
-
-    def symbol(source: Node) -> Any:
-        value = source.meta["val"]
-        if not is_tensor(source):
-            return type(hint(value))(value)
-        if value.device != tape.device:
-            raise ValueError("its definition doesn't cover tensors on two devices")
-        return Symbol(tape, position(source), value.dtype, value.shape)
-
-    return map_arg((node.args, node.kwargs), functools.cache(symbol))
-
-
-def _inline(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    fn = op
-    if not isinstance(op, Part):
-        if (definition := definition_of(op)) is None or definition.samples is None:
-            raise ValueError(f"its definition relies on the built-in one of {op}")
-        args, kwargs = bound(op, args, kwargs)
-        fn = trusted(op, definition, args, kwargs)
-    if (result := fn(*args, **kwargs)) is NotImplemented:
-        raise ValueError(UNCOVERED)
-    return result
-
-
-def _symbolic_numbers(node: Node) -> list[Any]:
-    values = [source.meta["val"] for source in node.all_input_nodes]
-    numbers = [n for value in values for n in getattr(value, "shape", [value])]
-    return [n for n in numbers if isinstance(n, _SYMBOLIC)]
-
-
-def _has_late_guards(node: Node) -> bool:
-    """A backward graph may be compiled once Dynamo has fixed its guards."""
-    environments = (n.node.shape_env for n in _symbolic_numbers(node))
-    return any(env.frozen and env.counter["ignored_backward_guard"] for env in environments)
-
-
-def _graph_of(node: Node, definition: Definition) -> Graph:
-    """The graph of a user's definition. It has a placeholder for each of the node's inputs."""
-    op: Any = node.target
-    sources = node.all_input_nodes
-    hints = [tensors_of(n)[0] if is_tensor(n) else hint(n.meta["val"]) for n in sources]
-
-    def arguments(operands: Sequence[Any]) -> Any:
-        values = dict(zip(sources, operands, strict=True))
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-        return bound(op, args, kwargs)
-
-    likes = [derived.Like.of(x) if isinstance(x, Traced) else x for x in hints]
-    fn = trusted(op, definition, *derived.cut_down(arguments(likes)))
-
-    def call(*operands: Any) -> Any:
-        args, kwargs = arguments(operands)
-        if (result := fn(*args, **kwargs)) is NotImplemented:
-            raise ValueError(UNCOVERED)
-        return result
-
-    if _symbolic_numbers(node):
-        if "qfuse_definition" not in node.meta:
-            values = [source.meta["val"] for source in sources]
-            node.meta["qfuse_definition"] = _recorded(recording.record_symbolic, call, values)
-        return node.meta["qfuse_definition"]  # type: ignore[no-any-return]
-    key = op, definition, repr(arguments([*enumerate(hints)]))
-    if (graph := _GRAPHS.get(key)) is None:
-        if len(_GRAPHS) >= _KEPT:
-            _GRAPHS.clear()
-        graph = _GRAPHS[key] = _recorded(recording.record_fixed, call, hints)
-    return graph
-
-
-def _recorded(record: Callable[..., Graph], call: Function, operands: Sequence[Any]) -> Graph:
-    try:
-        return record(call, operands)
-    except ValueError as error:
-        reason = str(error)
-        raise ValueError(
-            reason if reason == UNCOVERED else f"its definition can't be traced: {reason}"
-        ) from error
-
-
-def _splice(graph: Graph, node: Node, position: Position, tape: Tape, describe: Describe) -> Any:
-    """Adds a definition's graph to the tape, and gives its results."""
-    callers = (*node.meta.get("qfuse_callers", ()), node.target)
-    places = dict(
-        zip(graph.find_nodes(op="placeholder"), map(position, node.all_input_nodes), strict=True)
-    )
-    for inner in (inner for inner in graph.nodes if inner.op == "call_function"):
-        if inner.target in callers:
+    def graph(self, host: Any) -> _native.Graph:
+        """Raises `ValueError` with the reason if the op must run in PyTorch."""
+        if self.op in _CALLERS.get():
             raise ValueError("its definition calls the op itself")
-        if any(tensor.device != tape.device for tensor in tensors_of(inner)):
-            raise ValueError("its definition makes a tensor on another device")
-        inner.meta["qfuse_callers"] = callers
-        tape.calls += describe(inner, places.__getitem__, tape.first + len(tape.calls))
-        places[inner] = tape.first + len(tape.calls) - 1
+        settings = host.fast, torch.get_default_dtype()
+        key = self.op, definition_of(self.op), repr((self.args, self.kwargs)), settings
+        if (graph := _GRAPHS.get(key)) is None:
+            token = _CALLERS.set((*_CALLERS.get(), self.op))
+            try:
+                graph = self._traced(host)
+            except ValueError as reason:
+                graph = str(reason)
+            finally:
+                _CALLERS.reset(token)
+            if len(_GRAPHS) >= _KEPT:
+                _GRAPHS.clear()
+            _GRAPHS[key] = graph
+        if isinstance(graph, str):
+            raise ValueError(graph)
+        return graph
 
-    def result(inner: Node) -> Any:
-        """An op's result never shares an argument's storage."""
-        owner, symbol = owner_of(inner), Symbol(tape, places[inner])
-        return symbol.clone() if owner.op == "placeholder" and is_tensor(inner) else symbol
+    def terms(self) -> tuple[_native.Op, list[int], torch.dtype] | None:
+        """For a learnable op's backward: all of it but its sums, their dimensions and dtype."""
+        definition = definition_of(self.op)
+        if definition is None or not isinstance(definition.candidates[0], Gradients):
+            return None
+        gradients: Any = self._function()
+        args, _ = tree_map_only(Operand, lambda x: Phantom(x.like), self._bound())
+        return op_of(Part(self.op, gradients.terms, name_of(self.op))), *gradients.summed(*args)
 
-    return map_arg(graph.output_node().args[0], result)
+    def _bound(self) -> Any:
+        return bound(self.op.op if isinstance(self.op, Part) else self.op, self.args, self.kwargs)
+
+    def _operands(self) -> list[Operand]:
+        return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, Operand)]
+
+    def _function(self) -> Function:
+        """The candidate that agrees with the installed op."""
+        if (definition := definition_of(self.op)) is None:
+            return self.op.fn  # type: ignore[no-any-return]
+        if definition.samples is None:
+            likes = tree_map_only(Operand, lambda x: derived.Like.of(x.like), self._bound())
+            return trusted(self.op, definition, *derived.cut_down(likes))
+        if any(operand.like.device != self.device for operand in self._operands()):
+            raise ValueError("its definition doesn't cover tensors on two devices")
+        phantoms = tree_map_only(Operand, lambda x: Phantom(x.like), self._bound())
+        return trusted(self.op, definition, *phantoms)
+
+    def _traced(self, host: Any) -> _native.Graph:
+        with plainly():
+            fn, recorder = self._function(), PhantomRecorder(host, self.device)
+            try:
+                graph = recorder.graph_of(fn, self._bound(), self._operands())
+            except Declined:
+                raise
+            except Exception as error:  # A user's function may raise anything.
+                why = error if type(error) is ValueError else summary(error)
+                raise ValueError(f"its definition can't be traced: {why}") from error
+        if graph.output_node().args[0] is NotImplemented:
+            raise ValueError(UNCOVERED)
+        for node in reversed(graph.nodes):
+            if node.op == "call_function" and not node.users and not is_check(node):
+                graph.erase_node(node)
+        return typed(graph.nodes, {})

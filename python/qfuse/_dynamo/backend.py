@@ -122,8 +122,8 @@ def _through_aot(
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
         program = _program.Program(graph.graph, constants, fast=mode == "fast")
         program.graph_breaks = breaks
-        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(program.graph):
-            return _cuda_graphs.Graphed(program, program.graph)
+        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(graph.graph):
+            return _cuda_graphs.Graphed(program, graph.graph)
         sole = program if inference else sole
         return program
 

@@ -1,4 +1,4 @@
-"""Calls a graph that is one region without AOTAutograd's wrappers, where they have nothing to do.
+"""Calls a graph that is only kernels without AOTAutograd's wrappers, where they have nothing to do.
 
 On one token they take longer than the kernel.
 """
@@ -9,7 +9,6 @@ from typing import Any
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
-from qfuse._runtime.observer import OBSERVER
 from qfuse._runtime.program import Program
 
 
@@ -20,12 +19,12 @@ def shortened(
 
     `traced` is its record of what the graph does, which includes no write to an input.
     """
-    if program.sole is None or not _only_forwards(module, program, traced):
+    if not program.is_only_kernels or not _only_forwards(module, program, traced):
         return compiled
-    run_alone, recording = program.sole.run, OBSERVER.get
+    run_kernels = program.run_kernels
 
     def run(*args: Any) -> Any:
-        results = run_alone(args) if recording() is None else None
+        results = run_kernels(args)
         return compiled(*args) if results is None else results
 
     return run
@@ -34,9 +33,10 @@ def shortened(
 def _only_forwards(module: GraphModule, program: Program, traced: Any) -> bool:
     """Whether the wrappers pass the inputs and the results through as they are."""
     results: Any = module.graph.output_node().args[0]
+    inputs, own = sum(n.op == "placeholder" for n in program.nodes), program.nodes[-1].args[0]
     return (
-        len(module.graph.find_nodes(op="placeholder")) == len(program.inputs)
-        and len(results) == len(program.results)
+        len(module.graph.find_nodes(op="placeholder")) == inputs
+        and len(results) == len(own)  # type: ignore[arg-type]
         and all(isinstance(node, Node) for node in results)
         # A tensor subclass would have to be put together again.
         and all(type(node.meta.get("example_value")) is FakeTensor for node in results)

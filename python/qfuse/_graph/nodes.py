@@ -18,8 +18,6 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _UNKNOWN_SIZE = 8
 # The classes whose instances hold their own elements.
 PLAIN = (torch.Tensor, torch.nn.Parameter)
-# These give their first argument with some of its elements replaced.
-WRITES = frozenset({"aten.copy", "aten.copy_", "aten.slice_scatter", "aten.select_scatter"})
 
 
 class Traced(NamedTuple):
@@ -33,11 +31,11 @@ class Traced(NamedTuple):
 
 def op_name(node: Node) -> str:
     """The op without its overload, such as `aten.add`."""
-    return _name_of(node.target)
+    return name_of(node.target)
 
 
 @functools.lru_cache(maxsize=4096)
-def _name_of(target: Any) -> str:
+def name_of(target: Any) -> str:
     if isinstance(target, torch._ops.OpOverload):
         return str(target.overloadpacket)
     name = getattr(target, "__name__", str(target))

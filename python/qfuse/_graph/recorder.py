@@ -98,6 +98,8 @@ class Recorder:
         self.autocast_inputs: list[Tensor] = []
         # The function that is running, and the number of ops so far.
         self.function, self.ops = "", 0
+        # A tensor subclass whose ops are recorded as a plain tensor's are.
+        self.own_class: type | None = None
         self._functions: _Functions | None = None
 
     @contextlib.contextmanager
@@ -147,7 +149,7 @@ class Recorder:
             return op(*args, **kwargs)
         before = self.guarded(self._before, op, args, kwargs)
         try:
-            result = op(*args, **kwargs)
+            result = self.execute(op, args, kwargs)
         except Exception:
             self.obstacle = self.obstacle or Obstacle(
                 f"{op} raises", self.tape.line(), passing=True
@@ -156,6 +158,9 @@ class Recorder:
         if before is not None:
             self.guarded(self._after, op, args, before, result)
         return result
+
+    def execute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
     def _before(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         nodes, written = self.tape.nodes_for((args, kwargs)), []
@@ -360,7 +365,8 @@ class _Ops(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
+        others = (kind for kind in types if kind is not self.recorder.own_class)
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in others):
             # The subclass runs its own code, and the ops in that come here.
             return NotImplemented
         devices = {x.device.type for x in args if isinstance(x, Tensor)} or {"cpu"}

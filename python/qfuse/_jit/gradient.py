@@ -14,8 +14,8 @@ from torch import Tensor, fx
 
 from qfuse import _native
 from qfuse._graph.nodes import Traced, is_tensor, tensors_of
+from qfuse._graph.typed import run_in_pytorch
 from qfuse._jit.split import pruned
-from qfuse._runtime.observer import run_in_pytorch
 from qfuse._runtime.program import Program
 from qfuse._runtime.second_order import refuse_through
 

@@ -17,7 +17,7 @@ from qfuse._graph.tape import Tape
 from qfuse._jit import split
 from qfuse._jit.gradient import Gradient, Stage
 from qfuse._jit.saving import Saving
-from qfuse._runtime.program import Program, survey
+from qfuse._runtime.program import Program, unfusable
 
 _LARGEST_SHARED_CONSTANT = 256
 
@@ -88,7 +88,8 @@ class Joint:
         if backward := self.backward:
             for node in self.forward:
                 node.meta["is_recomputed"] = True
-            saving = Saving(self.forward, survey(graph, fast), backward.inputs, {*self.results})
+            unfused = unfusable(graph, tape.constants, fast)
+            saving = Saving(self.forward, unfused, backward.inputs, {*self.results})
             roots = [[*(node for _, node in s.grads), *s.effects] for s in backward.stages]
             keeps = saving.choose(graph, [node for each in roots for node in each])
             gradient = Gradient([], len(self.results))

@@ -13,9 +13,8 @@ from torch.autograd import forward_ad
 from qfuse import _native
 from qfuse._base.errors import describe
 from qfuse._base.report import SourceLine
-from qfuse._base.settings import is_strict
 from qfuse._graph.limits import Obstacle, Unrecordable, current_line
-from qfuse._graph.nodes import PLAIN, is_op, viewed
+from qfuse._graph.nodes import PLAIN
 from qfuse._graph.recorder import Mismatch, Recorder
 from qfuse._graph.tape import restore
 from qfuse._jit import costs, switches
@@ -187,7 +186,7 @@ class Session:
                 [(state.source_of(x), x) for x in slots],
                 [*map(state.source_of, objects)],
                 replay,
-                _direct(replay, plainly),
+                _kernels(replay, plainly),
                 eager_seconds,
             )
             if not runs_again:
@@ -226,7 +225,7 @@ class Session:
         return Joint(tape, forward, results, backward).passes(self.fast), speculation
 
     def _guard_switches(self, passes: Passes) -> None:
-        if any(is_op(node) and not viewed(node) for node in passes.forward.unfused):
+        if any(call.is_work for call in passes.forward.unfused):
             for switch in switches.BACKEND_SWITCHES:
                 self.state.switch(switch, [switch])
         # A device that is named without an index is the current one.
@@ -282,7 +281,7 @@ class Session:
                 raise
             if isinstance(error, Mismatch):
                 raise Unrecordable("it reads a value that isn't repeatable", error.line) from None
-            if is_strict() and not isinstance(error, ValueError):
+            if _native.is_strict() and not isinstance(error, ValueError):
                 raise
             raise Unrecordable(f"its replay fails ({describe(error)})") from None
 
@@ -310,10 +309,9 @@ def _positions(result: Any, position: dict[int, int], count: int) -> int | list[
     return None if max(found, default=0) >= count else found if type(result) is tuple else found[0]
 
 
-def _direct(replay: Replay, result: int | list[int] | None) -> Any:
-    """What Rust needs to run a replay by itself, if it is one region and nothing else."""
-    sole = replay.passes.forward.sole
-    if sole is None or replay.passes.gradient or replay.shield is torch.inference_mode:
+def _kernels(replay: Replay, result: int | list[int] | None) -> Any:
+    """What Rust needs to call the program by itself, if a replay is only its kernels."""
+    program, is_plain = replay.passes.forward, replay.shield is not torch.inference_mode
+    if not program.is_only_kernels or replay.passes.gradient or not is_plain:
         return None
-    operands = [replay.operands[n] for n in sole.operands]
-    return sole.native, operands, sole.results, replay.finish if result is None else result
+    return program, replay.operands, replay.finish if result is None else result

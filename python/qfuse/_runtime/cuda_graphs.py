@@ -15,11 +15,11 @@ from torch.fx import Graph, Node
 
 from qfuse import _native
 from qfuse._base.report import Fallback, SourceLine
-from qfuse._definitions import is_defined
-from qfuse._graph.nodes import PLAIN, is_op, op_name, source_line, tensors_of
-from qfuse._partition import may_have_effects
+from qfuse._graph.nodes import PLAIN, is_op, source_line, tensors_of
+from qfuse._graph.registry import is_defined
+from qfuse._graph.typed import may_have_effects
 from qfuse._runtime.observer import OBSERVER, Observer
-from qfuse._runtime.program import Program
+from qfuse._runtime.program import Program, Unfused
 from qfuse._runtime.stream_capture import CaptureFailed, captured
 from qfuse._torch.copies import copied
 
@@ -45,21 +45,20 @@ def _uncaptured(why: str, line: SourceLine | None = None) -> Fallback:
     return Fallback(op="CUDA graph", source_line=line, reason=reason)
 
 
-def _obstacle(graph: Graph, unfused: Iterable[Node]) -> Fallback | None:
+def _obstacle(graph: Graph, unfused: Iterable[Unfused]) -> Fallback | None:
     """What is known to rule out a capture before one is tried."""
     if len(_devices(graph)) > 1:
         return _uncaptured("it uses several devices")
-    for node in unfused:
-        if node.target is not _WRITE and may_have_effects(node):
-            why = f"{op_name(node)} may have effects that a replay wouldn't repeat"
+    for op, name, node, _, is_work in unfused:
+        if op is not _WRITE and may_have_effects(op):
+            why = f"{name} may have effects that a replay wouldn't repeat"
             return _uncaptured(why, source_line(node))
-        if is_op(node) and not _only_queues(node):
-            return _uncaptured(f"{op_name(node)} may wait for the GPU", source_line(node))
+        if is_work and not _only_queues(op, node):
+            return _uncaptured(f"{name} may wait for the GPU", source_line(node))
     return None
 
 
-def _only_queues(node: Node) -> bool:
-    op = node.target
+def _only_queues(op: Any, node: Node) -> bool:
     if not isinstance(op, torch._ops.OpOverload):
         return True  # It is one of qfuse's own rewrites.
     sources = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]

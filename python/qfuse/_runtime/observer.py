@@ -1,90 +1,26 @@
-"""A region as one call, and the record of calls that `explain` keeps."""
+"""What `explain` keeps of the programs that run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-import torch
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from qfuse import _native
 from qfuse._base.report import Fallback, GraphBreak, Kernel, Report
-from qfuse._calls import describe
-from qfuse._graph.nodes import is_op, op_name, source_line, viewed
-from qfuse._partition import Region
-from qfuse._runtime import faults as _faults
-from qfuse._torch.dialect import target_of
-from qfuse._tracer import Call
+from qfuse._graph.nodes import source_line
 
-Values = dict[Node, Any]
-
-# Tracing may have seen other strides than these. Eager's `reshape` would then have copied.
-_RESHAPES: dict[Any, Any] = dict.fromkeys(
-    (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default), torch.Tensor.reshape
-)
 # `jit` records these calls, which run no kernel.
 _METADATA = ("data", "shape", "storage_offset", "count_writes")
 
 
-def run_in_pytorch(node: Node, values: Values) -> None:
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    op: Any = _RESHAPES.get(node.target, node.target)
-    values[node] = op(*args, **kwargs)
-
-
-class FusedRegion:
-    """PyTorch runs the region, op by op, for operands that qfuse declines."""
-
-    def __init__(self, region: Region, dialect: _native.Dialect) -> None:
-        self.nodes, self.operands, self.results = region.nodes, region.operands, region.results
-        self.target = target_of(region.device)
-        position = {node: n for n, node in enumerate(self.operands)}
-        self.calls: list[Call] = []
-        self.origins: list[Node] = []
-        self.reported: set[str] = set()
-        for node in self.nodes:
-            calls = describe(node, position.__getitem__, len(self.operands) + len(self.calls))
-            self.calls += calls
-            self.origins += [node] * len(calls)
-            position[node] = len(self.operands) + len(self.calls) - 1
-        self.returned = [position[node] for node in self.results]
-        self.native = _native.Region(self.calls, self.returned, dialect, self.target, region.device)
-
-    def __call__(self, values: Values) -> None:
-        operands = [values[node] for node in self.operands]
-        if (recording := OBSERVER.get()) is not None:
-            recording.note(self, operands)
-        try:
-            results = self.native.run(operands)
-        except _native.Fault as fault:
-            _faults.report("a region", str(fault), self.reported)
-            if recording is not None:
-                recording.retract(self, operands, str(fault))
-            results = None
-        except RuntimeError:
-            # If a check has failed, such as on an index, eager has its own error for that.
-            self._run_unfused(operands)
-            raise
-        if results is None:
-            results = self._run_unfused(operands)
-        values.update(zip(self.results, results, strict=False))
-
-    def _run_unfused(self, operands: Sequence[Any]) -> list[Any]:
-        plan = self.native.plan(operands)
-        if plan.fault:
-            _faults.report("a region", str(plan.reason), self.reported)
-        values = dict(zip(self.operands, operands, strict=True))
-        for node in self.nodes:
-            run_in_pytorch(node, values)
-        return [values[node] for node in self.results]
-
-    def __str__(self) -> str:
-        results, operands, nodes = (
-            ", ".join(map(str, part)) for part in (self.results, self.operands, self.nodes)
-        )
-        return f"{results} = fused({operands}) for {self.target}: {nodes}"
+class RegionRun(NamedTuple):
+    region: _native.Region
+    operands: Sequence[Any]
+    plan: _native.Plan
+    # Why PyTorch ran it, if it did.
+    reason: str | None
 
 
 @dataclass
@@ -97,6 +33,8 @@ class Observer:
     graph_breaks: list[GraphBreak] = field(default_factory=list)
     # The dispatch mode that sees what runs between Dynamo's graphs.
     mode: Any = None
+    # How many programs are under way.
+    running: int = 0
 
     def __enter__(self) -> Self:
         self._token = OBSERVER.set(self)
@@ -115,29 +53,36 @@ class Observer:
             graph_breaks=[*dict.fromkeys(self.graph_breaks)],
         )
 
-    def note_fallback(self, node: Node, reason: str) -> None:
-        if is_op(node) and viewed(node) is None and op_name(node) not in _METADATA:
-            self.fallbacks.append(
-                Fallback(op=op_name(node), source_line=source_line(node), reason=reason)
-            )
+    def begin(self) -> None:
+        self.running += 1
 
-    def retract(self, region: FusedRegion, operands: Sequence[Any], reason: str) -> None:
-        """The kernels that were last noted couldn't be launched."""
-        del self.kernels[len(self.kernels) - len(region.native.plan(operands).kernels()) :]
-        for node in region.nodes:
-            self.note_fallback(node, reason)
+    def end(self, program: Any, runs: Iterable[tuple[Any, ...]] | None) -> None:
+        """There are no `runs` if the program has given up, to be run in another way."""
+        self.running -= 1
+        if runs is None:
+            return
+        self.graphs += 1
+        self.graph_breaks += program.graph_breaks
+        for call in (call for call in program.unfused if call.is_work):
+            self._note_fallback(call.name, call.origin, call.reason)
+        for run in map(RegionRun._make, runs):
+            if run.reason is None:
+                self.note(run, program.nodes)
+                continue
+            for name, origin in run.region.work():
+                self._note_fallback(name, program.nodes[origin], run.reason)
 
-    def note(self, region: FusedRegion, operands: Sequence[Any]) -> None:
-        plan = region.native.plan(operands)
-        if plan.reason is not None:
-            for node in region.nodes:
-                self.note_fallback(node, plan.reason)
-        for positions, read, written, code in plan.kernels():
-            nodes = dict.fromkeys(region.origins[position] for position in positions)
+    def _note_fallback(self, name: str, node: Node, reason: str) -> None:
+        if name not in _METADATA:
+            self.fallbacks.append(Fallback(op=name, source_line=source_line(node), reason=reason))
+
+    def note(self, run: RegionRun, nodes: Sequence[Node]) -> None:
+        """A region has run as kernels."""
+        for calls, read, written, code in run.region.kernels(run.plan):
             kernel = Kernel(
-                target=region.target,
-                ops=[op_name(node) for node in nodes if is_op(node)],
-                source_lines=sorted({line for node in nodes if (line := source_line(node))}),
+                target=run.region.target,
+                ops=[name for name, _ in calls if name],
+                source_lines=sorted({line for _, at in calls if (line := source_line(nodes[at]))}),
                 bytes_read=read,
                 bytes_written=written,
                 code=code,
@@ -145,4 +90,4 @@ class Observer:
             self.kernels.append(kernel)
 
 
-OBSERVER: ContextVar[Observer | None] = ContextVar("qfuse_recording", default=None)
+OBSERVER: ContextVar[Observer | None] = ContextVar("qfuse_observer", default=None)

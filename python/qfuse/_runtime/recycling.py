@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
-from qfuse._base.settings import reused_bytes
+from qfuse._native import reused_bytes
 
 
 @dataclass(eq=False)

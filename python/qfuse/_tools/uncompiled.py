@@ -29,8 +29,8 @@ from qfuse._runtime.observer import Observer
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _QFUSE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
-# The files that run a graph. They report its ops themselves.
-_RUNTIME = os.path.join(_QFUSE, "_runtime", "")
+# This runs a graph, and copies its inputs and results.
+_CUDA_GRAPHS = os.path.join(_QFUSE, "_runtime", "cuda_graphs.py")
 _EXPLAIN = os.path.join(_QFUSE, "_tools", "explain.py")
 # These run no kernel, as views don't.
 _FREE = ("aten.empty", "aten.new_empty", "aten.lift_fresh", "aten._unsafe_view", "aten.set_")
@@ -119,9 +119,10 @@ class _Ops(TorchDispatchMode):
     ) -> Any:
         result = op(*args, **(kwargs or {}))
         stack = [*_stack()]
-        if _is_work(op, args, result) and not any(
-            f.f_code.co_filename.startswith(_RUNTIME) for f in stack
-        ):
+        is_graphs = self.recording.running or any(
+            frame.f_code.co_filename == _CUDA_GRAPHS for frame in stack
+        )
+        if _is_work(op, args, result) and not is_graphs:
             frame = next((frame for frame in stack if _is_users(frame.f_code)), None)
             fallback = Fallback(
                 op=str(getattr(op, "overloadpacket", op)),

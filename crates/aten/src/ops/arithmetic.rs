@@ -42,7 +42,15 @@ fn multiply_add(cx: &mut Lowering, [a, b, c]: [NodeId; 3], contracts: bool) -> R
     cx.apply(Op::Add, &[c, product])
 }
 
-/// A definition that needs an FMA, whatever eager's `add` does, gives the argument `contracted`.
+/// `a * b + c` with one rounding, whatever eager's `add` does.
+pub fn fused_multiply_add(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let e = Elementwise::new(cx, &[&args["c"], &args["a"]])?.numeric()?;
+    let (c, a) = (e.operand(cx, &args["c"])?, e.operand(cx, &args["a"])?);
+    let b = cx.converted(&args["b"], compute_type(e.common), &e.layout.shape)?;
+    let sum = multiply_add(cx, [a, b, c], true)?;
+    e.finish(cx, sum)
+}
+
 fn add(cx: &mut Lowering, op: Op, a: &Value, b: &Value, args: &Args) -> Result<Value> {
     let alpha = &args["alpha"];
     let e = Elementwise::new(cx, &[a, b])?;
@@ -66,9 +74,8 @@ fn add(cx: &mut Lowering, op: Op, a: &Value, b: &Value, args: &Args) -> Result<V
     }
     let factor = cx.converted(alpha, compute_type(e.common), &e.layout.shape)?;
     let factor = if op == Op::Sub { cx.apply(Op::Neg, &[factor])? } else { factor };
-    let contracts = e.common.is_float()
-        && (args["contracted"].given().is_some()
-            || recognised(cx.dialect.add_contracts, "sum with an alpha")?);
+    let contracts =
+        e.common.is_float() && recognised(cx.dialect.add_contracts, "sum with an alpha")?;
     let sum = multiply_add(cx, [y, factor, x], contracts)?;
     e.finish(cx, sum)
 }

@@ -20,7 +20,8 @@ use crate::{Result, decline};
 /// An op's name and its lowering, which serves every overload.
 type Entry = (&'static str, fn(&mut Lowering, &Args) -> Result<Value>);
 
-const TABLES: [&[Entry]; 12] = [
+const TABLES: [&[Entry]; 13] = [
+    OWN,
     arithmetic::OPS,
     compare::OPS,
     create::OPS,
@@ -35,12 +36,12 @@ const TABLES: [&[Entry]; 12] = [
     views::OPS,
 ];
 
-/// Lowerings that serve any op, once the front end has checked them against eager. It says so by
-/// giving the call an argument of this name.
-const VOUCHED_FOR: [Entry; 3] = [
-    ("table", lookup::tabulated),
-    ("steps", exponents::rounded_log2),
-    ("whole", exponents::whole_power),
+/// qfuse's own ops. Each stands in for ops of PyTorch's, where it has been found to give their bits.
+const OWN: &[Entry] = &[
+    ("qfuse.fma", arithmetic::fused_multiply_add),
+    ("qfuse.rounded_log2", exponents::rounded_log2),
+    ("qfuse.tabulated", lookup::tabulated),
+    ("qfuse.whole_power", exponents::whole_power),
 ];
 
 fn entries() -> impl Iterator<Item = &'static Entry> {
@@ -58,8 +59,7 @@ pub fn is_view(op: &str) -> bool {
 }
 
 pub(crate) fn lower(cx: &mut Lowering, op: &str, args: &Args) -> Result<Value> {
-    let vouched_for = VOUCHED_FOR.iter().find(|entry| args[entry.0].given().is_some());
-    match vouched_for.or_else(|| entries().find(|entry| entry.0 == op)) {
+    match entries().find(|entry| entry.0 == op) {
         Some((_, lower)) => lower(cx, args),
         None => decline("qfuse has no lowering for this op"),
     }

@@ -7,7 +7,7 @@ mod key;
 mod race;
 mod trace;
 
-use std::sync::atomic::{AtomicIsize, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
@@ -29,14 +29,6 @@ const KEPT_KEYS: usize = 256;
 const KEPT_TRACES: usize = 32;
 /// A value that Python read is checked by running kernels, so few traces may fail that way in a call.
 const MOST_MISMATCHES: usize = 8;
-
-static OBSERVERS: AtomicIsize = AtomicIsize::new(0);
-
-/// Counts the `explain` calls under way. While there is one, every replay goes through Python.
-#[pyfunction]
-pub fn add_observers(count: isize) {
-    OBSERVERS.fetch_add(count, Ordering::Relaxed);
-}
 
 struct Entry {
     /// The latest first.
@@ -103,7 +95,7 @@ impl Traces {
     ) -> PyResult<Bound<'py, PyAny>> {
         let py = args.py();
         let eagerly = || self.function.bind(py).call(args, Some(kwargs));
-        let is_observed = OBSERVERS.load(Ordering::Relaxed) > 0;
+        let is_observed = crate::executor::is_observed();
         if let Some(left) = self.bypassed.load(Ordering::Relaxed).checked_sub(1)
             && !is_observed
             && !self.is_checkpointed(py)?
@@ -128,7 +120,7 @@ impl Traces {
                 Ok(objects) => match trace.race.turn(is_observed, || self.is_checkpointed(py))? {
                     Turn::Lost => is_slower = true,
                     Turn::TimedEager => return trace.race.time_eager(eagerly),
-                    turn => match trace.serve(py, &call, objects, !is_observed)? {
+                    turn => match trace.serve(py, &call, objects)? {
                         None => mismatches += 1,
                         Some(result) => {
                             trace.race.replayed(turn, start);

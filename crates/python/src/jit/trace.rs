@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::time::Duration;
 
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use pyo3::{PyTraverseError, PyVisit, intern};
@@ -12,7 +12,7 @@ use rustc_hash::FxBuildHasher;
 use super::guards::{Failure, Guards};
 use super::key::{Description, Key};
 use super::race::Race;
-use crate::region::{BoundRegion, Region};
+use crate::executor::{Executor, Remembered};
 use crate::tensors::{Few, Torch};
 
 /// How the inputs and the results become what the function returns.
@@ -23,17 +23,14 @@ enum Finish {
     Call(Py<PyAny>),
 }
 
-/// A recording that is one region, and so needs no Python to run.
-struct Direct {
-    region: BoundRegion,
-    /// The position of each operand among the tensors, and of each result among the region's.
+/// What it takes to call the executor with no Python, for a recording that is only kernels.
+struct Kernels {
+    executor: Py<Executor>,
+    remembered: Remembered,
+    /// The position of each of its inputs among the tensors.
     operands: Vec<usize>,
-    results: Vec<usize>,
     finish: Finish,
 }
-
-/// The fields of a [`Direct`], with its region not yet bound.
-type DirectSpec<'py> = (Bound<'py, Region>, Vec<usize>, Vec<usize>, Finish);
 
 /// A recording of a call.
 #[pyclass(frozen, module = "qfuse._native")]
@@ -46,7 +43,7 @@ pub struct Trace {
     slots: Vec<usize>,
     objects: Vec<usize>,
     replay: Py<PyAny>,
-    direct: Option<Direct>,
+    kernels: Option<Kernels>,
     pub race: Race,
 }
 
@@ -62,7 +59,7 @@ impl Trace {
         slots: Vec<(usize, Bound<PyAny>)>,
         objects: Vec<usize>,
         replay: Bound<PyAny>,
-        direct: Option<DirectSpec>,
+        kernels: Option<(Py<Executor>, Vec<usize>, Finish)>,
         eager_seconds: f64,
     ) -> PyResult<Trace> {
         let py = replay.py();
@@ -74,18 +71,18 @@ impl Trace {
         }
         let arguments = description.words.len();
         slots.iter().try_for_each(|slot| description.add_tensor(&slot.1))?;
-        let direct = direct.map(|(region, operands, results, finish)| {
-            let tensors = operands.iter().map(|&n| description.tensors.get(n).cloned());
-            let Some(tensors) = tensors.collect::<Option<Vec<_>>>() else { return Ok(None) };
-            let region = region.get().bind(py, &tensors)?;
-            Ok::<_, PyErr>(region.map(|region| Direct { region, operands, results, finish }))
-        });
+        let kernels = kernels
+            .filter(|(_, operands, _)| operands.iter().all(|&n| n < description.tensors.len()))
+            .map(|(executor, operands, finish)| {
+                let remembered = executor.get().remembered();
+                Kernels { executor, remembered, operands, finish }
+            });
         Ok(Trace {
             words: [&key.words[..], &description.words[arguments..]].concat(),
             guards,
             slots: slots.iter().map(|slot| slot.0).collect(),
             objects,
-            direct: direct.transpose()?.flatten(),
+            kernels,
             replay: replay.clone().unbind(),
             race: Race::new(Duration::try_from_secs_f64(eager_seconds).unwrap_or(Duration::MAX)),
         })
@@ -93,8 +90,11 @@ impl Trace {
 
     fn __traverse__(&self, visit: PyVisit) -> Result<(), PyTraverseError> {
         visit.call(&self.guards)?;
-        if let Some(Direct { finish: Finish::Call(finish), .. }) = &self.direct {
-            visit.call(finish)?;
+        if let Some(Kernels { executor, finish, .. }) = &self.kernels {
+            visit.call(executor)?;
+            if let Finish::Call(finish) = finish {
+                visit.call(finish)?;
+            }
         }
         visit.call(&self.replay)
     }
@@ -133,37 +133,36 @@ impl Trace {
         py: Python<'py>,
         call: &Description<'_, 'py>,
         objects: Vec<Bound<'py, PyAny>>,
-        directly: bool,
     ) -> PyResult<Option<Bound<'py, PyAny>>> {
         let inputs = call.tensors.len() + objects.len();
         let input =
             |n: usize| call.tensors.get(n).unwrap_or_else(|| &objects[n - call.tensors.len()]);
-        let run =
-            self.direct.as_ref().filter(|_| directly && *call.words == self.words).map(|direct| {
-                let addresses: Few<usize> =
-                    direct.operands.iter().map(|&n| call.addresses[n]).collect();
-                // SAFETY: the words are those of the tensors that the region was bound to, and they
-                // hold all that a region's signature does. `call` keeps the tensors alive.
-                unsafe { direct.region.run(py, &addresses) }.map(|made| (direct, made))
-            });
-        let made = match run.transpose() {
-            Err(error) if error.is_instance_of::<PyRuntimeError>(py) => None,
-            other => other?,
+        let made = match self.kernels.as_ref().filter(|_| *call.words == self.words) {
+            Some(kernels @ Kernels { executor, remembered, operands, .. }) => {
+                let tensors = operands.iter().map(|&n| call.tensors[n].clone());
+                let addresses: Few<usize> = operands.iter().map(|&n| call.addresses[n]).collect();
+                // SAFETY: the words are the same in each such call, and hold all that a signature does.
+                unsafe {
+                    Executor::run_remembered(executor.bind(py), tensors, &addresses, remembered)
+                }?
+                .map(|made| (kernels, made))
+            }
+            None => None,
         };
         // A run that fails has changed nothing. The replay finds out why.
-        let Some((direct, made)) = made else {
+        let Some((kernels, made)) = made else {
             let result = self.replay.bind(py).call1((PyList::new(py, (0..inputs).map(input))?,))?;
             return Ok(Some(result).filter(|result| !result.is(py.NotImplemented())));
         };
         let value = |n: usize| match n.checked_sub(inputs) {
             None => input(n),
-            Some(result) => &made[direct.results[result]],
+            Some(result) => &made[result],
         };
-        Ok(Some(match &direct.finish {
+        Ok(Some(match &kernels.finish {
             Finish::One(n) => value(*n).clone(),
             Finish::Tuple(items) => PyTuple::new(py, items.iter().map(|&n| value(n)))?.into_any(),
             Finish::Call(finish) => {
-                let all = (0..inputs + direct.results.len()).map(value);
+                let all = (0..inputs + made.len()).map(value);
                 finish.bind(py).call1((PyList::new(py, all)?,))?
             }
         }))

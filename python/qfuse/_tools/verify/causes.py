@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 
 from qfuse._graph.nodes import op_name, source_line, tensors_of, viewed
-from qfuse._runtime.observer import Values
+from qfuse._graph.typed import Values
 from qfuse._tools.verify.cut import Cut, computes
 from qfuse._tools.verify.elements import most_steps
 from qfuse._torch.compare import differs

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from qfuse._base.verification import Divergence
 from qfuse._graph.nodes import is_tensor, op_name, source_line
-from qfuse._runtime.observer import Values
+from qfuse._graph.typed import Values
 from qfuse._tools.verify import causes, repro
 from qfuse._tools.verify.cut import Cut, is_given, within
 from qfuse._tools.verify.elements import spell

@@ -11,11 +11,10 @@ from qfuse._graph.limits import Unrecordable
 from qfuse._graph.nodes import source_line
 from qfuse._graph.recorder import Recorder
 from qfuse._graph.tape import backup_of, restore
+from qfuse._graph.typed import Values, number_in, run_in_pytorch
 from qfuse._jit.split import ancestors
 from qfuse._jit.state import State
 from qfuse._jit.watch import Watcher, run_watched
-from qfuse._rewrites import inline_constants
-from qfuse._runtime.observer import Values, run_in_pytorch
 from qfuse._torch.compare import parts_of
 from qfuse._torch.copies import copied
 
@@ -57,7 +56,7 @@ class Run:
             self.set = state.snapshots.changes()
             self._unbind()
             tape.undo()
-        inline_constants(tape.graph, tape.constants)
+        _inline_constants(tape.graph, tape.constants)
         positions = {id(leaf): n for n, leaf in enumerate(tree_leaves(call))}
         self.written = [positions.get(id(tensor), tensor) for tensor in written]
 
@@ -111,3 +110,12 @@ class Run:
 
         _seeded(evaluate, ((), {}))
         return values
+
+
+def _inline_constants(graph: fx.Graph, constants: dict[Any, Any]) -> None:
+    """Spells `torch.tensor(3)` as a number, as it is when the graph is compiled."""
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
+        constant: Any = constants.get(node.all_input_nodes[0].target)
+        if (number := number_in(constant)) is not None:
+            node.target, node.args = torch.ops.aten.full.default, ([*constant.shape], number)
+            node.kwargs = {"dtype": constant.dtype, "device": constant.device}

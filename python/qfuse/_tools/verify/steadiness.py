@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 from qfuse._graph.nodes import op_name
-from qfuse._runtime.observer import Values, run_in_pytorch
+from qfuse._graph.typed import Values, run_in_pytorch
 from qfuse._tools.verify.run import Run
 from qfuse._torch.compare import RAW, differs
 

@@ -1,10 +1,9 @@
-//! Calls and dialects, from the plain Python values that describe them.
+//! Dialects and targets, from the plain Python values that describe them.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyList, PyString};
 use qfuse::{Architecture, Target};
-use qfuse_aten::{Arg, Call, Device, Division, Number, ZeroTie};
+use qfuse_aten::{Device, Division, ZeroTie};
 use qfuse_ir::DType;
 
 use crate::tensors::Torch;
@@ -79,48 +78,4 @@ pub fn target(name: &str) -> PyResult<Target> {
             .map(Target::Cpu)
             .map_err(|cause: qfuse_cpu::Error| PyValueError::new_err(cause.to_string())),
     }
-}
-
-/// A Python number, unless it is some other object or too large.
-pub fn number(object: &Bound<PyAny>) -> Option<Number> {
-    if let Ok(value) = object.cast::<PyBool>() {
-        Some(Number::Bool(value.is_true()))
-    } else if object.is_instance_of::<PyInt>() {
-        object.extract().ok().map(Number::Int)
-    } else {
-        object.cast::<PyFloat>().ok().map(|value| Number::Float(value.value()))
-    }
-}
-
-/// A list is a list, and a tuple holds the position of a value.
-fn arg(object: &Bound<PyAny>) -> PyResult<Arg> {
-    if object.is_none() {
-        Ok(Arg::None)
-    } else if let Some(number) = number(object) {
-        Ok(Arg::Number(number))
-    } else if let Ok(text) = object.cast::<PyString>() {
-        Ok(Arg::Text(text.to_string()))
-    } else if let Ok(items) = object.cast::<PyList>() {
-        items.iter().map(|item| arg(&item)).collect::<PyResult<_>>().map(Arg::List)
-    } else if let Some(dtype) = Torch::get(object.py())?.dtype(object) {
-        Ok(Arg::DType(dtype))
-    } else {
-        let position = object
-            .extract()
-            .map_err(|_| PyValueError::new_err(format!("qfuse can't take the argument {object}")));
-        position.map(|(position,)| Arg::Value(position))
-    }
-}
-
-/// An op's name, and its arguments with their names.
-pub type CallSpec<'py> = (String, Vec<(String, Bound<'py, PyAny>)>);
-
-pub fn call((op, args): CallSpec) -> PyResult<Call> {
-    Ok(Call {
-        op,
-        args: args
-            .into_iter()
-            .map(|(name, value)| Ok((name, arg(&value)?)))
-            .collect::<PyResult<_>>()?,
-    })
 }

@@ -1,0 +1,168 @@
+//! Spells a region as the calls that are lowered, with each defined op replaced by its definition.
+
+use qfuse_aten::{self as aten, Described, Dialect, Number, Operand};
+use rustc_hash::FxHashMap;
+
+use crate::{Arg, Call, Device, Graph, Group, Host, Id, Kind, StandIn, Stop};
+
+/// These say where a result goes or how it is tracked. The survey looks at the result itself.
+const PLACEMENT: [&str; 5] = ["device", "layout", "pin_memory", "non_blocking", "implicit"];
+
+/// Calls that run fused.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Region {
+    pub device: Device,
+    pub nodes: Vec<Id>,
+    pub operands: Vec<Id>,
+    pub results: Vec<Id>,
+}
+
+/// A region for operands of one type and layout.
+pub struct Written {
+    /// What is lowered.
+    pub calls: aten::Region,
+    /// For each of those calls, the node that it is part of.
+    pub nodes: Vec<Id>,
+}
+
+/// Where each node's value is among the operands and the calls.
+type Places = FxHashMap<Id, usize>;
+
+impl Region {
+    /// A definition may decide on sizes, so the calls are written anew for each kind of operands.
+    pub fn write(
+        &self,
+        graph: &Graph,
+        operands: &[Operand],
+        dialect: &Dialect,
+        host: &dyn Host,
+    ) -> Result<Written, Stop> {
+        let mut writer =
+            Writer { calls: aten::Region::default(), operands, dialect, host, device: self.device };
+        let mut places: Places = self.operands.iter().copied().zip(0..).collect();
+        let mut nodes = Vec::new();
+        for &id in &self.nodes {
+            places.insert(id, writer.node(graph, id, &places)?);
+            nodes.resize(writer.calls.calls.len(), id);
+        }
+        writer.calls.results = self.results.iter().map(|id| places[id]).collect();
+        Ok(Written { calls: writer.calls, nodes })
+    }
+}
+
+/// The operands and results of some calls. A Python thread's stack may be too small for lowering.
+pub fn describe(
+    calls: &aten::Region,
+    operands: &[Operand],
+    dialect: &Dialect,
+) -> Result<Vec<Described>, Stop> {
+    Ok(stacker::maybe_grow(128 << 10, 8 << 20, || calls.describe(operands, dialect))?)
+}
+
+struct Writer<'a> {
+    calls: aten::Region,
+    operands: &'a [Operand],
+    dialect: &'a Dialect,
+    host: &'a dyn Host,
+    device: Device,
+}
+
+impl Writer<'_> {
+    fn push(&mut self, op: &str, args: Vec<(&str, aten::Arg)>) -> usize {
+        let args = args.into_iter().map(|(name, arg)| (name.into(), arg)).collect();
+        self.calls.calls.push(aten::Call { op: op.into(), args });
+        self.operands.len() + self.calls.calls.len() - 1
+    }
+
+    fn node(&mut self, graph: &Graph, id: Id, places: &Places) -> Result<usize, Stop> {
+        let (node, place) = (&graph[id], |id| aten::Arg::Value(places[&id]));
+        let Some(call) = node.call() else { return Ok(places[&id]) };
+        let flag = |value| aten::Arg::Number(Number::Bool(value));
+        let (op, mut args) = match call.stand_in {
+            None if call.op.traits.is_defined => return self.definition(graph, id, call, places),
+            None => return Ok(self.push(&call.op.name, named(call, places)?)),
+            Some(StandIn::Table { values, dense_only, row_major }) => {
+                let flags = [("dense_only", flag(dense_only)), ("row_major", flag(row_major))];
+                ("qfuse.tabulated", [&[("table", place(values))], &flags[..]].concat())
+            }
+            Some(StandIn::RoundedLog2 { steps }) => {
+                ("qfuse.rounded_log2", vec![("steps", place(steps))])
+            }
+            Some(StandIn::WholePower { row_major }) => {
+                ("qfuse.whole_power", vec![("row_major", flag(row_major))])
+            }
+        };
+        args.push(("self", place(node.sources[0])));
+        Ok(self.push(op, args))
+    }
+
+    fn definition(
+        &mut self,
+        graph: &Graph,
+        id: Id,
+        call: &Call,
+        outer: &Places,
+    ) -> Result<usize, Stop> {
+        let values = describe(&self.calls, self.operands, self.dialect)?;
+        let sources = &graph[id].sources;
+        let described: Vec<_> = sources.iter().map(|id| (*id, values[outer[id]].clone())).collect();
+        let body = self.host.definition(call, &described, self.device)?;
+        let mut places: Places = body.inputs().zip(sources.iter().map(|id| outer[id])).collect();
+        for (inner, _) in body.calls() {
+            places.insert(inner, self.node(&body, inner, &places)?);
+        }
+        let result = self.fresh(&body, body.results(), &places)?;
+        Ok(self.push("operator.pos", vec![("self", result)]))
+    }
+
+    /// An op's result never shares an argument's storage.
+    fn fresh(&mut self, body: &Graph, result: &Arg, places: &Places) -> Result<aten::Arg, Stop> {
+        Ok(match result {
+            Arg::Group(_, items) => aten::Arg::List(
+                items
+                    .iter()
+                    .map(|item| self.fresh(body, item, places))
+                    .collect::<Result<_, _>>()?,
+            ),
+            Arg::Node(id) if is_on_an_input(body, *id) => aten::Arg::Value(
+                self.push("aten.clone", vec![("self", aten::Arg::Value(places[id]))]),
+            ),
+            other => lowered(other, places)?,
+        })
+    }
+}
+
+fn is_on_an_input(graph: &Graph, id: Id) -> bool {
+    let owner = std::iter::successors(Some(id), |&id| graph.viewed(id)).last().unwrap_or(id);
+    matches!(graph[owner].kind, Kind::Input)
+}
+
+/// A call's arguments by their parameters' names, with the defaults.
+fn named<'a>(call: &'a Call, places: &Places) -> Result<Vec<(&'a str, aten::Arg)>, String> {
+    let given = call.op.parameters.iter().enumerate().map(|(position, (name, default))| {
+        (name.as_str(), call.args.get(position).or(call.keyword(name)).unwrap_or(default))
+    });
+    given
+        .filter(|(name, arg)| !matches!(arg, Arg::None) && !PLACEMENT.contains(name))
+        .map(|(name, arg)| Ok((name, lowered(arg, places)?)))
+        .collect()
+}
+
+fn lowered(arg: &Arg, places: &Places) -> Result<aten::Arg, String> {
+    let refusal = |what: &str| Err(format!("qfuse can't take the argument {what}"));
+    match arg {
+        Arg::None => Ok(aten::Arg::None),
+        Arg::Number(number) => Ok(aten::Arg::Number(*number)),
+        Arg::Element(element) => element.known().map(aten::Arg::DType),
+        Arg::Node(id) => Ok(aten::Arg::Value(places[id])),
+        Arg::Group(Group::List | Group::Tuple, items) => items
+            .iter()
+            .map(|item| lowered(item, places))
+            .collect::<Result<_, _>>()
+            .map(aten::Arg::List),
+        Arg::Object(_, Ok(plain)) => Ok(plain.clone()),
+        Arg::Object(_, Err(text)) => refusal(text),
+        Arg::Group(..) | Arg::Device(_) => refusal(&arg.to_string()),
+    }
+}

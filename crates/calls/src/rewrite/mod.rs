@@ -1,0 +1,65 @@
+//! Rewrites that let more of a graph fuse. Each keeps eager's bits.
+//!
+//! They need what lowering a single op doesn't have: the ops before it, or an answer from eager.
+
+mod bytes;
+mod functions;
+mod sums;
+
+use qfuse_ir::DType;
+pub use sums::split_sums;
+
+use crate::survey::why_unfused;
+use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Kind, Tensor, Type};
+
+/// Spells `torch.tensor(3)` as a number, so that its value can simplify the kernel.
+pub fn inline_constants(graph: &mut Graph, host: &dyn Host) -> Result<(), HostError> {
+    for id in ids_of_calls(graph) {
+        if graph[id].name() == "aten.lift_fresh_copy"
+            && let source = &graph[graph[id].sources[0]]
+            && let (Kind::Constant(_, Some(number)), Some(x)) = (&source.kind, source.ty.tensor())
+            && !matches!(x.device, Device::Other(_))
+        {
+            let args = vec![Arg::ints(&x.shape), Arg::Number(*number)];
+            let mut full = Call::new(host.op("aten.full.default")?, args);
+            full.kwargs.push(("dtype".into(), Arg::Element(x.element)));
+            full.kwargs.push(("device".into(), Arg::Device(x.device)));
+            graph.replace(id, Kind::Call(full));
+        }
+    }
+    Ok(())
+}
+
+/// Gives a lowering to the calls that have none that is exact, where there is one for their operands.
+pub fn replace_functions(graph: &mut Graph, host: &dyn Host) -> Result<(), HostError> {
+    let mut wholes = functions::Wholes::default();
+    for id in ids_of_calls(graph) {
+        let node = &graph[id];
+        let (Some(result), Some(op)) = (node.ty.tensor(), node.name().strip_prefix("aten.")) else {
+            continue;
+        };
+        let is_f32 = result.element.dtype == Some(DType::F32);
+        let is_declined = || Ok::<_, HostError>(why_unfused(graph, id, host)?.is_some());
+        if matches!(result.device, Device::Other(_)) {
+            continue;
+        } else if result.element.is_packed_fp4() {
+            bytes::move_as_bytes(graph, id, host)?;
+        } else if result.element.is_narrow() && functions::TABULATED.contains(&op) && is_declined()?
+        {
+            functions::tabulate(graph, id, host)?;
+        } else if is_f32 && op == "log2" && is_declined()? {
+            functions::round_logarithm(graph, id, host)?;
+        } else if is_f32 && ["exp2", "pow", "ldexp"].contains(&op) {
+            functions::raise_two(graph, id, &mut wholes, host)?;
+        }
+    }
+    Ok(())
+}
+
+fn ids_of_calls(graph: &Graph) -> Vec<Id> {
+    graph.calls().map(|(id, _)| id).collect()
+}
+
+fn insert_call(graph: &mut Graph, next: Id, call: Call, result: Tensor) -> Id {
+    graph.insert_before(next, Kind::Call(call), Type::Tensor(result))
+}

@@ -1,0 +1,226 @@
+//! A region's plans: one for each signature of its operands, made when that first comes.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::prelude::*;
+use qfuse::Target;
+use qfuse_calls::{self as calls, Device, Host, Id, Schedule, Stop};
+use rustc_hash::FxHashMap;
+
+use super::compiled::Compiled;
+use super::signature::{Fact, Signature};
+use crate::dialect::{self, Dialect};
+use crate::faults::{compiling, contained};
+use crate::graph::{PyTorch, raised, write};
+use crate::tensors::{Few, Torch};
+
+/// A region forgets its plans when it has this many. Their kernels stay compiled.
+const KEPT_PLANS: usize = 256;
+const FLUSHING: &str = "this thread flushes subnormals to zero (torch.set_flush_denormal)";
+
+enum Outcome {
+    /// With the node that each lowered call is part of.
+    Compiled(Box<Compiled>, Vec<Id>),
+    /// PyTorch must run the region, because of the program.
+    Declined(String),
+    /// PyTorch must run the region, because of qfuse or the machine.
+    Fault(String),
+}
+
+/// What a region does for one signature.
+#[pyclass(frozen, module = "qfuse._native")]
+#[derive(Clone)]
+pub struct Plan(Arc<Outcome>);
+
+#[pymethods]
+impl Plan {
+    /// Why PyTorch must run the region, if it must.
+    #[getter]
+    fn reason(&self) -> Option<&str> {
+        match &*self.0 {
+            Outcome::Compiled(..) => None,
+            Outcome::Declined(reason) | Outcome::Fault(reason) => Some(reason),
+        }
+    }
+}
+
+impl Plan {
+    pub fn is_compiled(&self) -> bool {
+        self.reason().is_none()
+    }
+
+    pub fn fault(&self) -> Option<&str> {
+        if let Outcome::Fault(reason) = &*self.0 { Some(reason) } else { None }
+    }
+}
+
+/// A call as a report shows it: its op's name if it touches tensors, and its origin.
+type Shown<'a> = (Option<&'a str>, usize);
+
+/// Calls that run fused.
+#[pyclass(frozen, module = "qfuse._native")]
+pub struct Region {
+    pub calls: calls::Region,
+    schedule: Arc<Schedule>,
+    host: Py<PyAny>,
+    dialect: qfuse_aten::Dialect,
+    target: Target,
+    plans: Mutex<FxHashMap<Vec<Fact>, Plan>>,
+}
+
+#[pymethods]
+impl Region {
+    #[getter]
+    fn target(&self) -> String {
+        self.target.to_string()
+    }
+
+    /// The calls for which PyTorch would run a kernel.
+    fn work(&self) -> Vec<Shown<'_>> {
+        let work = self.calls.nodes.iter().filter(|&&id| self.schedule.graph.is_work(id));
+        work.map(|&id| self.shown(id)).collect()
+    }
+
+    /// For each kernel of one of its plans: the calls, the bytes read and written, and the code.
+    fn kernels(&self, plan: &Plan) -> Vec<(Vec<Shown<'_>>, i64, i64, String)> {
+        let Outcome::Compiled(compiled, nodes) = &*plan.0 else { return Vec::new() };
+        let report = |kernel: qfuse::KernelReport| {
+            let mut ids: Vec<Id> = kernel.origins.iter().map(|at| nodes[at.0 as usize]).collect();
+            ids.dedup();
+            let calls = ids.into_iter().map(|id| self.shown(id)).collect();
+            (calls, kernel.bytes_read, kernel.bytes_written, kernel.code)
+        };
+        compiled.program.kernels().map(report).collect()
+    }
+
+    /// The plan that it would have for these operands with another dialect and target.
+    fn plan_elsewhere(
+        &self,
+        operands: Vec<Bound<PyAny>>,
+        dialect: &Dialect,
+        target: &str,
+        py: Python,
+    ) -> PyResult<Plan> {
+        let elsewhere = Region {
+            calls: self.calls.clone(),
+            schedule: self.schedule.clone(),
+            host: self.host.clone_ref(py),
+            dialect: dialect.0.clone(),
+            target: dialect::target(target)?,
+            plans: Mutex::default(),
+        };
+        elsewhere.plan_for(py, &operands, &mut Signature::default())
+    }
+}
+
+impl Region {
+    pub fn new(
+        schedule: &Arc<Schedule>,
+        calls: &calls::Region,
+        host: &Bound<PyAny>,
+    ) -> PyResult<Region> {
+        let target = host.call_method1("target", (write::device(host.py(), calls.device)?,))?;
+        Ok(Region {
+            calls: calls.clone(),
+            schedule: schedule.clone(),
+            host: host.clone().unbind(),
+            dialect: PyTorch::new(host.clone()).dialect(calls.device).map_err(raised)?,
+            target: dialect::target(&target.extract::<String>()?)?,
+            plans: Mutex::default(),
+        })
+    }
+
+    fn shown(&self, id: Id) -> Shown<'_> {
+        let graph = &self.schedule.graph;
+        (graph.is_op(id).then(|| graph[id].name()), graph[id].origin.0)
+    }
+
+    /// What `Tensor.get_device` gives on its device.
+    fn ordinal(&self) -> i32 {
+        if let Device::Cuda(ordinal) = self.calls.device { ordinal } else { -1 }
+    }
+
+    /// Reads the operands into `signature`, and finds or makes their plan.
+    pub fn plan_for(
+        &self,
+        py: Python,
+        operands: &[Bound<PyAny>],
+        signature: &mut Signature,
+    ) -> PyResult<Plan> {
+        let (torch, ordinal) = (Torch::get(py)?, self.ordinal());
+        let read = operands.iter().try_for_each(|x| signature.add(x, torch, self.target, ordinal));
+        if let Some(reason) = read.err().or(self.is_flushing().then_some(FLUSHING)) {
+            return Ok(Plan(Arc::new(Outcome::Declined(reason.into()))));
+        }
+        let plans = || self.plans.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(known) = plans().get(&signature.facts[..]) {
+            return Ok(known.clone());
+        }
+        let plan = Plan(Arc::new(self.compile(py, &signature.operands())?));
+        let mut plans = plans();
+        if plans.len() >= KEPT_PLANS {
+            plans.clear();
+        }
+        plans.insert(signature.facts.to_vec(), plan.clone());
+        Ok(plan)
+    }
+
+    fn compile(&self, py: Python, operands: &[qfuse_aten::Operand]) -> PyResult<Outcome> {
+        let (host, dialect, target) =
+            (PyTorch::new(self.host.bind(py).clone()), &self.dialect, self.target);
+        let written =
+            match contained(|| self.calls.write(&self.schedule.graph, operands, dialect, &host)) {
+                Ok(Ok(written)) => written,
+                Ok(Err(Stop::Declined(reason))) => return Ok(Outcome::Declined(reason)),
+                Ok(Err(Stop::Host(error))) => return Err(raised(error)),
+                Err(panic) => return Ok(Outcome::Fault(panic)),
+            };
+        let compile = || {
+            let lowered = written.calls.lower(operands, dialect);
+            let lowered = lowered.map_err(|reason| Outcome::Declined(reason.0))?;
+            #[cfg(feature = "test-hooks")]
+            crate::faults::hooks::panic_if_planted();
+            match qfuse::compile(&lowered.graph, target) {
+                Ok(program) => Ok((lowered, program)),
+                Err(cause) => Err(Outcome::Fault(cause.to_string())),
+            }
+        };
+        Ok(match py.detach(|| compiling(compile)) {
+            Ok(Ok((lowered, program))) => {
+                let device = write::device(py, self.calls.device)?;
+                Outcome::Compiled(
+                    Box::new(Compiled::new(lowered, program, &device)?),
+                    written.nodes,
+                )
+            }
+            Ok(Err(outcome)) => outcome,
+            Err(panic) => Outcome::Fault(panic),
+        })
+    }
+
+    /// Eager's bits then depend on which of its threads an element falls to.
+    fn is_flushing(&self) -> bool {
+        matches!(self.target, Target::Cpu(_)) && qfuse_cpu::flushes_subnormals()
+    }
+
+    /// The results, or why PyTorch must run the region.
+    ///
+    /// # Safety
+    /// The addresses are those of live operands with the signature that the plan was made for.
+    pub unsafe fn launch<'a, 'py>(
+        &self,
+        py: Python<'py>,
+        plan: &'a Plan,
+        addresses: &[usize],
+        bytes: usize,
+    ) -> PyResult<Result<Few<Bound<'py, PyAny>>, &'a str>> {
+        match &*plan.0 {
+            Outcome::Declined(reason) | Outcome::Fault(reason) => Ok(Err(reason)),
+            Outcome::Compiled(..) if self.is_flushing() => Ok(Err(FLUSHING)),
+            Outcome::Compiled(compiled, _) => {
+                // SAFETY: the caller vouches for the operands.
+                unsafe { compiled.run(py, addresses, self.ordinal(), bytes) }.map(Ok)
+            }
+        }
+    }
+}
