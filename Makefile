@@ -18,9 +18,9 @@ demo: develop
 test: lint develop
 	cargo test --locked
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
-	$(SIMULATED) tests/test_simulator.py tests/test_transposes.py tests/test_workloads.py::test_hard_values \
-		tests/test_rows.py::test_rows_of_every_width
-	$(SIMULATED) --architecture 75 tests/test_workloads.py::test_hard_values
+	$(SIMULATED) tests/kernels/test_simulator.py tests/kernels/test_transposes.py \
+		tests/kernels/test_workloads.py::test_hard_values tests/kernels/test_rows.py::test_rows_of_every_width
+	$(SIMULATED) --architecture 75 tests/kernels/test_workloads.py::test_hard_values
 
 # The CUDA half of the suite. It fails where `make test` would skip it for want of a GPU.
 test-gpu: develop
@@ -29,14 +29,14 @@ test-gpu: develop
 # The part of that half which compares kernels with eager, with the kernels run on the CPU.
 test-simulated: develop
 	$(SIMULATED) $(ARGS) $(foreach suite,simulator transposes workloads rewrites random_graphs \
-		reciprocals lookups rows edge_cases exhaustive functions,tests/test_$(suite).py)
+		reciprocals lookups rows edge_cases exhaustive functions,tests/*/test_$(suite).py)
 
 # The long forms of the checks in docs/testing.md.
 exhaustive opinfo reciprocals: develop
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --long tests/test_$@.py
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --long tests/*/test_$@.py
 
 fuzz-graphs: develop
-	$(BIN)/python tests/fuzz.py $(ARGS)
+	$(BIN)/python tests/support/fuzz.py $(ARGS)
 
 fuzz-parsers:
 	fuzz/run logs

@@ -11,7 +11,7 @@ from benchmarks.workloads import WORKLOADS
 
 
 def main() -> None:
-    cases = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "edge_cases.py"))["CASES"]
+    cases = runpy.run_path(str(Path(__file__).parents[1] / "tests/support/edge_cases.py"))["CASES"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.divergences", description=__doc__)
     parser.add_argument("names", nargs="*", default=["group_int4", "qat_int4", *cases])
     parser.add_argument("--backend", default="inductor")

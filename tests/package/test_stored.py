@@ -14,7 +14,7 @@ from torch.ao import quantization as ao
 import qfuse
 from qfuse._jit import cache_of
 
-STORED = Path(__file__).with_name("stored")
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def load(name):

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-LOGS = Path(__file__).parent / "logs" / "torch-2.16"
+LOGS = Path(__file__).parents[1] / "logs" / "torch-2.16"
 # Logs that may not be copied into the project.
-OTHER_LOGS = Path(__file__).parents[2] / "shared" / "logs"
+OTHER_LOGS = Path(__file__).parents[3] / "shared" / "logs"
 
 
 def other_log(name):

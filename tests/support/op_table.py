@@ -1,4 +1,4 @@
-"""Writes docs/ops.md by asking the compiler: `python tests/op_table.py`."""
+"""Writes docs/ops.md by asking the compiler: `python tests/support/op_table.py`."""
 
 import itertools
 from pathlib import Path
@@ -8,7 +8,7 @@ from cuda_without_gpu import dialect
 
 from qfuse import _native
 
-PAGE = Path(__file__).parents[1] / "docs" / "ops.md"
+PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 GROUPS = {
     "bool": ["bool"],
     "ints": ["uint8", "int8", "int16", "int32", "int64"],
@@ -72,7 +72,7 @@ MAKERS = "arange full ones scalar_tensor zeros".split()
 INTRODUCTION = """\
 # Ops
 
-`tests/op_table.py` writes this page by asking the compiler.
+`tests/support/op_table.py` writes this page by asking the compiler.
 
 These are the ATen ops that qfuse lowers, with the dtypes of their first operand. *Ints* are uint8
 and int8 to int64, and *fp8* is `e4m3fn`, `e5m2`, their `fnuz` forms and `e8m0fnu`. What only

@@ -17,7 +17,7 @@ import pytest
 from benchmarks import __main__ as benchmark
 from benchmarks import chart
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.skipif(shutil.which("cargo") is None, reason="building the wheel needs cargo")
@@ -112,8 +112,8 @@ def test_the_manuals_snippets_run(page, tmp_path):
 
 def test_the_table_of_ops_is_current():
     page = op_table.page()
-    assert page == op_table.PAGE.read_text(), "run `python tests/op_table.py`"
-    assert "| none | none |" not in page, "an op needs its arguments in tests/op_table.py"
+    assert page == op_table.PAGE.read_text(), "run `python tests/support/op_table.py`"
+    assert "| none | none |" not in page, "an op needs its arguments in tests/support/op_table.py"
 
 
 def test_the_rust_that_the_manual_quotes_is_the_source():

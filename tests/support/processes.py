@@ -6,11 +6,12 @@ import sys
 import textwrap
 from pathlib import Path
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parent
+SEARCH_PATH = os.pathsep.join([str(SUPPORT), str(SUPPORT.parents[1])])
 
 
 def run_python(script, **variables):
-    search = os.pathsep.join([str(TESTS), str(TESTS.parent), os.environ.get("PYTHONPATH", "")])
+    search = os.pathsep.join([SEARCH_PATH, os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"PYTHONPATH": search} | {k: str(v) for k, v in variables.items()}
     command = [sys.executable, "-c", textwrap.dedent(script)]
     return subprocess.check_output(command, env=environment, text=True, timeout=300)

@@ -128,7 +128,7 @@ def test_calls_from_a_forked_data_loader_worker(route):
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 def test_two_ranks_train_as_without_qfuse(wrapper, tmp_path):
-    script = Path(__file__).with_name("two_ranks.py")
+    script = Path(__file__).parents[1] / "support" / "two_ranks.py"
     command = [sys.executable, script, wrapper, tmp_path / "rendezvous"]
     ranks = [subprocess.Popen([*command, rank], stderr=subprocess.PIPE, text=True) for rank in "01"]
     try:

@@ -1,7 +1,7 @@
 """Compares every target with eager on random graphs, and shrinks each graph that differs.
 
-python tests/fuzz.py --graphs 100000
-python tests/fuzz.py --graphs 2000 --device cuda
+python tests/support/fuzz.py --graphs 100000
+python tests/support/fuzz.py --graphs 2000 --device cuda
 """
 
 import argparse

@@ -5,11 +5,11 @@ import mmap
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from conformance import assert_identical, call_fused
+from processes import SEARCH_PATH
 from test_rows import ROWS
 
 import qfuse
@@ -74,7 +74,7 @@ def test_under_compute_sanitizer(tool, device, monkeypatch):
         pytest.skip("compute-sanitizer isn't on the PATH")
     # Each tensor gets an allocation of its own, so that a stray access lands outside it.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", SEARCH_PATH, prepend=":")
     only_ours = ["--kernel-name", "kns=qfuse_kernel"]
     command = [
         "compute-sanitizer",
