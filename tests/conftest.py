@@ -51,9 +51,13 @@ def _fresh_start():
     torch._dynamo.reset()
 
 
-@pytest.fixture(autouse=True)
-def _fuse_at_any_size(monkeypatch):
-    """Tests use tensors so small that `jit` would leave some ops on a GPU to PyTorch."""
+@pytest.fixture
+def fuse_at_any_size(monkeypatch):
+    """Makes `jit` fuse GPU tensors that are too small to be worth it. A CPU isn't affected.
+
+    By default it leaves a lone op that writes two or more small tensors to PyTorch, and may time
+    eager once a recording has been replayed 32 times. Either would run no kernel.
+    """
     monkeypatch.setattr("qfuse._jit.costs.HOST_BOUND", {})
 
 

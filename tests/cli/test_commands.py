@@ -133,7 +133,11 @@ def test_bench_compares_every_back_end(tmp_path):
     assert [*results] == backends
     assert results["qfuse"]["identical"]
     assert results["off_by_one"]["differing"] >= 16 * 32
-    assert all(r["error"] or r["first_call_seconds"] > 0 < r["seconds"] for r in results.values())
+    # Inductor needs a C++ compiler, which the machine may lack.
+    failed = {name for name, result in results.items() if result["error"]}
+    assert failed <= {"inductor", "inductor-strict"}
+    for name in results.keys() - failed:
+        assert results[name]["first_call_seconds"] > 0 < results[name]["seconds"]
 
 
 def test_a_crash_is_reported(tmp_path):

@@ -10,6 +10,7 @@ import pytest
 import torch
 from conformance import assert_identical, call_fused, run_fused
 from cuda_without_gpu import regions_of
+from refusals import skipped_if_eager_says
 from routes import DTYPES, FINITE, check_hard, fallbacks_of, operands, routes
 from torch.ao.quantization import get_default_qat_qconfig
 
@@ -151,10 +152,9 @@ def test_learnable(device, fn, dtype):
 @pytest.mark.parametrize("fn", LEARNABLE)
 def test_only_the_sums_of_a_learnable_gradient_run_in_pytorch(device, fn, dtype):
     x, *rest = learnable_operands(fn, device, dtype)
-    try:
-        gradients_by(fn, x, *rest)
-    except RuntimeError:
-        pytest.skip(f"this PyTorch has no such gradient in {dtype}")
+    if dtype != torch.float32:
+        with skipped_if_eager_says("BFloat16"):
+            gradients_by(fn, x, *rest)
     for compiled in trained_routes(fn, x, *rest):
         for hard in [x, *(hardened(x, kind) for kind in KINDS)]:
             actual, recording = gradients_by(compiled, hard, *rest)
@@ -228,12 +228,12 @@ def observer_state(x, per_channel):
     ]
     + [(False, False, torch.bfloat16), (True, True, torch.float16)],
 )
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_the_observer_step_by_step(device, per_channel, symmetric, dtype):
     fn, x = observer(per_channel, symmetric), operands(device, dtype, shape=(19, 3, 45))[0]
-    try:
-        fn(x, *observer_state(x, per_channel))
-    except RuntimeError:
-        pytest.skip(f"this PyTorch doesn't observe {dtype} here")
+    if dtype != torch.float32:
+        with skipped_if_eager_says("BFloat16|Half"):
+            fn(x, *observer_state(x, per_channel))
     steps = [(x, 0, 1), (x * 1e-5, 1, 1), (x + 3, 1, 0), (x * 9, 0, 0), (x.abs(), 1, 1)]
     # The sign of a zero that is a whole row's extreme isn't steady.
     steps += [(hardened(x, kind) + 0.0, 1, 1) for kind in FINITE if kind != "extremes"]
@@ -257,6 +257,7 @@ def test_the_observer_over_every_magnitude(target, symmetric):
         fn(data, *state)
 
 
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_the_observer_sizes_an_empty_range(device):
     def fn(*args):
         op = aten._fused_moving_avg_obs_fq_helper_functional
@@ -268,6 +269,7 @@ def test_the_observer_sizes_an_empty_range(device):
 
 
 @pytest.mark.parametrize("role", ["activation", "weight"])
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_the_default_qat_quantizers(device, role):
     eager = getattr(get_default_qat_qconfig("x86"), role)().to(device)
     module = copy.deepcopy(eager)

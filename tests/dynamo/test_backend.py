@@ -82,7 +82,7 @@ def test_no_elements(target, shape):
 
 
 def test_what_eager_refuses_is_refused(device):
-    with pytest.raises((IndexError, RuntimeError)):
+    with pytest.raises((IndexError, RuntimeError), match="zero.size"):
         run_fused(per_token_int8, torch.empty(3, 0, device=device))
 
 
@@ -231,7 +231,7 @@ def test_side_streams_and_cuda_graphs(device):
     [({"mode": "max-autotune"}, "no mode 'max-autotune'"), ({"options": {"a": 1}}, "no options")],
 )
 def test_unknown_settings_are_named(options, message):
-    with pytest.raises(Exception, match=message):
+    with pytest.raises(RuntimeError, match=message):
         run_fused(per_token_int8, torch.randn(4, 4), **options)
 
 

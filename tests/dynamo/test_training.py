@@ -52,6 +52,7 @@ def test_compiled_training_is_aot_eagers_with_both_passes_fused(how, device):
 
 
 @pytest.mark.parametrize("how", [plain, autocast, checkpointed])
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_accelerated_training_is_eagers(how, device):
     models = [qfuse.accelerate(qat_model(device=device)), qat_model(device=device)]
     assert_identical(
@@ -101,6 +102,7 @@ def test_a_thousand_lengths_compile_nothing_and_leave_memory_flat(route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_calls_from_several_threads(route, device):
     compiled = ROUTES[route](per_token_int8)
     inputs = [torch.randn(64 * (1 + n % 3), 2048, device=device) for n in range(48)]

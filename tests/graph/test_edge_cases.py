@@ -33,13 +33,17 @@ def through_dynamo(fn, *args):
 
 @pytest.mark.parametrize("run", [through_dynamo, through_jit])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_case(name, run, target):
     fn, expected_args = build(name, target)
     _, args = build(name, target)
     try:
         expected = fn(*expected_args)
-    except RuntimeError:
-        with pytest.raises(RuntimeError):
+    except RuntimeError as error:
+        # Older releases refuse this one program, and then qfuse must too.
+        if name != "int8_clamp_with_wider_bounds" or "without overflow" not in str(error):
+            raise
+        with pytest.raises(RuntimeError, match="without overflow"):
             run(fn, *args)
         return
     actual = run(fn, *args)

@@ -1,6 +1,7 @@
 """PyTorch's own samples of each op, bit for bit. `--long` takes all of them, and not a few of each.
 
 Every ATen call that a sample makes is run again through qfuse, if qfuse has a lowering for it.
+A call that isn't fused is trivially eager's, so `DECLINED` lists the reasons that each op may give.
 """
 
 import contextlib
@@ -26,6 +27,39 @@ DTYPES = [*QUICK_DTYPES, *"uint8 int16 int32 float16 float64".split()]
 # On a CPU these have no exact lowering, so the fast mode's is held to a tolerance.
 ONLY_FAST = ("mean", "var", "gelu", "silu", "native_layer_norm", "_fused_rms_norm")
 QUICK_SAMPLES = 4
+# Part of each reason to leave a quick sample to PyTorch on a CPU, and the ops that may give it.
+DECLINED = {
+    "with this alpha": "add sub rsub",
+    "only integers have a fused rounding division": "div floor_divide remainder fmod",
+    "only f32 and f64 tensors of one dtype": "lerp",
+    "fused only for floats": "isposinf isneginf",
+    "isn't defined on bool": "clamp_min clamp_max signbit sign sgn",
+    "only floats have a fused hardtanh": "hardtanh",
+    "only a range of small whole numbers": "arange",
+    "eager refuses this range": "arange",
+    "only a float of up to 32 bits and an integer exponent": "ldexp",
+    "only without `decimals`": "round",
+    "the CPU's vector library": "sqrt exp exp2 log log2 tanh erf sigmoid",
+    "eager rounds it differently": "rsqrt",
+    "only constant powers": "pow",
+    "no fused sine or cosine": "sin cos",
+    "a write with a step": "slice_backward slice_scatter",
+    "there is nothing to join": "cat",
+    "there is no dimension 0": "gather index_select scatter",
+    "the indices aren't integers": "gather",
+    "the indices don't fit": "gather",
+    "the indexed dimensions aren't neighbours": "index",
+    "only a search in one sorted vector": "searchsorted",
+    "expected a tensor": "searchsorted",
+    "only a plain scatter": "scatter",
+    "only a norm of some floats": "native_layer_norm _fused_rms_norm",
+    "an empty list of dimensions": "all any",
+    "the bits of a float sum": "sum linalg_vector_norm",
+    "only the norms of order": "linalg_vector_norm",
+}
+# A GPU has other samples, some of them on two devices, so there the demand is a share. It applies
+# to the ops that `DECLINED` doesn't name, which a CPU fuses every time.
+LEAST_SHARE_ON_A_GPU = 1 / 4
 
 
 def _backward(info):
@@ -120,11 +154,14 @@ def _some(samples, chooser):
 
 
 def run(op, args, kwargs, fast):
-    """qfuse's results and eager's, and whether a region ran with nothing left to PyTorch."""
+    """qfuse's results and eager's, and why PyTorch ran the call, or None if it was fused."""
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
     program, inputs, expected = one_op(op, args, kwargs, op(*args, **kwargs), fast)
     with Tally() as tally:
-        return program(inputs), expected, tally.regions > 0 and not tally.fallbacks
+        actual = program(inputs)
+    if tally.fallbacks:
+        return actual, expected, tally.fallbacks[0].reason
+    return actual, expected, None if tally.regions else "no region ran"
 
 
 def races(op, args):
@@ -136,23 +173,40 @@ def races(op, args):
     return len(places.unique()) < to.numel()
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", LOWERED)
-def test_samples(name, target, long, record_property):
-    fused = 0
-    for op, args, kwargs in calls_of(name, target, long):
+def compare(name, device, long):
+    """Holds each call to eager's result. Gives the number fused, and the others' reasons."""
+    fused, reasons = 0, []
+    for op, args, kwargs in calls_of(name, device, long):
         try:
-            actual, expected, is_fused = run(op, args, kwargs, fast=False)
+            actual, expected, reason = run(op, args, kwargs, fast=False)
             if races(op, args):
-                assert not is_fused
+                assert reason is not None
                 continue
             assert_identical(actual, expected)
-            if not is_fused and name in ONLY_FAST:
-                actual, expected, is_fused = run(op, args, kwargs, fast=True)
+            if reason is not None and name in ONLY_FAST:
+                actual, expected, reason = run(op, args, kwargs, fast=True)
                 torch.testing.assert_close(actual, expected, equal_nan=True, rtol=0.02, atol=0.02)
         except AssertionError as error:
             error.add_note(f"{op} of {args} and {kwargs}")
             raise
-        fused += is_fused
+        if reason is None:
+            fused += 1
+        else:
+            reasons.append(reason)
+    return fused, reasons
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", LOWERED)
+def test_samples(name, target, long, record_property):
+    fused, reasons = compare(name, target, long=False)
+    assert fused, f"no sample was fused: {set(reasons)}"
+    known = [part for part, ops in DECLINED.items() if name in ops.split()]
+    if target == "cpu":
+        assert {reason for reason in reasons if not any(part in reason for part in known)} == set()
+    elif not known:
+        assert fused >= LEAST_SHARE_ON_A_GPU * (fused + len(reasons)), set(reasons)
+    if long:
+        fused, _ = compare(name, target, long=True)
+        assert fused, "no sample of the long form was fused"
     record_property("fused", fused)
-    assert fused, "no sample was fused"

@@ -283,6 +283,7 @@ def writes_by_other_ops(x, y):
 
 
 @pytest.mark.parametrize("fn", [writes_through_views, writes_by_other_ops])
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_writes(fn, device):
     check(fn, torch.randn(4, 6, device=device), torch.rand(4, 6, device=device))
 
@@ -552,15 +553,24 @@ def test_a_jitted_module_and_a_jitted_forward_are_copied_whole():
         assert_identical(original(x), before)
 
 
-def test_one_small_op_with_state_is_left_to_a_gpu_quietly(monkeypatch):
-    monkeypatch.setitem(costs.HOST_BOUND, "cpu", 2**10)
-    observer = torch.ao.quantization.FusedMovingAvgObsFakeQuantize()
-    jitted = qfuse.jit(observer)
+def test_one_small_op_with_state_is_left_to_a_gpu_quietly(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setitem(costs.HOST_BOUND, "cpu", costs.HOST_BOUND["cuda"])
+    jitted = qfuse.jit(torch.ao.quantization.FusedMovingAvgObsFakeQuantize().to(device))
+    for _ in range(8):
+        jitted(torch.randn(8, device=device))
+    x = torch.randn(2**24, device=device)
+    for small in (x[:8], x[:-1]):
+        (fallback,) = qfuse.explain(jitted, small).fallbacks
+        assert "one small op" in fallback.reason
+    assert qfuse.explain(jitted, x).kernels
+
+
+def test_one_small_op_with_state_is_fused_on_a_cpu():
+    jitted = qfuse.jit(torch.ao.quantization.FusedMovingAvgObsFakeQuantize())
     for _ in range(8):
         jitted(torch.randn(8))
-    (fallback,) = qfuse.explain(jitted, torch.randn(8)).fallbacks
-    assert "one small op" in fallback.reason
-    assert qfuse.explain(jitted, torch.randn(2**10)).kernels
+    call_fused(jitted, torch.randn(8))
 
 
 def test_a_tangent_keeps_its_layout():

@@ -194,13 +194,13 @@ def test_it_is_fused_again_once_its_state_has_settled():
     call_fused(fn, torch.ones(()))
 
 
-def test_a_replay_that_is_slower_than_eager_stops(monkeypatch):
+def test_a_replay_that_is_slower_than_eager_stops(device, monkeypatch):
     """The replay is made slower by far more than any noise."""
     from qfuse._jit.replay import Replay
 
     finish = Replay.finish
     monkeypatch.setattr(Replay, "finish", lambda *args: time.sleep(0.005) or finish(*args))
-    jitted, x = qfuse.jit(lambda x: [x * 2]), torch.ones(4)
+    jitted, x = qfuse.jit(lambda x: [x * 2]), torch.ones(4, device=device)
     for _ in range(50):
         assert_identical(jitted(x), [x * 2])
     before = _native.kernels_run()

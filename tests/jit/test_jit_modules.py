@@ -124,7 +124,8 @@ def test_a_decorated_function_keeps_its_name_and_is_pickled_by_it():
 def test_each_jitted_function_has_dynamos_recompilations_to_itself():
     for n in range(12):
         jitted = qfuse.jit(eval(f"lambda x: x * {n} + 1"))
-        call_fused(torch.compile(jitted, backend="qfuse", fullgraph=True), torch.ones(3))
+        compiled = torch.compile(jitted, backend="qfuse", fullgraph=True)
+        assert call_fused(compiled, torch.ones(3)).tolist() == [n + 1] * 3
 
 
 def test_a_table_of_modules_or_of_classes_finds_it():

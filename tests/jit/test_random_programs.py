@@ -39,7 +39,8 @@ def eager(fn):
     return fn
 
 
-def is_replayed(seed, places=None):
+def compare(seed, places=None):
+    """Asserts that `jit` gives eager's history, and says whether it replayed any call."""
     source = program(seed, places)
     actual, jitted = history(source, qfuse.jit, seed)
     try:
@@ -52,16 +53,16 @@ def is_replayed(seed, places=None):
 @pytest.mark.parametrize("place", range(len(PLACES)))
 def test_each_place(place, long):
     for seed in range(40 if long else 3):
-        is_replayed(100 * place + seed, [PLACES[place]])
+        compare(100 * place + seed, [PLACES[place]])
 
 
 def test_several_places_at_once(long):
     count = 3000 if long else 100
-    assert sum(map(is_replayed, range(count))) > count / 2
+    assert sum(map(compare, range(count))) > count / 2
 
 
 def test_it_finds_a_guard_that_is_missing(monkeypatch):
     monkeypatch.setattr(state.State, "mention", lambda *_: None)
     with pytest.raises(AssertionError, match="seed"):
         for seed in range(100):
-            is_replayed(seed)
+            compare(seed)

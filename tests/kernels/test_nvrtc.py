@@ -6,6 +6,7 @@ from cuda_without_gpu import Regions, regions_of
 from direct import traced
 from edge_cases import CASES
 from random_graphs import RandomGraph
+from refusals import skipped_if_eager_says
 from test_lookups import INDEXING
 from test_rewrites import EDGES, ONLY_ON_CUDA, operands
 from test_rows import ROWS
@@ -34,10 +35,10 @@ def test_workloads(name):
 @pytest.mark.parametrize("name", [name for name in CASES if name != "empty_batch"])
 def test_edge_cases(name):
     fn, args = CASES[name]()
-    try:
-        regions = regions_of(fn, *args)
-    except RuntimeError as error:
-        pytest.skip(f"this release refuses the program: {error}")
+    if name == "int8_clamp_with_wider_bounds":
+        with skipped_if_eager_says("without overflow"):
+            fn(*args)
+    regions = regions_of(fn, *args)
     for architecture in ARCHITECTURES:
         assert regions.compile_for(architecture)
 

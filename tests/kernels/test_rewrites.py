@@ -246,7 +246,7 @@ class NanWatch(TorchDispatchMode):
 
 
 def test_every_rewrite_has_its_edges():
-    assert sorted(EDGES) == sorted(_native.rewrites())
+    assert sorted(name for name, edges in EDGES.items() if edges) == sorted(_native.rewrites())
 
 
 @pytest.mark.parametrize("name", EDGES)

@@ -97,17 +97,27 @@ def test_the_sweep_sums_up_each_size_that_eager_accepts(monkeypatch, capsys):
     assert summed == ["--rows 2", "--cols 128"]
 
 
-@pytest.mark.parametrize("page", ["README.md", *sorted(p.name for p in ROOT.glob("docs/*.md"))])
-def test_the_manuals_snippets_run(page, tmp_path):
-    text = (ROOT / page if page == "README.md" else ROOT / "docs" / page).read_text()
-    snippets = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    assert len(snippets) == text.count("```python")
-    for number, snippet in enumerate(snippets):
-        for package in re.findall(r"^from (\w+)", snippet, re.MULTILINE):
-            if importlib.util.find_spec(package) is None:
-                pytest.skip(f"{package} isn't installed")
-        (path := tmp_path / f"snippet{number}.py").write_text(snippet)
-        runpy.run_path(str(path), run_name="__main__")
+SNIPPETS = {
+    f"{page.name}-{number}": snippet
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, snippet in enumerate(page.read_text().split("```python\n")[1:])
+}
+# The manual shows these libraries, which qfuse doesn't depend on.
+OPTIONAL = ("brevitas", "compressed_tensors", "quark", "torchao")
+
+
+def test_the_manuals_snippets_are_found():
+    assert {"README.md-0", "usage.md-0", "models.md-4"} <= SNIPPETS.keys()
+
+
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_the_manuals_snippets_run(name, tmp_path):
+    snippet, _ = SNIPPETS[name].split("```", 1)
+    for package in OPTIONAL:
+        if f"from {package}" in snippet and importlib.util.find_spec(package) is None:
+            pytest.skip(f"{package} isn't installed")
+    (path := tmp_path / "snippet.py").write_text(snippet)
+    runpy.run_path(str(path), run_name="__main__")
 
 
 def test_the_table_of_ops_is_current():

@@ -143,7 +143,9 @@ def test_kernels_are_ordered_with_pytorchs_in_a_green_context(device):
         fused(x), call_fused(fused, x), torch.cuda.synchronize()
         try:
             context = GreenContext.create(num_sms=16, device_id=0)
-        except RuntimeError:
+        except RuntimeError as error:
+            if not any(word in str(error).lower() for word in ("support", "driver")):
+                raise
             sys.exit(print("unsupported"))
 
         def check():

@@ -103,9 +103,12 @@ def test_log_extract_has_the_originals_signatures_and_blocks():
             (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
         ]
 
-    for name in set(log_extract.__all__) - {"run_qfuse"}:
+    names = set(log_extract.__all__) - {"run_qfuse"}
+    assert names >= {"extract_ir", "load_graph_and_inputs", "run_nnc"}
+    for name in names:
         assert parameters(getattr(log_extract, name)) == parameters(getattr(original, name))
     ours, theirs = (module.extract_ir(str(EXPORTS)) for module in (log_extract, original))
+    assert theirs
     assert [ir.split() for ir in ours] == [ir.split() for ir in theirs]
 
 
@@ -128,7 +131,9 @@ def test_each_export_runs_on_seeded_inputs(index):
 
 
 def test_torchscript_and_replay_agree():
-    for ir in log_extract.extract_ir(EXPORTS):
+    graphs = log_extract.extract_ir(EXPORTS)
+    assert len(graphs) >= 5
+    for ir in graphs:
         function, inputs = log_extract.load_graph_and_inputs(ir)
         replay = prepare(json.loads(_native.read_log_text(ir)[0]), Overrides())
         assert_identical(replay.module(*inputs), function(*inputs))
