@@ -82,7 +82,7 @@ def test_no_elements(target, shape):
 
 
 def test_what_eager_refuses_is_refused(device):
-    with pytest.raises((IndexError, RuntimeError), match="zero.size"):
+    with pytest.raises((IndexError, RuntimeError), match=r"zero.size"):
         run_fused(per_token_int8, torch.empty(3, 0, device=device))
 
 
