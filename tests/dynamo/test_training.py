@@ -52,6 +52,7 @@ def test_compiled_training_is_aot_eagers_with_both_passes_fused(how, device):
 
 
 @pytest.mark.parametrize("how", [plain, autocast, checkpointed])
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_accelerated_training_is_eagers(how, device):
     models = [qfuse.accelerate(qat_model(device=device)), qat_model(device=device)]
     assert_identical(
@@ -101,6 +102,7 @@ def test_a_thousand_lengths_compile_nothing_and_leave_memory_flat(route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.usefixtures("fuse_at_any_size")
 def test_calls_from_several_threads(route, device):
     compiled = ROUTES[route](per_token_int8)
     inputs = [torch.randn(64 * (1 + n % 3), 2048, device=device) for n in range(48)]
@@ -128,7 +130,7 @@ def test_calls_from_a_forked_data_loader_worker(route):
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 def test_two_ranks_train_as_without_qfuse(wrapper, tmp_path):
-    script = Path(__file__).with_name("two_ranks.py")
+    script = Path(__file__).parents[1] / "support" / "two_ranks.py"
     command = [sys.executable, script, wrapper, tmp_path / "rendezvous"]
     ranks = [subprocess.Popen([*command, rank], stderr=subprocess.PIPE, text=True) for rank in "01"]
     try:
