@@ -28,6 +28,7 @@ from qfuse._jit.watch import Watcher, run_watched
 from qfuse._runtime.observer import OBSERVER
 from qfuse._torch.compare import differs, is_alike, is_identical
 
+_OVERLAP = "it writes to a tensor that shares memory with another input"
 _CACHED_CAST = (
     "autocast keeps its cast of a weight from call to call; `cache_enabled=False` turns that off"
 )
@@ -179,7 +180,7 @@ class Session:
         runs_again = not self.recorder.calls_libraries or self.must_replay
         with self._undone(runs_again) as held:
             if replay.overlaps(inputs):
-                raise Unrecordable("it writes to a tensor that shares memory with another input")
+                raise Unrecordable(_OVERLAP, passing=True)
             trace = _native.Trace(
                 self.key,
                 guards,
