@@ -47,6 +47,8 @@ lint: .venv/installed
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/ruff check --preview --select PLC2701 python
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The compiler with its x86 code left out. It takes `rustup target add aarch64-unknown-linux-gnu`.

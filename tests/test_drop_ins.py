@@ -67,7 +67,7 @@ def test_eager_trains_and_leaves_everything_as_it_was():
 
 
 def test_bench_all_has_a_row_for_each_back_end_and_mode(device, monkeypatch):
-    monkeypatch.setattr(torch._dynamo, "list_backends", lambda: ["inductor", "qfuse", "tvm"])
+    monkeypatch.setattr("qfuse._torch.dynamo.list_backends", lambda: ["inductor", "qfuse", "tvm"])
     monkeypatch.setattr(
         torch._inductor, "list_mode_options", lambda *mode: {} if mode else {"default": {}}
     )

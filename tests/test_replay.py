@@ -163,7 +163,7 @@ def test_a_call_outside_the_allow_list_is_refused_by_name(call, named, tmp_path)
 
 
 def test_memory_is_counted_as_eager_would_free_it(monkeypatch):
-    monkeypatch.setattr("qfuse._tools.logs.rehearsal.memory_limit", lambda _device: 4 * 128)
+    monkeypatch.setattr("qfuse._tools.logs.dry_run.memory_limit", lambda _device: 4 * 128)
     chain = "".join(f"v{n + 1} = v{n} + 1\n" for n in range(8))
     assert replay_of(X, f"v0 = x\n{chain}return (v8,)").inputs
     with pytest.raises(CantRun, match="GB of memory"):

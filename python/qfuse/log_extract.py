@@ -7,27 +7,35 @@ milliseconds. The `qfuse` command reads these logs too, and every other kind.
 import contextlib
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.jit import _fuser
 
 from qfuse import _native
 from qfuse._base.errors import CantRun
+from qfuse._base.quiet import filtered_warnings
 from qfuse._runtime.observer import Observer
 from qfuse._tools.logs import torchscript
+from qfuse._tools.logs.dry_run import check_memory, memory_limit
 from qfuse._tools.logs.inputs import TensorSpec, make_inputs, row_major
 from qfuse._tools.logs.logged import Graph
 from qfuse._tools.logs.overrides import Overrides
 from qfuse._tools.logs.prepare import prepare
-from qfuse._tools.logs.rehearsal import check_memory, memory_limit
 from qfuse._tools.logs.roles import usual_bounds
 from qfuse._tools.measure import timing
 from qfuse._tools.measure.backends import compiled_with
 from qfuse._torch.compare import count_differing
 from qfuse._torch.copies import copied
+from qfuse._torch.torchscript import (
+    erase_shapes,
+    function_from_graph,
+    fuser,
+    has_llvm,
+    parse_ir,
+    set_fusion_strategy,
+    swap_optimizing,
+)
 
 __all__ = [
     "extract_ir",
@@ -77,7 +85,7 @@ def _read(ir: str) -> Graph:
 def _load(ir: str) -> Any:
     _read(ir)  # Its limits keep PyTorch's recursive parser within the stack.
     try:
-        graph = torch._C.parse_ir(ir, parse_tensor_constants=True)
+        graph = parse_ir(ir, parse_tensor_constants=True)
     except RuntimeError as error:
         raise ValueError(f"TorchScript can't parse this IR: {error}") from None
     torchscript.check_allowed(graph)
@@ -86,8 +94,8 @@ def _load(ir: str) -> Any:
 
 
 def _function(graph: Any) -> Any:
-    function = torch._C._create_function_from_graph("forward", graph)
-    torch._C._jit_pass_erase_shape_information(function.graph)
+    function = function_from_graph("forward", graph)
+    erase_shapes(function.graph)
     return function
 
 
@@ -100,7 +108,7 @@ def load_graph_and_inputs(ir: str) -> tuple[Any, list[Any]]:
     try:
         specs = {spec.name: spec for spec in prepare(logged, Overrides()).inputs}
     except CantRun:
-        # TorchScript can run what replay can't, such as a branch.
+        # TorchScript can run what a rebuilt graph can't, such as a branch.
         specs = {}
     inputs = []
     for value, item in zip(graph.inputs(), logged["inputs"], strict=True):
@@ -155,11 +163,11 @@ def run_test(
 @contextlib.contextmanager
 def no_fuser(*args: Any, **kwargs: Any) -> Iterator[None]:
     """Turns TorchScript's optimizer off."""
-    before = torch._C._get_graph_executor_optimize(False)
+    before = swap_optimizing(False)
     try:
         yield
     finally:
-        torch._C._get_graph_executor_optimize(before)
+        swap_optimizing(before)
 
 
 def run_baseline_no_fusion(ir: str, inputs: Sequence[Any]) -> float:
@@ -169,18 +177,17 @@ def run_baseline_no_fusion(ir: str, inputs: Sequence[Any]) -> float:
 
 def run_nnc(ir: str, inputs: Sequence[Any], dynamic: bool) -> float:
     """Raises `RuntimeError` for CPU inputs if this PyTorch has no NNC code generator for them."""
-    if _device_of(inputs).type == "cpu" and not torch._C._llvm_enabled():
+    if _device_of(inputs).type == "cpu" and not has_llvm():
         raise RuntimeError(
             f"NNC can't fuse on a CPU: torch {torch.__version__} was built without LLVM"
         )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # These are deprecated, as all of TorchScript is.
-        before = _fuser.set_fusion_strategy([("DYNAMIC" if dynamic else "STATIC", 10)])
+    with filtered_warnings("ignore"):  # These are deprecated, as all of TorchScript is.
+        before = set_fusion_strategy([("DYNAMIC" if dynamic else "STATIC", 10)])
         try:
-            with _fuser.fuser("fuser1"):
+            with fuser("fuser1"):
                 return run_test(ir, inputs)
         finally:
-            _fuser.set_fusion_strategy(before)
+            set_fusion_strategy(before)
 
 
 def run_nvfuser(ir: str, inputs: Sequence[Any]) -> float:
@@ -204,15 +211,15 @@ def run_qfuse(ir: str, inputs: Sequence[Any]) -> float:
         dtypes={name: str(x.dtype).removeprefix("torch.") for name, x in tensors.items()},
         numbers={name: x for name, x in given.items() if name not in tensors},
     )
-    replay = prepare(graph, overrides)
-    args = [given[spec.name] for spec in replay.inputs]
-    compiled = compiled_with(replay.module, "qfuse")
+    rebuilt = prepare(graph, overrides)
+    args = [given[spec.name] for spec in rebuilt.inputs]
+    compiled = compiled_with(rebuilt.module, "qfuse")
     with torch.no_grad():
-        with torch.random.fork_rng([replay.device] * (replay.device.type == "cuda")):
-            expected = replay.module(*copied(args))
-        with Observer() as recording:
+        with torch.random.fork_rng([rebuilt.device] * (rebuilt.device.type == "cuda")):
+            expected = rebuilt.module(*copied(args))
+        with Observer() as observer:
             differing = count_differing(compiled(*copied(args)), expected)
-        if differing or not recording.graphs:
+        if differing or not observer.graphs:
             cause = (
                 f"{differing:,} elements differ from eager's"
                 if differing

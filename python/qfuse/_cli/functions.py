@@ -12,14 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from qfuse._base.errors import BadInput, describe
 from qfuse._cli.subjects import TensorArgument, UserFunction
+from qfuse._tools.logs.dry_run import check_memory, memory_limit
 from qfuse._tools.logs.inputs import TensorSpec, make_inputs, row_major
-from qfuse._tools.logs.rehearsal import check_memory, memory_limit
 from qfuse._tools.logs.roles import Roles
 from qfuse._tools.measure.backends import uncompiled
+from qfuse._torch.modes import TorchDispatchMode
 
 
 def load(function: UserFunction) -> Callable[..., Any]:

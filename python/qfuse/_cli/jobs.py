@@ -19,6 +19,7 @@ from qfuse._tools.logs.script import script
 from qfuse._tools.measure.backends import check_backend
 from qfuse._tools.measure.contest import Contest
 from qfuse._tools.measure.outcome import Outcome
+from qfuse._torch import dynamo
 
 
 @dataclass
@@ -33,11 +34,11 @@ class _Ready:
 def _ready(subject: Subject) -> _Ready:
     if isinstance(subject, LoggedGraph):
         # The graph was whole when it was logged, so it stays whole.
-        torch._dynamo.config.capture_scalar_outputs = True
-        torch._dynamo.config.capture_dynamic_output_shape_ops = True
-        replay = prepare(subject.graph, subject.overrides)
-        args = make_inputs(replay.inputs)
-        return _Ready(replay.module, args, replay.device, replay.assumed, replay.advice)
+        dynamo.config.capture_scalar_outputs = True
+        dynamo.config.capture_dynamic_output_shape_ops = True
+        rebuilt = prepare(subject.graph, subject.overrides)
+        args = make_inputs(rebuilt.inputs)
+        return _Ready(rebuilt.module, args, rebuilt.device, rebuilt.assumed, rebuilt.advice)
     device, fn = parse_device(subject.device), functions.load(subject)
     if isinstance(fn, torch.nn.Module):
         fn.to(device)

@@ -22,6 +22,7 @@ from qfuse._definitions.arithmetic import (
     within,
 )
 from qfuse._graph.registry import Samples, register
+from qfuse._torch.ops import DispatchKey, has_kernel_for
 
 ZERO_OUT_OF_RANGE = "`zero_point` must be between `quant_min` and `quant_max`."
 # Up to this size, f32 holds every code and every difference of two.
@@ -143,7 +144,7 @@ def _masked_samples(gradient: Any, mask: Any) -> Iterator[tuple[Any, ...]]:
 
 def register_shapes(name: str, shapes: Callable[..., Any]) -> None:
     """Without these, symbolic sizes break the graph at ATen's ops, as a second batch size would."""
-    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{name}")
+    has_kernel = functools.partial(has_kernel_for, f"aten::{name}")
     if not has_kernel("Meta") and not has_kernel("CompositeImplicitAutograd"):
         _LIBRARY.impl(name, shapes, "Meta")
 
@@ -182,7 +183,7 @@ for _scheme in ("tensor", "channel"):
 
 # The per-channel gradient asks for concrete sizes, and is otherwise the per-tensor one. Only
 # tracing calls a kernel that is written in Python.
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _BY_CHANNEL = torch.ops.aten.fake_quantize_per_channel_affine_cachemask_backward.default
 if _COMPOSITE not in _BY_CHANNEL.py_kernels:
     _BY_CHANNEL.py_impl(_COMPOSITE)(

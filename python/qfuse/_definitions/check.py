@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._definitions import derived
 from qfuse._graph.registry import Definition, Function
 from qfuse._torch.dialect import really_running
+from qfuse._torch.modes import without_autocast
+from qfuse._torch.ops import schema_of
+from qfuse._torch.trees import tree_leaves, tree_map_only
 from qfuse._tracer import Symbol
 
 UNCOVERED = "its definition doesn't cover these arguments"
@@ -22,7 +24,7 @@ _VERDICTS: dict[Hashable, Function | str] = {}
 @contextlib.contextmanager
 def plainly() -> Iterator[None]:
     """Runs ops on real tensors, as they run inside an opaque op."""
-    with torch.inference_mode(False), really_running(), torch._C._DisableAutocast():
+    with torch.inference_mode(False), really_running(), without_autocast():
         yield
 
 
@@ -37,7 +39,7 @@ def trusted(
 
     Tensors are symbols for a built-in definition, and `derived.Like` for a user's.
     """
-    named = zip(op._schema.arguments, args, strict=False)
+    named = zip(schema_of(op).arguments, args, strict=False)
     kind = [_kind(arg, parameter.name in definition.varied) for parameter, arg in named]
     key = op, definition, repr((kind, kwargs))
     if (verdict := _VERDICTS.get(key)) is None:

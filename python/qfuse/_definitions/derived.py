@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._graph.nodes import Traced
+from qfuse._torch.trees import tree_leaves, tree_map_only
 
 _ROWS = 128
 # How many values are drawn before they repeat. It is prime, so that rows differ.

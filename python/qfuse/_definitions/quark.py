@@ -21,7 +21,7 @@ from qfuse._definitions.arithmetic import (
 from qfuse._graph.registry import register
 
 aten = torch.ops.aten
-# Replay registers this op, which has the schema of Quark's and can live beside it.
+# Logs are rebuilt with this op, which has the schema of Quark's and can live beside it.
 STAND_IN = "quark::replayed_fake_quantize"
 _INTEGERS = frozenset("int2 uint2 int3 int4 uint4 int8 uint8 int16 uint16 int32".split())
 _FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}

@@ -6,11 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
-from torch.autograd import forward_ad
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode_temporarily
 
 from qfuse._base.report import GraphBreak, SourceLine
 from qfuse._dynamo import capture as _capture
@@ -24,6 +20,10 @@ from qfuse._runtime import program as _program
 from qfuse._runtime.observer import OBSERVER
 from qfuse._runtime.overlap import overlaps
 from qfuse._runtime.second_order import refuse_through
+from qfuse._torch.autograd import dual_level
+from qfuse._torch.dynamo import TracingContext, aot_autograd, floats_as_numbers
+from qfuse._torch.modes import dispatch_modes, without_top_dispatch_mode
+from qfuse._torch.tensors import base_of
 
 MODES = (*_program.MODES, "reduce-overhead")
 _NO_SECOND = (
@@ -57,7 +57,7 @@ def compile_graph(
 
     def run(*args: Any) -> Any:
         # AOTAutograd has made the graph's writes functional, and knows nothing of tangents.
-        if forward_ad._current_level >= 0 or (written and overlaps(args, written, tensors)):
+        if dual_level() >= 0 or (written and overlaps(args, written, tensors)):
             return recorded()(*args)
         results = compiled(*args)
         if trained and (node := _compiled_node(results)):
@@ -74,7 +74,7 @@ def _has_memory(value: Any) -> bool:
 def _compiled_node(results: Sequence[Any]) -> Any:
     """The node that AOTAutograd has put in autograd's graph, perhaps behind a view."""
     for result in (x for x in results if isinstance(x, torch.Tensor) and x.requires_grad):
-        node = (result if result._base is None else result._base).grad_fn
+        node = (result if (base := base_of(result)) is None else base).grad_fn
         if node is not None and node.name() == "CompiledFunctionBackward":
             return node
     return None
@@ -96,11 +96,11 @@ def _through_recorder(module: GraphModule, mode: str) -> Callable[..., Any]:
     cache.name, cache.line, cache.warns = "graph", line, False
 
     def run(*args: Any) -> Any:
-        recording = OBSERVER.get()
-        if recording is None or _get_current_dispatch_mode_stack() != [recording.mode]:
+        observer = OBSERVER.get()
+        if observer is None or dispatch_modes() != [observer.mode]:
             return cache.traces.call(args, {})
         # Under any mode the graph would run eagerly.
-        with _pop_mode_temporarily():
+        with without_top_dispatch_mode():
             return cache.traces.call(args, {})
 
     return run
@@ -134,7 +134,8 @@ def _through_aot(
         partition_fn=_capture.partition,
         keep_inference_input_mutations=True,
     )
-    with _capture.floats_as_numbers():
+    # A float that became a 0-d tensor would be rounded to f32 before CUDA takes its reciprocal.
+    with floats_as_numbers():
         compiled = trace(module, example_inputs)
     if not traced or any(each.mutates_data for each in traced.input_info):
         return compiled, True

@@ -2,23 +2,20 @@
 
 import contextlib
 import operator
-import os
-from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from qfuse._graph.nodes import is_tensor, owner_of, tensors_of, viewed
 from qfuse._jit.split import ancestors
+from qfuse._torch import dynamo
+from qfuse._torch.config import patched_in_thread
+from qfuse._torch.trees import tree_leaves
 
-_TENSORIFY = "TENSORIFY_PYTHON_SCALARS"
-
-
-_retracing = False
+# While Dynamo traces a frame again, this holds the change to its settings.
+_RETRACING: ContextVar[contextlib.ExitStack | None] = ContextVar("retracing", default=None)
 
 
 def retrace_if_rewritten(module: GraphModule) -> None:
@@ -27,37 +24,22 @@ def retrace_if_rewritten(module: GraphModule) -> None:
     It splits `add_(alpha=)`, `addcmul_` and `addcdiv_` before any back end is called, into ops that
     can't be told from a user's own. The setting is back as it was once the new graph arrives.
     """
-    global _retracing
-    config: Any = torch._dynamo.config
-    if _retracing:
-        _retracing, config.enable_dynamo_decompositions = False, True
-    elif config.enable_dynamo_decompositions:
+    if retracing := _RETRACING.get():
+        _RETRACING.set(None)
+        retracing.close()
+    elif dynamo.config.enable_dynamo_decompositions:
         graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
         if any(_may_be_rewritten(node) for graph in graphs for node in graph.nodes):
-            _retracing, config.enable_dynamo_decompositions = True, False
-            # No other restart passes through a back end.
-            raise TensorifyScalarRestartAnalysis
+            _RETRACING.set(retracing := contextlib.ExitStack())
+            patch = patched_in_thread(dynamo.config, enable_dynamo_decompositions=False)
+            retracing.enter_context(patch)
+            raise dynamo.Restart
 
 
 def _may_be_rewritten(node: Node) -> bool:
     if node.op == "call_method" and node.target == "add_":
         return getattr(node.args[-1], "target", None) in (torch.mul, operator.mul)
     return node.op == "call_function" and str(node.target).startswith("prims.fma")
-
-
-@contextlib.contextmanager
-def floats_as_numbers() -> Iterator[None]:
-    """A float that became a 0-d tensor would be rounded to f32 before CUDA takes its reciprocal.
-
-    Dynamo holds its compile lock meanwhile, so no other compilation sees this change.
-    """
-    setting = os.environ.get(_TENSORIFY)
-    try:
-        os.environ[_TENSORIFY] = "0"
-        yield
-    finally:
-        os.environ.pop(_TENSORIFY, None)
-        os.environ.update({} if setting is None else {_TENSORIFY: setting})
 
 
 def partition(
@@ -75,7 +57,7 @@ def partition(
         or (node not in first and not viewed(node) and _reads_values(node))
     )
     eagers = {owner_of(source).name for node in readers for source in node.all_input_nodes}
-    forward, backward = min_cut_rematerialization_partition(
+    forward, backward = dynamo.min_cut_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )
     output = forward.graph.output_node()

@@ -12,12 +12,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from qfuse._graph.harmless import is_harmless
 from qfuse._graph.nodes import traced
+from qfuse._torch.ops import (
+    DispatchKey,
+    OpOverload,
+    OpOverloadPacket,
+    named_arguments,
+    overload_of,
+    packet_name,
+    schema_of,
+)
+from qfuse._torch.tensors import base_of, has_storage, identity_of, version_of
+from qfuse._torch.trees import tree_leaves
 
 _IN_PLACE_OPERATORS = frozenset(
     "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()
@@ -93,7 +102,7 @@ def written_inputs(module: GraphModule) -> list[int]:
         for n, (x, storage) in enumerate(
             zip(map(_value, inputs), map(_storage, inputs), strict=True)
         )
-        if storage is not None and (storage in written or x.is_inference() or x._version)
+        if storage is not None and (storage in written or x.is_inference() or version_of(x))
     ]
 
 
@@ -134,7 +143,7 @@ def _value(node: Any) -> Any:
 def _storage(node: Any) -> int | None:
     value = _value(node)
     is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
-    return value.untyped_storage()._cdata if is_dense and torch._C._has_storage(value) else None
+    return identity_of(value.untyped_storage()) if is_dense and has_storage(value) else None
 
 
 def _checks_values(node: Node) -> bool:
@@ -167,7 +176,7 @@ def _python_kernels() -> frozenset[str]:
     return frozenset(
         packet.__name__.removesuffix("_forward")
         for packet in packets
-        if isinstance(packet, torch._ops.OpOverloadPacket)
+        if isinstance(packet, OpOverloadPacket)
         and not any(part in packet.__name__ for part in _FAITHFUL)
         and any(key in getattr(packet, n).py_kernels for n in packet.overloads() for key in keys)
     )
@@ -189,14 +198,14 @@ def _has_python_kernel(node: Node) -> bool:
 
 
 def _written_by(node: Node) -> Iterator[Any]:
-    name, op = _name(node), getattr(node.target, "_opoverload", node.target)
-    if isinstance(op, torch._ops.OpOverloadPacket) and not op._qualified_op_name.startswith("aten"):
+    name, op = _name(node), overload_of(node.target)
+    if isinstance(op, OpOverloadPacket) and not packet_name(op).startswith("aten"):
         op = getattr(op, op.overloads()[0])
-    if isinstance(op, torch._ops.OpOverload):
-        given = (
-            dict(zip((p.name for p in op._schema.arguments), node.args, strict=False)) | node.kwargs
+    if isinstance(op, OpOverload):
+        given = named_arguments(op, node.args, node.kwargs)
+        written = (
+            p.name for p in schema_of(op).arguments if p.alias_info and p.alias_info.is_write
         )
-        written = (p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
         targets = [given.get(parameter) for parameter in written]
     else:
         is_marked = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
@@ -235,7 +244,7 @@ def _is_plain_write(node: Node, target: Node) -> bool:
             return False
         root = source
     inputs = [x for x in node.graph.find_nodes(op="placeholder") if _storage(x) == storage]
-    is_whole = root.op == "placeholder" or _name(root) != "getitem" or not _value(root)._is_view()
+    is_whole = root.op == "placeholder" or _name(root) != "getitem" or base_of(_value(root)) is None
     return inputs in ([], [root]) and is_whole and _is_contiguous(_value(root))
 
 

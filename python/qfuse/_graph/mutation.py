@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._graph.nodes import Traced
+from qfuse._torch.ops import schema_of
+from qfuse._torch.trees import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -27,24 +28,24 @@ def written_by(op: Any) -> tuple[str, ...]:
     """The names of the parameters that an op writes to."""
     if str(op.overloadpacket) in _BATCH_NORMS:
         return "running_mean", "running_var"
-    return tuple(p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
+    return tuple(p.name for p in schema_of(op).arguments if p.alias_info and p.alias_info.is_write)
 
 
 def _signature(op: Any) -> list[tuple[str, str, bool]]:
-    return [(p.name, str(p.type), p.kwarg_only) for p in op._schema.arguments if not p.is_out]
+    return [(p.name, str(p.type), p.kwarg_only) for p in schema_of(op).arguments if not p.is_out]
 
 
 def _overload_like(op: Any, name: str) -> Any:
     packet = getattr(aten, name, None) if op.namespace == "aten" else None
     others = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
     alike = (other for other in others if _signature(other) == _signature(op))
-    return next((other for other in alike if not other._schema.is_mutable), None)
+    return next((other for other in alike if not schema_of(other).is_mutable), None)
 
 
 @functools.cache
 def in_place_twin(op: Any) -> Any:
     """The op that returns what this one puts in its one written argument, if there is one."""
-    if len(written_by(op)) != 1 or len(op._schema.returns) != 1:
+    if len(written_by(op)) != 1 or len(schema_of(op).returns) != 1:
         return None
     name = op.overloadpacket.__name__
     if op is aten.zero_.default:
@@ -60,7 +61,7 @@ def returning_writes(op: Any) -> Callable[..., Any]:
     """A function with the op's parameters. It gives the op's results, then what it would write."""
     if twin := _overload_like(op, op.overloadpacket.__name__ + "_functional"):
         return twin  # type: ignore[no-any-return]
-    parameters = [parameter.name for parameter in op._schema.arguments]
+    parameters = [parameter.name for parameter in schema_of(op).arguments]
 
     def on_copies(*args: Any, **kwargs: Any) -> list[Any]:
         named = dict(zip(parameters, args, strict=False)) | kwargs
@@ -77,7 +78,7 @@ def returning_writes(op: Any) -> Callable[..., Any]:
 def results_of(op: Any, result: Any) -> list[Any]:
     return (
         []
-        if not op._schema.returns
+        if not schema_of(op).returns
         else [*result]
         if isinstance(result, tuple | list)
         else [result]

@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from qfuse import _native
 from qfuse._base.report import SourceLine
+from qfuse._torch.ops import OpOverload
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)', re.MULTILINE)
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -38,7 +39,7 @@ def op_name(node: Node) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _name_of(target: Any) -> str:
-    if isinstance(target, torch._ops.OpOverload):
+    if isinstance(target, OpOverload):
         return str(target.overloadpacket)
     name = getattr(target, "__name__", str(target))
     return f"operator.{name}" if getattr(operator, name, None) is target else name

@@ -8,10 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._C import DispatchKey
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from qfuse._graph import mutation
 from qfuse._graph.limits import Obstacle, Unrecordable
@@ -19,6 +16,27 @@ from qfuse._graph.nodes import PLAIN, traced
 from qfuse._graph.registry import is_defined
 from qfuse._graph.tape import Tape, Value
 from qfuse._graph.tensor_methods import OPAQUE_TENSOR_METHODS, TENSOR_METADATA
+from qfuse._torch.modes import (
+    TorchDispatchMode,
+    has_function_mode,
+    pop_function_mode,
+    push_function_mode,
+    top_function_mode,
+    without_dispatch_modes,
+    without_torch_function,
+)
+from qfuse._torch.ops import (
+    HigherOrderOperator,
+    OpOverload,
+    composite_kernel,
+    dispatch_key_of,
+    has_kernel_for,
+    is_dispatched,
+    named_arguments,
+    schema_of,
+)
+from qfuse._torch.tensors import identity_of
+from qfuse._torch.trees import tree_leaves
 
 aten = torch.ops.aten
 
@@ -71,9 +89,9 @@ def _is_composite(op: Any, device: str) -> bool:
 
     An op may have a kernel of its own, with other bits, on only some devices.
     """
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    is_known = torch._C._dispatch_has_kernel(op.name())
-    own = torch._C._dispatch_key_for_device(device)
+    has = functools.partial(has_kernel_for, op.name())
+    is_known = is_dispatched(op.name())
+    own = dispatch_key_of(device)
     return is_known and has("CompositeImplicitAutograd") and not has(own)
 
 
@@ -112,7 +130,7 @@ class Recorder:
     def seeing_functions(self) -> Iterator[None]:
         self._functions = _Functions(self)
         try:
-            torch.overrides._push_mode(self._functions)
+            push_function_mode(self._functions)
             yield
         finally:
             self.stop_seeing_functions()
@@ -120,8 +138,8 @@ class Recorder:
 
     def stop_seeing_functions(self) -> None:
         """Some of PyTorch's layers take another way while any such mode is active."""
-        if self._functions and torch.overrides._get_current_function_mode() is self._functions:
-            torch.overrides._pop_mode()
+        if self._functions and top_function_mode() is self._functions:
+            pop_function_mode()
 
     def refuse(self, obstacle: Obstacle) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -137,7 +155,7 @@ class Recorder:
 
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.ops += 1
-        if isinstance(op, torch._ops.HigherOrderOperator):
+        if isinstance(op, HigherOrderOperator):
             self.refuse(Obstacle(f"it calls {op.name()}, which hides its ops", self.tape.line()))
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default:
@@ -160,7 +178,7 @@ class Recorder:
     def _before(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         nodes, written = self.tape.nodes_for((args, kwargs)), []
         if names := mutation.written_by(op):
-            named = dict(zip((p.name for p in op._schema.arguments), args, strict=False)) | kwargs
+            named = named_arguments(op, args, kwargs)
             written = [x for name in names for x in tree_leaves(named.get(name)) if x is not None]
         if self.is_speculative and any(
             self.tape.value(x).storage.outer is not None for x in written
@@ -188,7 +206,7 @@ class Recorder:
         ]
         generators += torch.cuda.default_generators
         for generator in generators:
-            self.rewinds.setdefault(generator._cdata, (generator, generator.get_state()))
+            self.rewinds.setdefault(identity_of(generator), (generator, generator.get_state()))
 
     def _after(self, op: Any, given: Sequence[Any], before: Any, result: Any) -> None:
         (args, kwargs, written), tape = before, self.tape
@@ -265,7 +283,7 @@ class Recorder:
         elif twin := mutation.in_place_twin(op):
             kwargs = {key: arg for key, arg in kwargs.items() if key not in mutation.written_by(op)}
             # The twin may lack a default that the op has.
-            rest = op._schema.arguments[len(args) :]
+            rest = schema_of(op).arguments[len(args) :]
             args = (*args, *(p.default_value for p in rest if not p.kwarg_only and not p.is_out))
             tape.write(written[0], tape.emit(twin, args, kwargs, written[0]))
         else:
@@ -315,7 +333,7 @@ def _acts_beyond_tensors(op: Any) -> bool:
     """An op that neither returns nor writes anything is there to check a value, or for an
     effect."""
     is_check = op.namespace == "aten" and ("assert" in op.name() or "check" in op.name())
-    return not (op._schema.returns or op._schema.is_mutable or is_check)
+    return not (schema_of(op).returns or schema_of(op).is_mutable or is_check)
 
 
 def _name_of(function: Any) -> str:
@@ -339,7 +357,7 @@ def _untraced(work: Callable[..., Any], *args: Any) -> Any:
     tracer = sys.gettrace()
     try:
         sys.settrace(None)
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             return work(*args)
     finally:
         sys.settrace(tracer)
@@ -364,9 +382,9 @@ class _Ops(TorchDispatchMode):
             # The subclass runs its own code, and the ops in that come here.
             return NotImplemented
         devices = {x.device.type for x in args if isinstance(x, Tensor)} or {"cpu"}
-        if isinstance(op, torch._ops.OpOverload) and all(_is_composite(op, d) for d in devices):
+        if isinstance(op, OpOverload) and all(_is_composite(op, d) for d in devices):
             with self:
-                return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **(kwargs or {}))
+                return composite_kernel(op)(*args, **(kwargs or {}))
         return _untraced(self.recorder.run, op, args, kwargs or {})
 
 
@@ -393,7 +411,7 @@ class _Functions(TorchFunctionMode):
         return result
 
     def _see(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        with _disable_current_modes():
+        with without_dispatch_modes():
             self.recorder.guarded(self.recorder.see_function, function, args, kwargs)
 
     def _refuse(self, name: str, args: Sequence[Any]) -> None:
@@ -404,8 +422,8 @@ class _Functions(TorchFunctionMode):
 
 def sees_functions() -> bool:
     """A recorder doesn't in the code that PyTorch runs to serve a function or an op."""
-    is_on = torch._C._is_torch_function_mode_enabled()
-    return is_on and isinstance(torch.overrides._get_current_function_mode(), _Functions)
+    is_on = has_function_mode()
+    return is_on and isinstance(top_function_mode(), _Functions)
 
 
 def _passes_through(result: Any, given: list[Any]) -> bool:

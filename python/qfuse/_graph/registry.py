@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from qfuse._torch.ops import OpOverload, OpOverloadPacket, overload_of, schema_of
 
 Function = Callable[..., Any]
 Samples = Callable[..., Iterable[tuple[Any, ...]]]
@@ -52,7 +53,7 @@ def bound(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A call's arguments with the defaults filled in. Only keyword-only ones keep their names."""
-    rest = op._schema.arguments[len(args) :]
+    rest = schema_of(op).arguments[len(args) :]
     given = {parameter.name: kwargs.get(parameter.name, _default(parameter)) for parameter in rest}
     keywords = {
         parameter.name: given.pop(parameter.name) for parameter in rest if parameter.kwarg_only
@@ -86,7 +87,7 @@ def define(op: Any, fn: Function | None = None) -> Function:
         if not callable(fn):
             raise TypeError(f"a definition is a function, not {type(fn).__name__}")
         if not any(_accepts(fn, one) for one in overloads):
-            raise TypeError(f"the definition can't take the arguments of {overloads[0]._schema}")
+            raise TypeError(f"the definition can't take the arguments of {schema_of(overloads[0])}")
         register(name, [fn])
         return fn
 
@@ -95,7 +96,7 @@ def define(op: Any, fn: Function | None = None) -> Function:
 
 def _resolve(op: Any) -> tuple[str, list[OpOverload]]:
     """The name to register, and the overloads under it that can be defined."""
-    op = _named(op) if isinstance(op, str) else getattr(op, "_opoverload", op)
+    op = _named(op) if isinstance(op, str) else overload_of(op)
     if isinstance(op, OpOverload):
         name, overloads = f"{op.namespace}.{op.__name__}", [op]
     elif isinstance(op, OpOverloadPacket):
@@ -123,7 +124,9 @@ def _named(name: str) -> Any:
 
 
 def is_functional(op: OpOverload) -> bool:
-    return all(part.alias_info is None for part in (*op._schema.arguments, *op._schema.returns))
+    return all(
+        part.alias_info is None for part in (*schema_of(op).arguments, *schema_of(op).returns)
+    )
 
 
 def _accepts(fn: Function, op: OpOverload) -> bool:

@@ -18,6 +18,7 @@ from qfuse._base.report import SourceLine
 from qfuse._graph import mutation
 from qfuse._graph.limits import Unrecordable, current_line
 from qfuse._graph.nodes import PLAIN, Traced, traced
+from qfuse._torch.tensors import set_versions, version_of
 
 aten = torch.ops.aten
 
@@ -241,10 +242,8 @@ def restore(tensor: Tensor, backup: tuple[Tensor, int]) -> None:
     if tensor.shape != contents.shape:
         tensor.resize_(contents.shape)
     tensor.data.copy_(contents)
-    if version >= 0 and (
-        set_version := getattr(torch._C._autograd, "_unsafe_set_version_counter", None)
-    ):
-        set_version((tensor,), (version,))
+    if version >= 0:
+        set_versions((tensor,), (version,))
 
 
 def resized(tensor: Tensor, shape: list[int]) -> Tensor:
@@ -253,7 +252,7 @@ def resized(tensor: Tensor, shape: list[int]) -> Tensor:
 
 
 def _version(tensor: Tensor) -> int:
-    return -1 if tensor.is_inference() else tensor._version
+    return -1 if tensor.is_inference() else version_of(tensor)
 
 
 def _described(result: Any) -> Any:

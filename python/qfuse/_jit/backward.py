@@ -14,6 +14,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
 
 from qfuse._graph.limits import Unrecordable
+from qfuse._torch.autograd import input_metadata, sequence_number
 
 # A node of autograd's, and the position of one of the results that it was made for.
 Edge = tuple[Any, int]
@@ -31,7 +32,7 @@ def numbering(inputs: Iterable[Tensor]) -> Callable[[Any], int]:
     Their own numbers say nothing, since each thread counts for itself.
     """
     outer = {x.grad_fn for x in inputs}
-    return lambda node: -1 if node in outer or hasattr(node, "variable") else node._sequence_nr()
+    return lambda node: -1 if node in outer or hasattr(node, "variable") else sequence_number(node)
 
 
 def is_custom(node: Any) -> bool:
@@ -72,7 +73,7 @@ def propagate(
 
     def send(edge: Edge, grad: Tensor) -> None:
         node, number = edge[0], number_of(edge[0])
-        wanted = node._input_metadata[edge[1]]
+        wanted = input_metadata(node)[edge[1]]
         # A sum of one element would turn -0 into 0.
         grad = grad if [*grad.shape] == [*wanted.shape] else grad.sum_to_size(wanted.shape)
         grad = grad.to(wanted.dtype)
@@ -88,7 +89,7 @@ def propagate(
         send(edge, tangent)
     while ready:
         _, node = heapq.heappop(ready)
-        given = [grads.pop((node, n), None) for n in range(len(node._input_metadata))]
+        given = [grads.pop((node, n), None) for n in range(len(input_metadata(node)))]
         for edge, grad in _apply(node, given, run_custom):
             if edge[0] is not None and grad is not None:
                 send(edge, grad)
@@ -106,7 +107,7 @@ def _apply(
         torch.zeros(wanted.shape, dtype=wanted.dtype, device=device)
         if grad is None and _has_dtype(wanted)
         else grad
-        for grad, wanted in zip(given, node._input_metadata, strict=True)
+        for grad, wanted in zip(given, input_metadata(node), strict=True)
     ]
     results = _as_tuple(run_custom(node, zeros))
     if len(results) < len(node.needs_input_grad):

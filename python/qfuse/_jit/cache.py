@@ -7,8 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch.autograd import forward_ad
 
 from qfuse import _native, _pickled
 from qfuse._base.report import Fallback, SourceLine
@@ -18,6 +16,8 @@ from qfuse._jit.replay import Replay
 from qfuse._jit.switches import CONTEXT, is_checkpointed
 from qfuse._jit.trace import Session, saving_privately
 from qfuse._runtime.observer import OBSERVER
+from qfuse._torch.autograd import dual_level
+from qfuse._torch.modes import set_eval_frame
 
 # A call is recorded this many times in a row before it is left to eager.
 _ATTEMPTS = 4
@@ -91,7 +91,7 @@ class Cache:
     def _miss(
         self, key: _native.Key | str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if key is None or forward_ad._current_level >= 0 or _has_proxy(args, kwargs):
+        if key is None or dual_level() >= 0 or _has_proxy(args, kwargs):
             return self.fn(*args, **kwargs)
         if self.traces.hits != self._hits:
             self._hits, self._unused, self._eager = self.traces.hits, 0, 0
@@ -212,13 +212,13 @@ class Cache:
         if self._parent:
             self._parent._report(obstacle, warn)
             return
-        recording = OBSERVER.get()
-        if recording is None and not (warn and self.warns and not obstacle.chosen):
+        observer = OBSERVER.get()
+        if observer is None and not (warn and self.warns and not obstacle.chosen):
             return
         line = obstacle.line or _first_line(self.defined)
-        if recording is not None:
+        if observer is not None:
             reason = f"the whole function runs eagerly, because {obstacle.reason}"
-            recording.fallbacks.append(Fallback(op=self.name, source_line=line, reason=reason))
+            observer.fallbacks.append(Fallback(op=self.name, source_line=line, reason=reason))
             return
         self.warns = False
         where = f" ({line.file}, line {line.line}: {line.text})" if line else ""

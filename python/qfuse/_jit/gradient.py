@@ -18,6 +18,9 @@ from qfuse._jit.split import pruned
 from qfuse._runtime.observer import run_in_pytorch
 from qfuse._runtime.program import Program
 from qfuse._runtime.second_order import refuse_through
+from qfuse._torch.modes import is_autocasting, without_autocast
+from qfuse._torch.ops import OpOverload, has_kernel_for
+from qfuse._torch.tensors import base_of
 
 _AGAIN = "From now on the function runs eagerly where it needs gradients, so compute it again"
 _NO_SECOND = f"qfuse has no second derivative of this call of a jitted function. {_AGAIN}"
@@ -91,13 +94,13 @@ class Stage:
             if tangent is not None
         ]
         builds_graph = torch.is_grad_enabled() and self.is_linear
-        if builds_graph or (torch._C._is_any_autocast_enabled() and self._autocast_acts):
+        if builds_graph or (is_autocasting() and self._autocast_acts):
             with torch.set_grad_enabled(builds_graph):
                 return self._run_unfused(present, [*(x.detach() for x in saved), *live])
         if present not in self._programs:
             graph = pruned(self.graph, present)
             self._programs[present] = Program(graph, self.constants, self.fast)
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             return self._programs[present]([*saved, *live])
 
     def _run_unfused(self, present: tuple[bool, ...], inputs: list[Tensor]) -> Any:
@@ -108,7 +111,7 @@ class Stage:
             if node.op == "get_attr":
                 values[node] = self.constants[node.target]
             elif node.op == "call_function" and node.meta.get("is_recomputed"):
-                with torch._C._DisableAutocast():
+                with without_autocast():
                     run_in_pytorch(node, values)
             elif node.op == "call_function":
                 run_in_pytorch(node, values)
@@ -127,9 +130,9 @@ class Stage:
     def _autocast_acts(self) -> bool:
         key = f"Autocast{self.outputs[0][0].device.type.upper()}"
         return any(
-            torch._C._dispatch_has_kernel_for_dispatch_key(node.target.name(), key)
+            has_kernel_for(node.target.name(), key)
             for node in self.graph.nodes
-            if isinstance(node.target, torch._ops.OpOverload) and not node.meta.get("is_recomputed")
+            if isinstance(node.target, OpOverload) and not node.meta.get("is_recomputed")
         )
 
 
@@ -142,10 +145,10 @@ class Gradient:
     def apply(
         self, forward: Program, operands: list[Tensor], guards: BackwardGuards, inputs: list[Any]
     ) -> list[Tensor]:
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), without_autocast():
             values = forward([*operands])
         # Autograd forbids writing to a view that a function returns.
-        results = [x if x._base is None else x.detach() for x in values[: self.results]]
+        results = [x if base_of(x) is None else x.detach() for x in values[: self.results]]
         roots, places = tuple(inputs[position] for position in guards.roots), [*operands]
         for stage in self.stages:
             outputs = [_zeros(like) if n is None else results[n] for like, n in stage.outputs]

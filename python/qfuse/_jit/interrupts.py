@@ -5,9 +5,16 @@ import sys
 from collections.abc import Callable
 
 import torch
-from torch.utils import _python_dispatch
 
-from qfuse._jit.switches import saving_hooks
+from qfuse._torch.autograd import pop_saving_hooks, saving_hooks
+from qfuse._torch.modes import (
+    DISPATCH_GLOBALS,
+    dispatch_depth,
+    function_depth,
+    pop_dispatch_mode,
+    pop_function_mode,
+    without_torch_function,
+)
 
 
 def note_thread() -> Callable[[], None]:
@@ -17,11 +24,11 @@ def note_thread() -> Callable[[], None]:
     or ends.
     """
     tracer, hooks, callbacks = sys.gettrace(), saving_hooks(), [*gc.callbacks]
-    functions, ops = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
-    flags = {name: flag for name, flag in vars(_python_dispatch).items() if type(flag) is bool}
+    functions, ops = function_depth(), dispatch_depth()
+    flags = {name: flag for name, flag in DISPATCH_GLOBALS.items() if type(flag) is bool}
     has_grad = torch.is_grad_enabled()
     # Leaving it puts back the state that it was entered in, however often.
-    overrides = torch._C.DisableTorchFunction()
+    overrides = without_torch_function()
     try:  # Unlike `with` in Python 3.14, this has no gap for an interrupt after entering.
         overrides.__enter__()
     finally:
@@ -30,13 +37,13 @@ def note_thread() -> Callable[[], None]:
     def put_back() -> None:
         sys.settrace(tracer)
         gc.callbacks[:] = callbacks
-        while torch._C._len_torch_function_stack() > functions:
-            torch._C._pop_torch_function_stack()
-        while torch._C._len_torch_dispatch_stack() > ops:
-            torch._C._pop_torch_dispatch_stack(None)
-        vars(_python_dispatch).update(flags)
+        while function_depth() > functions:
+            pop_function_mode()
+        while dispatch_depth() > ops:
+            pop_dispatch_mode(None)
+        DISPATCH_GLOBALS.update(flags)
         while saving_hooks() not in (hooks, None):
-            torch._C._autograd._pop_saved_tensors_default_hooks()
+            pop_saving_hooks()
         torch.set_grad_enabled(has_grad)
         overrides.__exit__(None, None, None)
 

@@ -9,13 +9,13 @@ import functools
 import operator
 from typing import Any
 
-from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from torch.fx import GraphModule
 from torch.nn import Module
 
 from qfuse import _pickled
 from qfuse._jit.cache import Cache
+from qfuse._torch.modes import dispatch_depth
 
 _CALL = Module.__call__
 
@@ -33,7 +33,7 @@ class Twin:
         module = self.__wrapped__
         if _is_traced_by_path():
             return type(module).__call__(self, *args, **kwargs)
-        if _len_torch_dispatch_stack():
+        if dispatch_depth():
             return module(*args, **kwargs)
         return self._qfuse_cache.traces.call((module, *args), kwargs)
 
@@ -115,7 +115,7 @@ def become_twin(twin: Any, module: Module, cache: Cache) -> Any:
 
     @functools.wraps(kind.forward)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced_by_path() or _len_torch_dispatch_stack():
+        if _is_traced_by_path() or dispatch_depth():
             return type(module).forward(self, *args, **kwargs)
         return cache.traces.call((type(module).forward, module, *args), kwargs)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.eval_frame import set_eval_frame
 
 from qfuse._base.report import SourceLine
 from qfuse._graph.recorder import Mismatch
@@ -16,6 +15,7 @@ from qfuse._jit.gradient import BackwardGuards, Interrupted
 from qfuse._jit.passes import Passes
 from qfuse._jit.results import Maker
 from qfuse._runtime.overlap import overlaps
+from qfuse._torch.modes import set_eval_frame, without_autocast
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Replay:
             return gradient.apply(forward, operands, self.backward_guards, inputs)
         if not self.shield:
             return forward(operands)  # type: ignore[no-any-return]
-        with self.shield(), torch._C._DisableAutocast():
+        with self.shield(), without_autocast():
             return forward(operands)  # type: ignore[no-any-return]
 
     def finish(self, values: list[Any]) -> Any:

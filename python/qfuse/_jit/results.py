@@ -12,6 +12,7 @@ from qfuse._graph.limits import Unrecordable
 from qfuse._graph.nodes import PLAIN
 from qfuse._graph.tape import Tape
 from qfuse._jit import rules
+from qfuse._torch.tensors import base_of
 
 # It takes the list of a replay's values so far, and gives one more.
 Maker = Callable[[Sequence[Any]], Any]
@@ -71,13 +72,13 @@ class Rebuilder:
         value = self._tape.known(tensor)
         if tensor.grad_fn is None or value is None or value.parent is None or value.storage.writes:
             return False
-        root = self._tape.known(base) if (base := tensor._base) is not None else None
+        root = self._tape.known(base) if (base := base_of(tensor)) is not None else None
         is_shared = id(base) in self.tensors and root is not None and root.parent is None
         return value.storage.outer is not None or is_shared
 
     def _view(self, tensor: Tensor) -> _Recipe:
         value, steps = self._tape.value(tensor), []
-        base = tensor._base if value.storage.outer is None else value.storage.outer
+        base = base_of(tensor) if value.storage.outer is None else value.storage.outer
         while value.parent is not None:
             steps.append(value.view)
             value = value.parent

@@ -24,6 +24,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qfuse._torch.modes import without_torch_function
+from qfuse._torch.ops import NATIVE_FUNCTIONS
+from qfuse._torch.tensors import TensorBase
+
 # Stands for an entry or an attribute that isn't there.
 ABSENT = NotImplemented
 
@@ -211,7 +215,7 @@ def is_pure(native: Any) -> bool:
     if id(native) in _PURE_BUILTINS or _is_within(module, _PURE_MODULES):
         return True
     if _is_within(module, ("torch.",)):
-        is_op = getattr(torch._C._VariableFunctions, name, None) is native
+        is_op = getattr(NATIVE_FUNCTIONS, name, None) is native
         return name in _PURE_TORCH or (is_op and name not in _IMPURE_TORCH)
     return f"{module}.{name}" in _PURE_NAMES or name == "pybind11_object"
 
@@ -371,7 +375,7 @@ def _set_cell(cell: Any, value: Any) -> None:
 
 
 def _layout_of_subclass(tensor: torch.Tensor) -> str:
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         return repr((layout, tensor.dtype, tensor.device, tensor.requires_grad))
 
@@ -396,7 +400,7 @@ _SPELLING = [Part("a number", repr)]
 
 # By a class that is written in C, all that its instances hold. Dicts, lists and tuples come apart.
 PARTS: dict[Any, Sequence[Part]] = {
-    **dict.fromkeys([dict, list, tuple, collections.OrderedDict, torch._C.TensorBase], ()),
+    **dict.fromkeys([dict, list, tuple, collections.OrderedDict, TensorBase], ()),
     **dict.fromkeys([types.SimpleNamespace, threading.local, types.FunctionType], ()),
     **{kind: [Part("a value", kind.__repr__)] for kind in (int, float, str, bytes, complex)},
     collections.defaultdict: attributes("default_factory"),

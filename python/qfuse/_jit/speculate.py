@@ -21,6 +21,7 @@ from qfuse._jit.passes import Backward, RecordedStage
 from qfuse._jit.split import has_effect
 from qfuse._jit.state import State
 from qfuse._jit.watch import Watcher, run_watched
+from qfuse._torch.modes import without_autocast
 
 # A custom backward that names one of these may build another graph than its ops would.
 _STEERS_AUTOGRAD = frozenset("no_grad enable_grad set_grad_enabled is_grad_enabled".split())
@@ -125,7 +126,7 @@ class Speculation:
             for state in [self.state, self._forward_state] if self.state else []:
                 for fixed in self._fixed:
                     state.reach(fixed)
-            with torch.no_grad(), torch._C._DisableAutocast(), recorder.seeing_ops():
+            with torch.no_grad(), without_autocast(), recorder.seeing_ops():
                 found = backward.propagate(
                     tangents, first, self._number_of, add_up, self._run_custom
                 )

@@ -27,6 +27,7 @@ from qfuse._jit import rules
 from qfuse._jit.bytecode import formatted_names
 from qfuse._jit.changes import ATTRIBUTE, ITEM, Snapshots
 from qfuse._jit.rules import ABSENT, Part
+from qfuse._torch.autograd import FunctionBase
 
 # Where the guards find an object: a register's number, or the object itself in a tuple.
 Source = int | tuple[Any]
@@ -392,7 +393,7 @@ class State:
             # Its trusted code may give any of them.
             for member in kind.__members__.values():
                 self.reach(member)
-        if issubclass(kind, torch._C._FunctionBase):
+        if issubclass(kind, FunctionBase):
             self.mention(rules.CALLED_FROM_C)
         self._guard_class(kind)
 

@@ -1,33 +1,28 @@
 """PyTorch's global and per-thread switches, as far as they decide which ops a call runs."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._device import DeviceContext
 
 from qfuse._jit.bytecode import returns_its_argument
+from qfuse._torch.autograd import saving_hooks
+from qfuse._torch.modes import (
+    DeviceContext,
+    dispatch_depth,
+    function_modes,
+    has_function_mode,
+    is_autocasting,
+    is_jit_tracing,
+    is_transforming,
+)
 
 _DEVICES = ("cpu", "cuda")
 _TRANSFORMS = (
-    torch._C._len_torch_dispatch_stack,
-    torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
+    dispatch_depth,
+    is_transforming,
+    is_jit_tracing,
 )
-# PyTorch's C++ reads these when it takes an op such as attention apart, above the recorder.
-BACKEND_SWITCHES: list[Callable[[], Any]] = [
-    getattr(torch._C, name)
-    for name in (
-        "_get_flash_sdp_enabled _get_mem_efficient_sdp_enabled _get_math_sdp_enabled "
-        "_get_cudnn_sdp_enabled _get_overrideable_sdp_enabled _get_sdp_priority_order "
-        "_get_math_sdp_allow_fp16_bf16_reduction _get_cudnn_enabled _get_mkldnn_enabled "
-        "_get_cudnn_deterministic _get_deterministic_algorithms"
-    ).split()
-    if hasattr(torch._C, name)
-]
-saving_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 
 
 def is_checkpointed() -> bool:
@@ -45,7 +40,7 @@ def _keeps_values(hook: Any) -> bool:
 
 def _describe_modes() -> Any:
     """Autocast and the default device. It is `None` while something else needs to see each op."""
-    modes = _get_current_function_mode_stack()
+    modes = function_modes()
     if any(active() for active in _TRANSFORMS) or not all(type(m) is DeviceContext for m in modes):
         return None
     # A replay saves other tensors than eager, so a hook that changes them would act differently.
@@ -69,8 +64,8 @@ CONTEXT = Context(
     (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype),
     (
         *_TRANSFORMS,
-        torch._C._is_any_autocast_enabled,
-        torch._C._is_torch_function_mode_enabled,
+        is_autocasting,
+        has_function_mode,
         saving_hooks,
     ),
     _describe_modes,
@@ -86,4 +81,4 @@ def settable() -> Any:
 
 def caches_casts() -> bool:
     """Whether autocast would keep its cast of a weight beyond a call that is made now."""
-    return torch.is_autocast_cache_enabled() and torch._C._is_any_autocast_enabled()
+    return torch.is_autocast_cache_enabled() and is_autocasting()

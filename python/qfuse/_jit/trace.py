@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from qfuse import _native
 from qfuse._base.errors import describe
@@ -27,7 +26,10 @@ from qfuse._jit.speculate import Speculation
 from qfuse._jit.state import State
 from qfuse._jit.watch import Watcher, run_watched
 from qfuse._runtime.observer import OBSERVER
+from qfuse._torch.autograd import DUAL_LEVEL, next_sequence_number, saving_hooks
 from qfuse._torch.compare import differs, is_alike, is_identical
+from qfuse._torch.modes import BACKEND_SWITCHES, is_autocasting, is_torch_function_off
+from qfuse._torch.tensors import base_of
 
 _CACHED_CAST = (
     "autocast keeps its cast of a weight from call to call; `cache_enabled=False` turns that off"
@@ -101,17 +103,17 @@ class Session:
         raise Unrecordable(_CACHED_CAST if is_cast else reason, self.tape.line())
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
-        first_node, settable = torch._C._autograd._get_sequence_nr(), switches.settable()
+        first_node, settable = next_sequence_number(), switches.settable()
         self.state.reach(self.fn, "the function")
         # Forward-mode differentiation changes what every op does.
-        self.state.entry(vars(forward_ad), "_current_level")
-        if torch._C._is_torch_function_all_disabled():
+        self.state.entry(*DUAL_LEVEL)
+        if is_torch_function_off():
             self._refuse("`__torch_function__` is switched off")
         if obstacle := self.recorder.obstacle:
             with saving_privately(switches.is_checkpointed()):
                 return Recorded(self.fn(*args, **kwargs), obstacle=obstacle)
         with (
-            saving_privately(switches.saving_hooks() is not None),
+            saving_privately(saving_hooks() is not None),
             self.recorder.recording(),
             self.watcher.watching(),
         ):
@@ -202,7 +204,7 @@ class Session:
         recorder = self.recorder
         if any(vars(tensor) or type(tensor) is not Tensor for tensor in outputs):
             raise Unrecordable("it gives a new tensor an attribute or a class", passing=True)
-        if any(x.requires_grad and x.is_leaf and not x._is_view() for x in outputs):
+        if any(x.requires_grad and x.is_leaf and base_of(x) is None for x in outputs):
             raise Unrecordable("it makes a new tensor that needs a gradient", passing=True)
         known = (
             self.tape.known(x) for x in self.state.tensors.values() if id(x) not in recorder.rebound
@@ -227,7 +229,7 @@ class Session:
 
     def _guard_switches(self, passes: Passes) -> None:
         if any(is_op(node) and not viewed(node) for node in passes.forward.unfused):
-            for switch in switches.BACKEND_SWITCHES:
+            for switch in BACKEND_SWITCHES:
                 self.state.switch(switch, [switch])
         # A device that is named without an index is the current one.
         if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
@@ -241,7 +243,7 @@ class Session:
             return torch.inference_mode
         operands = (storage.outer for storage in self.tape.inputs)
         needs_grad = any(x is not None and x.requires_grad for x in operands)
-        return torch.no_grad if needs_grad or torch._C._is_any_autocast_enabled() else None
+        return torch.no_grad if needs_grad or is_autocasting() else None
 
     def _backward_guards(
         self, speculation: Speculation | None, position: dict[int, int]

@@ -6,13 +6,13 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from qfuse import _pickled
 from qfuse._jit.cache import Allowance
 from qfuse._jit.functions import jitted_callable
+from qfuse._torch.modes import dispatch_depth
 
 # The `forward` that compressed-tensors gives a layer quantizes through this global.
 _HELPER = "forward_quantize"
@@ -53,7 +53,7 @@ class ClassForward(Accelerated):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        if not (is_dynamo_compiling() or _len_torch_dispatch_stack()):
+        if not (is_dynamo_compiling() or dispatch_depth()):
             # Code that copies a module's `__dict__` by hand gives the copy this very object.
             caller = sys._getframe(1)
             if caller.f_code.co_qualname.startswith("Module._call_impl"):
@@ -118,7 +118,7 @@ class OwnForward(Accelerated):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.globals is None:
             return self.call(*args, **kwargs)
-        if is_dynamo_compiling() or _len_torch_dispatch_stack():
+        if is_dynamo_compiling() or dispatch_depth():
             return self.__wrapped__(*args, **kwargs)
         for name in self.shared:
             if name in self.globals:

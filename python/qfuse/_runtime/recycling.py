@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from qfuse._base.settings import reused_bytes
+from qfuse._torch.modes import without_torch_dispatch, without_torch_function
+from qfuse._torch.tensors import identity_of, set_versions, storage_use_count
 
 
 @dataclass(eq=False)
@@ -24,7 +26,7 @@ class _Block:
 
     def references(self) -> tuple[int, int]:
         """How many hold the storage in C++, as tensors do, and how many in Python."""
-        return torch._C._storage_Use_Count(self.storage._cdata), sys.getrefcount(self.storage)
+        return storage_use_count(identity_of(self.storage)), sys.getrefcount(self.storage)
 
     def is_as_new(self) -> bool:
         storage = self.storage
@@ -75,13 +77,13 @@ def allocate(
             _blocks.clear()
         if size > limit:
             return None
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with without_torch_function(), without_torch_dispatch():
             block = _take(size, limit)
             tensor = torch.empty(0, dtype=dtype, device="cpu").set_(
                 block.storage, 0, shape, strides
             )
         if not tensor.is_inference():
-            torch._C._autograd._unsafe_set_version_counter((tensor,), (0,))
+            set_versions((tensor,), (0,))
         _blocks.append(block)
         return tensor
     except (AttributeError, TypeError):

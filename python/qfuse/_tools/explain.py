@@ -14,8 +14,9 @@ from qfuse._jit import cache_of, jit
 from qfuse._libraries.accelerate import accelerate, accelerated_mode
 from qfuse._runtime.observer import Observer
 from qfuse._runtime.program import check_mode
-from qfuse._tools.measure.backends import uncompiled, unlimited
+from qfuse._tools.measure.backends import uncompiled
 from qfuse._torch.copies import copied
+from qfuse._torch.modules import is_compiled_module
 
 # Dynamo names a break only when it traces, and a function's second report finds it compiled.
 _BREAKS: weakref.WeakKeyDictionary[Any, list[GraphBreak]] = weakref.WeakKeyDictionary()
@@ -33,7 +34,7 @@ def explain(
 
 
 def record(
-    recording: Observer,
+    observer: Observer,
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
@@ -48,53 +49,35 @@ def record(
     cache = cache_of(fn)
     if cache and mode not in (None, "fast" if cache.fast else "default"):
         fn = jit(uncompiled(fn), mode=mode or "default")
-    accelerated = None if cache or hasattr(fn, "_orig_mod") else accelerated_mode(fn)
+    accelerated = None if cache or is_compiled_module(fn) else accelerated_mode(fn)
     if accelerated and mode not in (None, accelerated):
         fn = accelerate(copy.deepcopy(fn), mode=mode)  # type: ignore[type-var]
     if cache or accelerated:
-        with recording:
+        with observer:
             fn(*args, **kwargs)
     else:
-        _through_dynamo(recording, fn, args, kwargs, mode)
-    return recording.report()
+        _through_dynamo(observer, fn, args, kwargs, mode)
+    return observer.report()
 
 
 def _through_dynamo(
-    recording: Observer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str | None
+    observer: Observer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str | None
 ) -> None:
     # These import Dynamo.
     from qfuse._dynamo.backend import MODES, compile_graph, graph_breaks
     from qfuse._tools.uncompiled import watching
+    from qfuse._torch import dynamo
 
-    mode = mode or _mode_of(fn, compile_graph)
+    ours = (each.kwargs for each in dynamo.backends_of(fn) if each.compiler_fn is compile_graph)
+    mode = mode or str(next(ours, {}).get("mode", "default"))
     check_mode(mode, MODES)
     compiled = torch.compile(uncompiled(fn), backend=compile_graph, mode=mode, dynamic=False)
-    reasons = torch._dynamo.utils.graph_break_reasons
+    reasons = dynamo.graph_break_reasons
     known = len(reasons)
-    with recording, unlimited(), watching(recording):
+    with observer, dynamo.unlimited(), watching(observer):
         compiled(*args, **kwargs)
     # A break with no op before it ends no graph.
     breaks = graph_breaks(reasons[known:])
     with contextlib.suppress(TypeError):  # Not every callable has weak references.
         breaks = _BREAKS[fn] = [*dict.fromkeys(_BREAKS.get(fn, []) + breaks)]
-    recording.graph_breaks += breaks
-
-
-def _mode_of(fn: Any, compile_graph: Any) -> str:
-    """The mode that `torch.compile` was given for `fn` with this back end, or else the default."""
-    fn = getattr(fn, "_compiled_call_impl", None) or fn  # `Module.compile` leaves it there.
-    contexts = [getattr(fn, "dynamo_ctx", None)]
-    contexts += [
-        cell.cell_contents for cell in getattr(fn, "__closure__", None) or () if _is_compiled(fn)
-    ]
-    for context in contexts:
-        backend = getattr(context, "callback", None)
-        while backend is not None and not hasattr(backend, "compiler_fn"):
-            backend = getattr(backend, "_torchdynamo_orig_backend", None)
-        if backend is not None and backend.compiler_fn is compile_graph:
-            return str(backend.kwargs.get("mode", "default"))
-    return "default"
-
-
-def _is_compiled(fn: Any) -> bool:
-    return hasattr(fn, "_torchdynamo_orig_callable")
+    observer.graph_breaks += breaks

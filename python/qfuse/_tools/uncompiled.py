@@ -16,15 +16,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo.callback import callback_handler
-from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.utils import get_compilation_metrics, orig_code_map
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from qfuse._base.report import Fallback, SourceLine
 from qfuse._runtime.observer import Observer
+from qfuse._torch.dynamo import callback_handler, compilation_metrics, original_codes, skip_code
+from qfuse._torch.modes import TorchDispatchMode, set_eval_frame
+from qfuse._torch.trees import tree_leaves
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _QFUSE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -45,7 +42,7 @@ class _Failures:
         self.latest: Any = None
 
     def of(self, code: CodeType) -> tuple[str, SourceLine | None] | None:
-        compilations = get_compilation_metrics()
+        compilations = compilation_metrics()
         if compilations and compilations[-1] is not self.latest:
             self.latest = compilations[-1]
             for each in compilations:
@@ -62,10 +59,10 @@ _failure = _Failures().of
 
 
 @contextlib.contextmanager
-def watching(recording: Observer) -> Iterator[None]:
-    """Adds that work to the recording's fallbacks."""
-    recording.mode = _Ops(recording)
-    with recording.mode, _Frames(recording).profiling():
+def watching(observer: Observer) -> Iterator[None]:
+    """Adds that work to the observer's fallbacks."""
+    observer.mode = _Ops(observer)
+    with observer.mode, _Frames(observer).profiling():
         yield
 
 
@@ -87,7 +84,7 @@ def _name(code: CodeType) -> str:
 
 
 def _why_eager(code: CodeType) -> str:
-    if code in orig_code_map:
+    if code in original_codes:
         return _BETWEEN
     if failure := _failure(code):
         return f"Dynamo gave up on `{_name(code)}`: {failure[0]}"
@@ -105,9 +102,9 @@ def _stack() -> Iterator[FrameType]:
 class _Ops(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recording: Observer) -> None:
+    def __init__(self, observer: Observer) -> None:
         super().__init__()
-        self.recording = recording
+        self.observer = observer
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -128,7 +125,7 @@ class _Ops(TorchDispatchMode):
                 source_line=frame and _line(frame.f_code.co_filename, frame.f_lineno or 0),
                 reason=_why_eager(frame.f_code) if frame else _BETWEEN,
             )
-            self.recording.fallbacks.append(fallback)
+            self.observer.fallbacks.append(fallback)
         return result
 
 
@@ -140,8 +137,8 @@ def _is_work(op: Any, args: Sequence[Any], result: Any) -> bool:
 
 
 class _Frames:
-    def __init__(self, recording: Observer) -> None:
-        self.recording = recording
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
         self.noted: set[CodeType] = set()
 
     @contextlib.contextmanager
@@ -180,7 +177,7 @@ class _Frames:
 
     def _note(self, frame: FrameType, result: Any) -> None:
         code = frame.f_code
-        if code in self.noted or code in orig_code_map or not _is_users(code):
+        if code in self.noted or code in original_codes or not _is_users(code):
             return
         array = getattr(sys.modules.get("numpy"), "ndarray", ())
         has_arrays = any(issubclass(type(x), array) for x in (result, *frame.f_locals.values()))
@@ -188,14 +185,14 @@ class _Frames:
             return
         self.noted.add(code)
         reason = _why_eager(code)
-        if has_arrays or all(each.reason != reason for each in self.recording.fallbacks):
+        if has_arrays or all(each.reason != reason for each in self.observer.fallbacks):
             line = failure[1] if failure else None
             fallback = Fallback(
                 op="NumPy" if has_arrays else _name(code),
                 source_line=line or _line(code.co_filename, code.co_firstlineno),
                 reason=reason,
             )
-            self.recording.fallbacks.append(fallback)
+            self.observer.fallbacks.append(fallback)
 
 
 skip_code(_Frames.see.__code__)

@@ -3,7 +3,9 @@
 from typing import TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from qfuse._torch.tensors import identity_of
+from qfuse._torch.trees import tree_map_only
 
 _Tree = TypeVar("_Tree")
 
@@ -22,10 +24,12 @@ def copied(values: _Tree) -> _Tree:
             return tensor
         storage = tensor.untyped_storage()
         offset, shape, strides = tensor.storage_offset(), tensor.shape, tensor.stride()
-        if (first := firsts.get(storage._cdata)) is not None:
+        if (first := firsts.get(identity_of(storage))) is not None:
             retyped = first.as_strided([0], [1], 0).view(tensor.dtype)
             return retyped.as_strided(shape, strides, offset).detach()
-        firsts[storage._cdata] = tensor.new_empty(0).set_(storage.clone(), offset, shape, strides)
-        return firsts[storage._cdata]
+        firsts[identity_of(storage)] = tensor.new_empty(0).set_(
+            storage.clone(), offset, shape, strides
+        )
+        return firsts[identity_of(storage)]
 
     return tree_map_only(torch.Tensor, copy, values)  # type: ignore[no-any-return]

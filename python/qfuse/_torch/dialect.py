@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from qfuse import _native
+from qfuse._torch.fakes import without_fakes
+from qfuse._torch.modes import without_dispatch_modes, without_python_dispatcher
 from qfuse._torch.probes import PROBES
 
 
@@ -21,14 +21,14 @@ def really_running() -> Iterator[None]:
     In a forked child they run on one thread, since PyTorch would wait for its parent's forever.
     `torch.set_num_threads` would change other threads' counts too, and start a second pool.
     """
-    plain = torch._C._DisablePythonDispatcher()
+    plain = without_python_dispatcher()
     with contextlib.ExitStack() as stack:
         if _native.flushes_subnormals():
             stack.callback(torch.set_flush_denormal, True)
             torch.set_flush_denormal(False)
         if _native.is_forked():
             stack.callback(_native.swap_parallel_levels, _native.swap_parallel_levels(0))
-        with unset_fake_temporarily(), _disable_current_modes(), plain, torch.no_grad():
+        with without_fakes(), without_dispatch_modes(), plain, torch.no_grad():
             yield
 
 

@@ -6,13 +6,13 @@
 
 mod copy;
 mod homes;
-mod hopeful;
 mod loops;
 mod low_bits;
 mod picks;
 mod prepare;
 mod reciprocals;
 pub mod routine;
+mod speculative;
 mod stages;
 mod step;
 mod vectorize;
@@ -23,7 +23,7 @@ use qfuse_plan::Kernel;
 
 use crate::chunk::{Chunk, Chunks};
 use crate::{Addresses, Engine, Error, FailedCheck, Isa};
-use hopeful::Hopeful;
+use speculative::Speculative;
 use step::{Frame, Step};
 
 /// Generates the code for a kernel.
@@ -33,7 +33,7 @@ pub fn engine(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Box<dyn Engi
     };
     let schedule = Schedule::new(&quick, chunks, isa)?;
     Ok(if reciprocals::is_checked(&quick) {
-        Box::new(Hopeful::new(schedule, kernel, chunks, isa))
+        Box::new(Speculative::new(schedule, kernel, chunks, isa))
     } else {
         Box::new(schedule)
     })

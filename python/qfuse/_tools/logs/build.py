@@ -1,4 +1,4 @@
-"""Builds the FX graph for a logged graph whose inputs are settled, rehearsing each call as it goes.
+"""Builds the FX graph for a logged graph whose inputs are settled, with a dry run of each call.
 
 No text from the log reaches FX's generated code but identifiers that are made here, and literals.
 """
@@ -12,16 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.node import map_aggregate, map_arg
 
 from qfuse._base.errors import CantRun, describe, printable
 from qfuse._tools.logs import targets, torchscript
 from qfuse._tools.logs.devices import Placement, is_device_name
+from qfuse._tools.logs.dry_run import DryRun, NeedsGpu, TooLarge
 from qfuse._tools.logs.inputs import TensorSpec
 from qfuse._tools.logs.logged import Call, Graph, evaluate
-from qfuse._tools.logs.rehearsal import NeedsGpu, Rehearsal, TooLarge
 from qfuse._tools.logs.standins import stand_in
+from qfuse._torch.modes import enter_autocast, exit_autocast
+from qfuse._torch.ops import OpOverloadPacket
 
 _LONGEST_LIST = 2**16
 _FACTORIES = frozenset(
@@ -65,7 +66,7 @@ def operands_of(call: Call) -> list[Any]:
 
 
 def check_calls(graph: Graph) -> None:
-    """Refuses a graph that calls anything outside the allow-list, before any of it is rehearsed."""
+    """Refuses a graph that calls anything outside the allow-list, before any of it is dry-run."""
     for call in graph["calls"]:
         try:
             _target(call, graph)
@@ -96,7 +97,7 @@ def _target(call: Call, graph: Graph) -> Any:
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
-    """Adds calls to the graph and rehearses them. Arithmetic on known numbers is done at once."""
+    """Adds calls to the graph and dry-runs them. Arithmetic on known numbers is done at once."""
 
     def __init__(self) -> None:
         super().__init__(fx.Graph())
@@ -169,7 +170,7 @@ class Builder:
     ) -> None:
         self.logged, self.place, self.symbols = graph, place, symbols
         self.hold_to_types = hold_to_types
-        self.tracer, self.rehearsal = _Tracer(), Rehearsal(place.device)
+        self.tracer, self.dry_run = _Tracer(), DryRun(place.device)
         self.names: dict[str, Any] = {}
         # How many names hold each node. The caller holds the inputs.
         self.holders: Counter[fx.Node] = Counter()
@@ -185,20 +186,20 @@ class Builder:
         for position, call in enumerate(calls):
             spent.setdefault(last_read.get(call["name"], position), []).append(call["name"])
         # Leaving this restores autocast, if the graph stops inside a region of its own.
-        with self.rehearsal.running(), torch.autocast(self.place.device.type, enabled=False):
+        with self.dry_run.running(), torch.autocast(self.place.device.type, enabled=False):
             self._declare(inputs)
             for position, call in enumerate(calls):
                 self._add(position, call)
                 for name in spent.get(position, ()):
                     self._forget(name)
             for node in reversed(self.autocasts):
-                self.tracer.call(_exit_autocast, [node], {})
-        self.rehearsal.roles.settle()
+                self.tracer.call(exit_autocast, [node], {})
+        self.dry_run.roles.settle()
         graph.output(tuple(_nodes_in([*map(self._argument, self.logged["outputs"])])))
         return graph
 
     def _forget(self, name: str) -> None:
-        """Frees rehearsed tensors as eager would, so that the count of live bytes is eager's."""
+        """Frees fake tensors as eager would, so that the count of live bytes is eager's."""
         for node in _nodes_in(self.names.pop(name)):
             self.holders[node] -= 1
             if not self.holders[node] and node not in self.autocasts:
@@ -211,7 +212,7 @@ class Builder:
                 node = self.names[name] = self.tracer.graph.placeholder(_identifier(name))
                 node.target, self.holders[node] = node.name, 1
                 try:
-                    self.tracer.values[node] = self.rehearsal.input(spec)
+                    self.tracer.values[node] = self.dry_run.input(spec)
                 except (RuntimeError, TypeError, TooLarge) as error:
                     message = f"the input {name}: {describe(error)}"
                     raise Stuck(message, -1, [], error) from None
@@ -264,7 +265,7 @@ class Builder:
                 return args[0]
             if on_numbers and (arithmetic := torchscript.on_numbers(target.__name__)):
                 target = arithmetic
-            elif isinstance(target, torch._ops.OpOverloadPacket):
+            elif isinstance(target, OpOverloadPacket):
                 target, args, kwargs = torchscript.match(target, args, values)
         if target == "cuda":
             target, args, kwargs = "to", [args[0], self.place("cuda")], {}
@@ -272,9 +273,9 @@ class Builder:
         if self._makes_on_default_device(call, kwargs):
             kwargs["device"] = self.place.device
         result = tracer.call(target, args, kwargs)
-        if target is _enter_autocast:
+        if target is enter_autocast:
             self.autocasts.append(result)
-        elif target is _exit_autocast:
+        elif target is exit_autocast:
             self.autocasts.remove(args[0])
         elif "empty" in call["target"]:
             self.notes["tensors that the graph leaves uninitialised are filled with zeros"] = None

@@ -53,7 +53,7 @@ class _Preparation:
         self.used = dict.fromkeys(symbols_in([*self.types.values(), operands]))
 
     def run(self) -> Rebuilt:
-        search, first = Search(self.graph, self._rehearse), self._first_guess()
+        search, first = Search(self.graph, self._dry_run), self._first_guess()
         try:
             guess, (graph, inputs, notes) = search.solve(first)
         except Stuck as stuck:
@@ -94,7 +94,7 @@ class _Preparation:
             return 0
         return max(counts, default=0)
 
-    def _rehearse(self, guess: Guess) -> tuple[fx.Graph, dict[str, Any], list[str]]:
+    def _dry_run(self, guess: Guess) -> tuple[fx.Graph, dict[str, Any], list[str]]:
         chosen: dict[str, Any] = {k.name: size for k, size in guess.items() if k.field == "symbol"}
         symbols = self.symbols | chosen
         try:

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from qfuse._tools.logs.inputs import TensorSpec
+from qfuse._torch.ops import named_arguments, schema_of
+from qfuse._torch.trees import tree_leaves
 
 # Beside the views, these hand on the values of their first argument.
 _CARRIERS = frozenset(
@@ -94,7 +95,7 @@ class Roles:
     def see(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         name = op.overloadpacket.__name__
         name = name if name.endswith("__") else name.removesuffix("_")
-        named = dict(zip((p.name for p in op._schema.arguments), args, strict=False)) | kwargs
+        named = named_arguments(op, args, kwargs)
         self._note_indices(name, named)
         self._note_parameters(name, named, result)
         first, every = self._of(args[:1]), self._of(args)
@@ -109,7 +110,7 @@ class Roles:
                 self.origins[tensor] = _Origin(summed=summed, integers=integers)
             elif name in _ROUNDINGS or name.startswith("clamp"):
                 self.origins[tensor] = _Origin(summed=first.summed, integers=integers)
-            elif not op._schema.is_mutable:
+            elif not schema_of(op).is_mutable:
                 self.origins[tensor] = _Origin(integers=integers)
 
     def _note_indices(self, name: str, named: dict[str, Any]) -> None:

@@ -11,9 +11,9 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from qfuse._base.errors import printable
+from qfuse._tools.logs.dry_run import DryRun
 from qfuse._tools.logs.inputs import make_tensor
 from qfuse._tools.logs.prepare import Rebuilt
-from qfuse._tools.logs.rehearsal import Rehearsal
 from qfuse._tools.logs.standins import quark_from_definition
 
 _MAIN = """
@@ -50,14 +50,14 @@ def function_source(graph: fx.Graph) -> tuple[list[str], str]:
     return imports, source.rstrip() + "\n"
 
 
-def script(replay: Rebuilt, title: str) -> str:
-    imports, source = function_source(_without_quark(replay))
+def script(rebuilt: Rebuilt, title: str) -> str:
+    imports, source = function_source(_without_quark(rebuilt))
     rows = "".join(
         f"        make_tensor({', '.join(map(repr, spec.recipe()))}, seed={seed}),\n"
-        for seed, spec in enumerate(replay.inputs)
+        for seed, spec in enumerate(rebuilt.inputs)
     )
     parts = [
-        comments([title, *replay.assumed])
+        comments([title, *rebuilt.assumed])
         + "\n".join(["", "from collections.abc import Sequence", *imports, ""]),
         source,
         inspect.getsource(make_tensor),
@@ -66,7 +66,7 @@ def script(replay: Rebuilt, title: str) -> str:
     return "\n\n".join(parts) + "\n" + _MAIN
 
 
-def _without_quark(replay: Rebuilt) -> fx.Graph:
+def _without_quark(rebuilt: Rebuilt) -> fx.Graph:
     """The graph with the definition of Quark's op written out in its place."""
 
     class Expander(fx.Interpreter):
@@ -75,10 +75,12 @@ def _without_quark(replay: Rebuilt) -> fx.Graph:
                 return quark_from_definition(*args, *kwargs.values())
             return target(*args, **kwargs)
 
-    if not any(str(node.target).startswith("quark.") for node in replay.module.graph.nodes):
-        return replay.module.graph
-    rehearsal = Rehearsal(replay.device)
-    with rehearsal.running():
-        inputs = [*map(rehearsal.input, replay.inputs)]
-    traced = make_fx(lambda *args: Expander(replay.module).run(*args), tracing_mode="fake")(*inputs)
+    if not any(str(node.target).startswith("quark.") for node in rebuilt.module.graph.nodes):
+        return rebuilt.module.graph
+    dry_run = DryRun(rebuilt.device)
+    with dry_run.running():
+        inputs = [*map(dry_run.input, rebuilt.inputs)]
+    traced = make_fx(lambda *args: Expander(rebuilt.module).run(*args), tracing_mode="fake")(
+        *inputs
+    )
     return traced.graph

@@ -1,7 +1,7 @@
 """Finds shapes, dtypes and sizes that a graph accepts, where its log leaves them out.
 
-From a first guess, it rehearses the graph and changes one unknown at a time that the failing call
-depends on. A change is kept if the rehearsal gets further. New sizes come from the failure itself.
+From a first guess, it dry-runs the graph and changes one unknown at a time that the failing call
+depends on. A change is kept if the dry run gets further. New sizes come from the failure itself.
 """
 
 import math
@@ -19,7 +19,7 @@ from qfuse._tools.logs.logged import Graph, symbols_in
 _USUAL_SIZE = {0: 1, 1: 1024, 2: 1024, 3: 128, 4: 64, 5: 16, 6: 8}
 _DTYPES = (torch.float32, torch.int64, torch.bool, torch.int32, torch.uint8, torch.bfloat16)
 _MORE_DTYPES = (torch.float16, torch.int8, torch.float8_e4m3fn, torch.float64)
-# The search stops after rehearsing this many calls, which takes some seconds.
+# The search stops after dry runs of this many calls, which takes some seconds.
 _MOST_CALLS = 20_000
 
 _Built = TypeVar("_Built")
@@ -48,13 +48,13 @@ class _Trial:
 
 
 class Search(Generic[_Built]):
-    def __init__(self, graph: Graph, rehearse: Callable[[Guess], _Built]) -> None:
-        self.graph, self.rehearse = graph, rehearse
+    def __init__(self, graph: Graph, dry_run: Callable[[Guess], _Built]) -> None:
+        self.graph, self.dry_run = graph, dry_run
         self.budget = _MOST_CALLS
 
     def attempt(self, guess: Guess) -> _Built | Stuck:
         try:
-            built = self.rehearse(guess)
+            built = self.dry_run(guess)
         except Stuck as stuck:
             self.budget -= max(stuck.position, 0) + len(guess) + 4
             return stuck.with_traceback(None)

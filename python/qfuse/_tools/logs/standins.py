@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qfuse._definitions import quark
+from qfuse._torch.ops import overload_of
 
 
 class StandIn(NamedTuple):
@@ -35,7 +36,7 @@ def quark_op() -> Any:
         quark.STAND_IN, quark_from_definition, mutates_args=(), schema=schema
     )
     op.register_fake(quark_from_definition)
-    return op._opoverload
+    return overload_of(op)
 
 
 def _reinterpret(x: Tensor, size: Any, stride: Any, offset: int = 0) -> Tensor:

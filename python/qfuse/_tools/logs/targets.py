@@ -14,10 +14,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._inductor.inductor_prims  # Registers the prims that post-grad graphs call.
-import torch.ao.quantization.fx._decomposed
 
+import qfuse._torch.inductor  # noqa: F401 (It registers ops that logged graphs call.)
 from qfuse._base.errors import CantRun
+from qfuse._torch.ops import NATIVE_MODULES, all_op_names
 
 _NAMESPACES = ("aten", "prims", "quantized_decomposed")
 _TOUCHES_FILES = re.compile(r"from_file|save|load|_?print|.*_(file|save|load)(_.*)?", re.IGNORECASE)
@@ -42,10 +42,7 @@ _MODULES = {
     "torch": (torch, ""),
     "torch.functional": (torch.functional, ""),
     "torch.nn.functional": (torch.nn.functional, ""),
-    "torch._C._nn": (torch._C._nn, ""),
-    "torch._C._linalg": (torch._C._linalg, ""),  # type: ignore[attr-defined]
-    "torch._C._special": (torch._C._special, ""),  # type: ignore[attr-defined]
-    "torch._C._fft": (torch._C._fft, ""),  # type: ignore[attr-defined]
+    **{name: (module, "") for name, module in NATIVE_MODULES.items()},
     "torch.linalg": (torch.linalg, "linalg_"),
     "torch.special": (torch.special, "special_"),
     "torch.fft": (torch.fft, "fft_"),
@@ -65,7 +62,7 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, float)
 @functools.cache
 def _operators() -> frozenset[str]:
     """Such as `aten.add`. TorchScript's operators on strings and files aren't the dispatcher's."""
-    names = (name.split(".")[0].split("::") for name in torch._C._dispatch_get_all_op_names())
+    names = (name.split(".")[0].split("::") for name in all_op_names())
     return frozenset(
         f"{space}.{name}"
         for space, name in names

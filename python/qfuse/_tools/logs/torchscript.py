@@ -8,6 +8,7 @@ import torch
 
 from qfuse._base.errors import CantRun
 from qfuse._tools.logs import targets
+from qfuse._torch.ops import schema_of
 
 # In the order of c10's enumerations, which TorchScript writes as numbers.
 _ENUMERATIONS = {
@@ -87,7 +88,7 @@ def match(
 ) -> tuple[Any, list[Any], dict[str, Any]]:
     """The overload for arguments with these values, and the arguments as Python passes them."""
     for overload in (getattr(packet, name) for name in packet.overloads()):
-        parameters = overload._schema.arguments
+        parameters = schema_of(overload).arguments
         if len(parameters) == len(args) and all(
             _fits(parameter.real_type, value)
             for parameter, value in zip(parameters, values, strict=True)

@@ -1,4 +1,7 @@
-"""Back ends by the names that the commands take."""
+"""Back ends by the names that the commands take.
+
+Dynamo is imported on demand, since `explain` of a jitted function has no need of it.
+"""
 
 import contextlib
 import functools
@@ -21,16 +24,20 @@ _STRICT = {
 
 
 def check_backend(name: str) -> None:
+    from qfuse._torch import dynamo
+
     variants = ["eager", "inductor-strict", "qfuse-fast"]
-    if name not in variants + torch._dynamo.list_backends(exclude_tags=()):
-        usual = ", ".join(sorted({*variants, "aot_eager", *torch._dynamo.list_backends()}))
+    if name not in variants + dynamo.list_backends(exclude_tags=()):
+        usual = ", ".join(sorted({*variants, "aot_eager", *dynamo.list_backends()}))
         raise BadInput(f"there is no back end {name!r}: choose from {usual}")
 
 
 def settings_of(backend: Any) -> dict[str, Any]:
     """The arguments of `torch.compile` for a back end."""
     if backend == "inductor-strict":
-        known = torch._inductor.list_options()
+        from qfuse._torch import inductor
+
+        known = inductor.list_options()
         return {"backend": "inductor", "options": {k: v for k, v in _STRICT.items() if k in known}}
     return {"backend": "qfuse", "mode": "fast"} if backend == "qfuse-fast" else {"backend": backend}
 
@@ -43,11 +50,13 @@ def compiled_with(fn: Callable[..., Any], backend: Any) -> Callable[..., Any]:
 @functools.cache
 def warm_up(backend: str, device: torch.device) -> None:
     """Pays for a back end's imports, which would otherwise count against its first function."""
+    from qfuse._torch import dynamo
+
     # If it is broken, the function that is measured will say how.
     with contextlib.suppress(Exception):
         trivial = compiled_with(lambda x: (x * 3).sum(0, dtype=torch.int32), backend)
         trivial(torch.ones(8, 8, device=device))
-    torch._dynamo.reset()
+    dynamo.reset()
 
 
 def uncompiled(fn: Any) -> Any:
@@ -55,7 +64,9 @@ def uncompiled(fn: Any) -> Any:
     if cache_of(fn):
         is_method = isinstance(fn, types.MethodType)
         return types.MethodType(fn.__wrapped__, fn.__self__) if is_method else fn.__wrapped__
-    fn = torch._dynamo.eval_frame.innermost_fn(getattr(fn, "_orig_mod", fn))
+    from qfuse._torch import dynamo
+
+    fn = dynamo.original_of(fn)
     if not isinstance(fn, types.FunctionType):
         return fn
     twin = types.FunctionType(
@@ -64,8 +75,3 @@ def uncompiled(fn: Any) -> Any:
     twin.__kwdefaults__ = fn.__kwdefaults__
     twin.__dict__.update(fn.__dict__)
     return twin
-
-
-def unlimited() -> Any:
-    """Past its limits Dynamo would run a function eagerly, under a back end's name."""
-    return torch._dynamo.config.patch(recompile_limit=2**20, accumulated_recompile_limit=2**20)

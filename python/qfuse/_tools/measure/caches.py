@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def empty_caches() -> Iterator[None]:
-    from torch._inductor.utils import fresh_cache
+    from qfuse._torch.inductor import fresh_cache
 
     with tempfile.TemporaryDirectory() as folder, fresh_cache():
         # NVRTC also keeps what it compiles in the CUDA driver's cache.

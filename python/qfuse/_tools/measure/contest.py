@@ -6,19 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from qfuse._base.errors import CantRun, describe
 from qfuse._runtime.observer import Observer
 from qfuse._tools.measure import timing
-from qfuse._tools.measure.backends import compiled_with, unlimited, warm_up
+from qfuse._tools.measure.backends import compiled_with, warm_up
 from qfuse._tools.measure.caches import empty_caches
 from qfuse._tools.measure.outcome import Outcome, Result
 from qfuse._tools.measure.timing import Arguments
 from qfuse._tools.verify.run import Run
+from qfuse._torch import dynamo
 from qfuse._torch.compare import count_bytes, count_differing, count_elements
 from qfuse._torch.copies import copied
 from qfuse._torch.dialect import target_of
+from qfuse._torch.tensors import version_of
+from qfuse._torch.trees import tree_map_only
 
 _copy_rate = functools.cache(timing.copy_rate)
 
@@ -42,8 +44,8 @@ class Contest:
         for backend in backends:
             progress(f"loading {backend}")
             warm_up(backend, self.device)
-        torch._dynamo.reset()
-        with torch.no_grad(), empty_caches(), unlimited():
+        dynamo.reset()
+        with torch.no_grad(), empty_caches(), dynamo.unlimited():
             progress("running eagerly")
             expected = self._reference()
             if count_differing(self._call(self.fn, self._fresh_args())[1], expected):
@@ -71,14 +73,12 @@ class Contest:
     def _reference(self) -> Any:
         """Eager's results, with the inputs that it writes to."""
         args = copied(self.args)
-        versions = [getattr(arg, "_version", 0) for arg in args]
+        versions = _versions(args)
         try:
             result = self._call(self.fn, args)[1][0]
         except Exception as error:
             raise CantRun(f"eager PyTorch fails on it: {describe(error)}") from error
-        self.written = [
-            n for n, arg in enumerate(args) if getattr(arg, "_version", 0) != versions[n]
-        ]
+        self.written = [n for n, now in enumerate(_versions(args)) if now != versions[n]]
         expected = result, [args[position] for position in self.written]
         self.outcome.elements = count_elements(expected)
         self.outcome.bytes_moved = count_bytes(self.args) + count_bytes(expected)
@@ -97,12 +97,12 @@ class Contest:
             again = functools.partial(self._call, fn)
             # Some back ends finish their work on the second call, and a CUDA graph on the third.
             again(self._fresh_args())
-            with Observer() as recording:
+            with Observer() as observer:
                 again(self._fresh_args())
         except Exception as error:
             return Result(backend, error=describe(error))
         if backend.startswith("qfuse") and (backend == "qfuse" or not self.outcome.report):
-            self.outcome.report = recording.report()
+            self.outcome.report = observer.report()
         if backend == "eager" and differing:
             self.outcome.assumed.append("eager differs from itself from one call to the next")
         self.contenders[backend] = fn
@@ -120,3 +120,7 @@ class Contest:
                 )
                 result.spread_seconds = high - low
         self.outcome.copy_bytes_per_second = _copy_rate(self.device)
+
+
+def _versions(args: Sequence[Any]) -> list[int]:
+    return [version_of(arg) if isinstance(arg, torch.Tensor) else 0 for arg in args]

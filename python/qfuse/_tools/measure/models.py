@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import counters
-from torch.utils._pytree import tree_map_only
 
 from qfuse._base.errors import CantRun, describe
 from qfuse._tools.measure import timing
 from qfuse._tools.measure.backends import settings_of, warm_up
 from qfuse._tools.measure.caches import empty_caches
+from qfuse._torch import dynamo, inductor
 from qfuse._torch.compare import count_differing, count_elements, is_alike, parts_of
 from qfuse._torch.copies import copied
+from qfuse._torch.modules import buffers_of
+from qfuse._torch.trees import tree_map_only
 
 _HEADINGS = ["Train/Inference", "Backend", "Mode", "Compilation Time", "Average Running Time"]
 _HEADINGS += ["TF32", "Against Eager"]
@@ -68,7 +69,7 @@ class _Subject:
     def _borrowed(self) -> Iterator[None]:
         saved = [(tensor, tensor.detach().clone(), tensor.grad) for tensor in self.state]
         modules = self.model.modules() if isinstance(self.model, torch.nn.Module) else ()
-        tables = [(table, dict(table)) for m in modules for table in (m._buffers, vars(m))]
+        tables = [(table, dict(table)) for m in modules for table in (buffers_of(m), vars(m))]
         optimizer_state = copy.deepcopy(self.optimizer.state_dict()) if self.optimizer else {}
         try:
             for tensor in self.state:
@@ -105,12 +106,12 @@ class _Subject:
                 return _Row(), answer
             for _ in range(_WARM_UP_CALLS):
                 self._step(fn, given)
-            graphs = counters["stats"]["unique_graphs"]
+            graphs = dynamo.counters["stats"]["unique_graphs"]
             steps = range(self.iterations)
             total, _ = timing.wall_seconds(
                 lambda: [self._step(fn, given) for _ in steps], self.device
             )
-            if counters["stats"]["unique_graphs"] > graphs:
+            if dynamo.counters["stats"]["unique_graphs"] > graphs:
                 raise CantRun("it was still being recompiled while it was timed")
         return _Row(_milliseconds(first), _milliseconds(total / self.iterations)), answer
 
@@ -124,17 +125,17 @@ class _Subject:
 
     def compiled(self, settings: dict[str, Any], expected: Any) -> _Row:
         """A row that has no times failed, for the reason in its verdict."""
-        torch._dynamo.reset()
+        dynamo.reset()
         warm_up(settings["backend"], self.device)
         try:
             with empty_caches():
-                graphs = counters["stats"]["unique_graphs"]
+                graphs = dynamo.counters["stats"]["unique_graphs"]
                 row, answer = self.run(torch.compile(self.model, **settings))
         except Exception as error:
             return _Row(verdict=f"failed: {describe(error)}")
         finally:
-            torch._dynamo.reset()
-        if counters["stats"]["unique_graphs"] == graphs:
+            dynamo.reset()
+        if dynamo.counters["stats"]["unique_graphs"] == graphs:
             return _Row(verdict="failed: Dynamo compiled nothing")
         differing, error_share = count_differing(answer, expected), _error(answer, expected)
         row.verdict = (
@@ -255,8 +256,8 @@ def benchmark_compile(
 
 
 def _variants() -> Iterator[tuple[str, str | None]]:
-    modes = {"inductor": [*torch._inductor.list_mode_options()], "qfuse": ["default", "fast"]}
-    for backend in torch._dynamo.list_backends():
+    modes = {"inductor": [*inductor.list_mode_options()], "qfuse": ["default", "fast"]}
+    for backend in dynamo.list_backends():
         yield from ((backend, mode) for mode in modes.get(backend, [None]))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from qfuse._torch.compare import count_bytes
+from qfuse._torch.cuda import spin_for_cycles
 
 Arguments = tuple[Any, ...]
 
@@ -59,7 +60,7 @@ def _gpu_samples(fn: Callable[..., Any], sets: Sequence[Arguments]) -> list[floa
     samples = []
     for _ in range(3):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        torch.cuda._sleep(int(queueing * 3e9))
+        spin_for_cycles(int(queueing * 3e9))
         start.record()
         for args in calls:
             fn(*args)

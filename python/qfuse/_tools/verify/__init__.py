@@ -1,7 +1,6 @@
 """`verify`: compares a back end with eager, and finds the op where their bits part."""
 
 import os
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,14 @@ import torch
 from torch import Tensor
 
 from qfuse._base.errors import describe
+from qfuse._base.quiet import filtered_warnings
 from qfuse._base.verification import Comparison, Verification
-from qfuse._tools.measure.backends import check_backend, compiled_with, uncompiled, unlimited
+from qfuse._tools.measure.backends import check_backend, compiled_with, uncompiled
 from qfuse._tools.verify import hard, steadiness
 from qfuse._tools.verify.elements import most_steps
 from qfuse._tools.verify.locate import locate
 from qfuse._tools.verify.run import Call, Run
+from qfuse._torch import dynamo
 from qfuse._torch.compare import count_differing, count_elements, differs, is_alike, parts_of
 from qfuse._torch.copies import copied
 
@@ -41,9 +42,8 @@ def verify(
     fn, given = uncompiled(fn), (args, kwargs)
     compiled, comparisons, divergence = compiled_with(fn, backend), [], None
     located = False
-    with torch.no_grad(), unlimited(), warnings.catch_warnings():
-        # A function's own warnings would come again for every set of inputs.
-        warnings.simplefilter("once")
+    # A function's own warnings would come again for every set of inputs.
+    with torch.no_grad(), dynamo.unlimited(), filtered_warnings("once"):
         for kind, call in [("given", given), *hard.variants(given)]:
             try:
                 run = Run(fn, copied(call))

@@ -12,13 +12,14 @@ from qfuse._graph.nodes import is_tensor, op_name, viewed
 from qfuse._jit.split import ancestors, extract
 from qfuse._runtime.observer import Values, run_in_pytorch
 from qfuse._tools.measure.backends import compiled_with
+from qfuse._torch.ops import OpOverload
 
 
 def is_given(node: fx.Node) -> bool:
     """Whether a node is always an input: it can't be compiled, or wouldn't give the same again."""
     source = node.all_input_nodes[0] if node.target is operator.getitem else node
     op = source.target
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, OpOverload):
         return True
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     return is_random or op is torch.ops.aten.lift_fresh_copy.default or "empty" in op.name()

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._graph.nodes import PLAIN
+from qfuse._torch.trees import tree_leaves, tree_map_only
 
 KINDS = ("ties", "zeros", "subnormals", "extremes", "infinities", "nan")
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

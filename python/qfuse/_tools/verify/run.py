@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._graph.limits import Unrecordable
 from qfuse._graph.nodes import source_line
@@ -18,6 +17,7 @@ from qfuse._rewrites import inline_constants
 from qfuse._runtime.observer import Values, run_in_pytorch
 from qfuse._torch.compare import parts_of
 from qfuse._torch.copies import copied
+from qfuse._torch.trees import tree_leaves, tree_map_only
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 

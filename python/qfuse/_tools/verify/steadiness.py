@@ -8,12 +8,12 @@ import functools
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_structure, tree_unflatten
 
 from qfuse._graph.nodes import op_name
 from qfuse._runtime.observer import Values, run_in_pytorch
 from qfuse._tools.verify.run import Run
 from qfuse._torch.compare import RAW, differs
+from qfuse._torch.trees import tree_leaves, tree_structure, tree_unflatten
 
 _EXTREMES = frozenset(f"aten.{name}" for name in ("amax", "amin", "aminmax", "max", "min"))
 

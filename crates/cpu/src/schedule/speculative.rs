@@ -11,7 +11,7 @@ use crate::chunk::{Chunk, Chunks};
 use crate::portable::Interpreter;
 use crate::{Addresses, Engine, FailedCheck, Isa};
 
-pub struct Hopeful {
+pub struct Speculative {
     quick: Schedule,
     /// Most data never needs it, so it is generated on first use, from the fields below.
     careful: OnceLock<Box<dyn Engine>>,
@@ -20,10 +20,10 @@ pub struct Hopeful {
     isa: Isa,
 }
 
-impl Hopeful {
-    pub(super) fn new(quick: Schedule, kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Hopeful {
+impl Speculative {
+    pub(super) fn new(quick: Schedule, kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Speculative {
         let (kernel, chunks) = (kernel.clone(), chunks.clone());
-        Hopeful { quick, careful: OnceLock::new(), kernel, chunks, isa }
+        Speculative { quick, careful: OnceLock::new(), kernel, chunks, isa }
     }
 
     fn generate_careful(&self) -> Box<dyn Engine> {
@@ -34,7 +34,7 @@ impl Hopeful {
     }
 }
 
-impl Engine for Hopeful {
+impl Engine for Speculative {
     unsafe fn run(&self, chunk: &Chunk, addresses: Addresses) -> Result<(), FailedCheck> {
         let careful = || self.careful.get_or_init(|| self.generate_careful());
         // SAFETY: the caller vouches for the buffers, and both engines make the same accesses.

@@ -2,29 +2,24 @@
 
 import contextlib
 import functools
-import logging
 import os
-import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse._base.errors import CantRun
+from qfuse._base.quiet import filtered_warnings, silenced
 from qfuse._tools.logs.inputs import TensorSpec
 from qfuse._tools.logs.roles import Roles
+from qfuse._torch.fakes import FAKE_LOG, NEEDS_DATA, FakeTensorMode, without_fakes
+from qfuse._torch.modes import TorchDispatchMode, without_dispatch_modes
+from qfuse._torch.ops import has_computed_kernel_for
+from qfuse._torch.trees import tree_leaves, tree_map_only
 
-_NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-)
-# A replay also holds a copy of the inputs, eager's results, and masks to compare them with.
+# A real run also holds a copy of the inputs, eager's results, and masks to compare them with.
 _SHARE_OF_MEMORY = 1 / 3
 
 
@@ -57,20 +52,18 @@ def check_memory(needed: int, limit: int) -> None:
 @functools.cache
 def _check_kernel(op: Any, device: torch.device) -> None:
     def runs_on(key: str) -> bool:
-        return torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key)
+        return has_computed_kernel_for(op.name(), key)
 
     if op.namespace == "aten" and device.type == "cpu" and runs_on("CUDA") and not runs_on("CPU"):
         raise NeedsGpu("PyTorch has this op only for CUDA. Replay the graph on a GPU")
 
 
-class Rehearsal(TorchDispatchMode):
+class DryRun(TorchDispatchMode):
     """Sees each ATen op. A value that is read from a tensor is taken to be 1."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self.fakes = fake_tensor.FakeTensorMode(
-            allow_non_fake_inputs=True, allow_fallback_kernels=False
-        )
+        self.fakes = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.device, self.roles = device, Roles()
         self.limit, self.live_bytes = memory_limit(device), 0
         self.storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -78,14 +71,8 @@ class Rehearsal(TorchDispatchMode):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         # Failing is part of the search for shapes, and PyTorch would log each failure.
-        before = logging.root.manager.disable
-        logging.disable(logging.ERROR)
-        try:
-            with warnings.catch_warnings(), torch.no_grad(), self.fakes, self:
-                warnings.simplefilter("ignore")
-                yield
-        finally:
-            logging.disable(before)
+        with silenced(FAKE_LOG), filtered_warnings("ignore"), torch.no_grad(), self.fakes, self:
+            yield
 
     def input(self, spec: TensorSpec) -> Tensor:
         self._check(spec.span() * spec.dtype.itemsize)
@@ -102,7 +89,7 @@ class Rehearsal(TorchDispatchMode):
         _check_kernel(op, self.device)
         try:
             result = op(*args, **kwargs)
-        except _NEEDS_VALUES:
+        except NEEDS_DATA:
             result = self._on_ones(op, args, kwargs)
         if op.namespace != "prim":
             self.roles.see(op, args, kwargs, result)
@@ -119,7 +106,7 @@ class Rehearsal(TorchDispatchMode):
         shapes = {id(x): (x.shape, x.device) for x in tensors}
         # An expanded tensor is written out here, and `nonzero` gives an int64 for each dimension.
         self._check(sum(x.numel() * 8 * max(1, x.dim()) for x in tensors))
-        with fake_tensor.unset_fake_temporarily(), _disable_current_modes():
+        with without_fakes(), without_dispatch_modes():
             args, kwargs = tree_map_only(Tensor, ones, (args, kwargs))
             return tree_map_only(Tensor, self.fakes.from_tensor, op(*args, **kwargs))
 

@@ -1,0 +1,21 @@
+"""What tensors and storages know of themselves and don't publish.
+
+The getters are native callables, so that a hot path pays for no Python frame.
+"""
+
+from collections.abc import Callable
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+TensorBase = torch._C.TensorBase
+
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+# The address of the C++ object. Two Python objects for one storage or generator agree on it.
+identity_of: Callable[[torch.UntypedStorage | torch.Generator], int] = attrgetter("_cdata")
+
+has_storage = torch._C._has_storage
+storage_use_count = torch._C._storage_Use_Count
+set_versions = torch._C._autograd._unsafe_set_version_counter
