@@ -63,7 +63,7 @@ def extract_ir(filename: str | os.PathLike[str]) -> list[str]:
         raise
 
 
-def make_tensor_from_type(inp_type: torch._C.TensorType) -> torch.Tensor:
+def make_tensor_from_type(inp_type: torch.TensorType) -> torch.Tensor:
     """A tensor of seeded values."""
     shape, dtype = inp_type.sizes(), inp_type.dtype()
     if shape is None or dtype is None:

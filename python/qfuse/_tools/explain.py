@@ -68,8 +68,8 @@ def _through_dynamo(
     from qfuse._tools.uncompiled import watching
     from qfuse._torch import dynamo
 
-    ours = (each.kwargs for each in dynamo.backends_of(fn) if each.compiler_fn is compile_graph)
-    mode = mode or str(next(ours, {}).get("mode", "default"))
+    ours = (each for each in dynamo.backends_of(fn) if each.compiler_fn is compile_graph)
+    mode = mode or next((each.kwargs.get("mode") for each in ours), None) or "default"
     check_mode(mode, MODES)
     compiled = torch.compile(uncompiled(fn), backend=compile_graph, mode=mode, dynamic=False)
     reasons = dynamo.graph_break_reasons
