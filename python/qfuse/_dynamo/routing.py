@@ -23,7 +23,7 @@ from qfuse._torch.ops import (
     named_arguments,
     overload_of,
     packet_name,
-    schema_of,
+    written_parameters,
 )
 from qfuse._torch.tensors import base_of, has_storage, identity_of, version_of
 from qfuse._torch.trees import tree_leaves
@@ -203,10 +203,7 @@ def _written_by(node: Node) -> Iterator[Any]:
         op = getattr(op, op.overloads()[0])
     if isinstance(op, OpOverload):
         given = named_arguments(op, node.args, node.kwargs)
-        written = (
-            p.name for p in schema_of(op).arguments if p.alias_info and p.alias_info.is_write
-        )
-        targets = [given.get(parameter) for parameter in written]
+        targets = [given.get(parameter) for parameter in written_parameters(op)]
     else:
         is_marked = name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")
         is_in_place = (

@@ -7,39 +7,48 @@ import sysconfig
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from qfuse._base.report import SourceLine
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_QFUSE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+QFUSE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 # Quantizers live here, so its code is followed as a user's is.
-_TORCH_AO = _TORCH + "ao" + os.sep
+_TORCH_AO = TORCH_FOLDER + "ao" + os.sep
+
+
+def is_platform(path: str) -> bool:
+    """Whether a file is Python's, PyTorch's or qfuse's."""
+    is_standard = path.startswith(_STANDARD) and "-packages" not in path
+    return is_standard or path.startswith((TORCH_FOLDER, QFUSE_FOLDER, "<frozen"))
 
 
 def is_infrastructure(path: str) -> bool:
-    """Whether a file is Python's, PyTorch's or qfuse's."""
-    if path.startswith((_TORCH, _QFUSE, "<frozen")):
-        return not path.startswith(_TORCH_AO)
-    return path.startswith(_STANDARD) and "-packages" not in path
+    return is_platform(path) and not path.startswith(_TORCH_AO)
 
 
-def _frames() -> Iterator[types.FrameType]:
-    frame: types.FrameType | None = sys._getframe(2)
+def frames() -> Iterator[types.FrameType]:
+    """This thread's stack, from the caller outwards."""
+    frame: types.FrameType | None = sys._getframe(1)
     while frame is not None:
         yield frame
         frame = frame.f_back
 
 
+def line_at(path: str, number: int, namespace: dict[str, Any] | None = None) -> SourceLine:
+    return SourceLine(
+        file=path, line=number, text=linecache.getline(path, number, namespace).strip()
+    )
+
+
 def current_line() -> SourceLine | None:
     """The innermost line of the user's that is running."""
-    for frame in _frames():
-        path = frame.f_code.co_filename
-        if not is_infrastructure(path):
-            text = linecache.getline(path, frame.f_lineno, frame.f_globals)
-            return SourceLine(file=path, line=frame.f_lineno, text=text.strip())
+    for frame in frames():
+        if not is_infrastructure(path := frame.f_code.co_filename):
+            return line_at(path, frame.f_lineno, frame.f_globals)
     return None
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qfuse._graph.nodes import Traced
-from qfuse._torch.ops import schema_of
+from qfuse._torch.ops import named_arguments, schema_of, written_parameters
 from qfuse._torch.trees import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -28,7 +28,7 @@ def written_by(op: Any) -> tuple[str, ...]:
     """The names of the parameters that an op writes to."""
     if str(op.overloadpacket) in _BATCH_NORMS:
         return "running_mean", "running_var"
-    return tuple(p.name for p in schema_of(op).arguments if p.alias_info and p.alias_info.is_write)
+    return written_parameters(op)
 
 
 def _signature(op: Any) -> list[tuple[str, str, bool]]:
@@ -61,10 +61,9 @@ def returning_writes(op: Any) -> Callable[..., Any]:
     """A function with the op's parameters. It gives the op's results, then what it would write."""
     if twin := _overload_like(op, op.overloadpacket.__name__ + "_functional"):
         return twin  # type: ignore[no-any-return]
-    parameters = [parameter.name for parameter in schema_of(op).arguments]
 
     def on_copies(*args: Any, **kwargs: Any) -> list[Any]:
-        named = dict(zip(parameters, args, strict=False)) | kwargs
+        named = named_arguments(op, args, kwargs)
         copies = {
             key: tree_map_only(torch.Tensor, torch.clone, named.get(key)) for key in written_by(op)
         }
@@ -76,13 +75,9 @@ def returning_writes(op: Any) -> Callable[..., Any]:
 
 
 def results_of(op: Any, result: Any) -> list[Any]:
-    return (
-        []
-        if not schema_of(op).returns
-        else [*result]
-        if isinstance(result, tuple | list)
-        else [result]
-    )
+    if not schema_of(op).returns:
+        return []
+    return [*result] if isinstance(result, tuple | list) else [result]
 
 
 _RESHAPES = frozenset("view _unsafe_view squeeze unsqueeze alias detach".split())

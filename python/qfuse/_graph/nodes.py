@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import os
 import re
 from typing import Any, NamedTuple
 
@@ -11,10 +10,10 @@ from torch.fx import Node
 
 from qfuse import _native
 from qfuse._base.report import SourceLine
+from qfuse._graph.limits import TORCH_FOLDER
 from qfuse._torch.ops import OpOverload
 
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in .*\n?(?!\s*File ")(.*)', re.MULTILINE)
-_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 # What a size that depends on data is taken to be while the graph is partitioned.
 _UNKNOWN_SIZE = 8
 # The classes whose instances hold their own elements.
@@ -53,7 +52,7 @@ def source_line(node: Node) -> SourceLine | None:
     lines = [
         SourceLine(file=file, line=int(line), text=text.strip()) for file, line, text in frames
     ]
-    outside = [line for line in lines if not line.file.startswith(_TORCH_FOLDER)]
+    outside = [line for line in lines if not line.file.startswith(TORCH_FOLDER)]
     return (outside or lines)[-1] if lines else None
 
 

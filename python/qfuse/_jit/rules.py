@@ -84,8 +84,6 @@ BY_NAME = ("Module.__setattr__", "Module.__delattr__")
 TAKES_OBJECTS_APART = ("copy", "torch.utils._pytree")
 # Logging is no effect to repeat, but a program may steer by these.
 LOGGER_LEVEL = ("isEnabledFor", "getEffectiveLevel", "level", "disabled")
-# Where a module keeps its attributes apart from `__dict__`.
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # PyTorch's C++ looks these up on an `autograd.Function`.
 CALLED_FROM_C = ("forward", "setup_context", "backward", "vjp")
 # Whoever names one of these may read every attribute of an object.

@@ -28,6 +28,7 @@ from qfuse._jit.bytecode import formatted_names
 from qfuse._jit.changes import ATTRIBUTE, ITEM, Snapshots
 from qfuse._jit.rules import ABSENT, Part
 from qfuse._torch.autograd import FunctionBase
+from qfuse._torch.modules import MODULE_TABLES
 
 # Where the guards find an object: a register's number, or the object itself in a tuple.
 Source = int | tuple[Any]
@@ -470,7 +471,7 @@ class State:
         if isinstance(value, enum.Enum) and not rules.is_value(value._value_):
             self._follow_attribute(self._tables[id(attributes)], "_value_")
         if isinstance(value, torch.nn.Module) and known is None:
-            for name in rules.MODULE_TABLES:
+            for name in MODULE_TABLES:
                 self._add_module_table(self._tables[id(attributes)], name)
         if self._is_open or isinstance(value, types.SimpleNamespace):
             self._open(attributes)

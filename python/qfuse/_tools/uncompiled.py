@@ -6,10 +6,9 @@ what runs, and so also find code that Dynamo set aside in an earlier call.
 """
 
 import contextlib
-import linecache
+import itertools
 import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
@@ -18,17 +17,15 @@ from typing import Any
 import torch
 
 from qfuse._base.report import Fallback, SourceLine
+from qfuse._graph.limits import QFUSE_FOLDER, frames, is_platform, line_at
 from qfuse._runtime.observer import Observer
 from qfuse._torch.dynamo import callback_handler, compilation_metrics, original_codes, skip_code
 from qfuse._torch.modes import TorchDispatchMode, set_eval_frame
 from qfuse._torch.trees import tree_leaves
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_QFUSE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
 # The files that run a graph. They report its ops themselves.
-_RUNTIME = os.path.join(_QFUSE, "_runtime", "")
-_EXPLAIN = os.path.join(_QFUSE, "_tools", "explain.py")
+_RUNTIME = os.path.join(QFUSE_FOLDER, "_runtime", "")
+_EXPLAIN = os.path.join(QFUSE_FOLDER, "_tools", "explain.py")
 # These run no kernel, as views don't.
 _FREE = ("aten.empty", "aten.new_empty", "aten.lift_fresh", "aten._unsafe_view", "aten.set_")
 _BETWEEN = "it runs between Dynamo's graphs"
@@ -49,7 +46,7 @@ class _Failures:
                 function = each.co_filename, each.co_firstlineno, each.co_name
                 path, number = each.fail_user_frame_filename, each.fail_user_frame_lineno
                 if why := (each.fail_reason or "").strip().partition("\n")[0]:
-                    self.known[function] = why, _line(path, number) if path and number else None
+                    self.known[function] = why, line_at(path, number) if path and number else None
                 else:
                     self.known.pop(function, None)
         return self.known.get((code.co_filename, code.co_firstlineno, code.co_name))
@@ -68,13 +65,8 @@ def watching(observer: Observer) -> Iterator[None]:
 
 def _is_users(code: CodeType) -> bool:
     path, numpy = code.co_filename, sys.modules.get("numpy")
-    libraries = (_TORCH, _QFUSE, "<frozen", *(p + os.sep for p in getattr(numpy, "__path__", ())))
-    is_standard = path.startswith(_STANDARD) and "-packages" not in path
-    return not (is_standard or path.startswith(libraries))
-
-
-def _line(path: str, number: int) -> SourceLine:
-    return SourceLine(file=path, line=number, text=linecache.getline(path, number).strip())
+    in_numpy = path.startswith(tuple(p + os.sep for p in getattr(numpy, "__path__", ())))
+    return not (in_numpy or is_platform(path))
 
 
 def _name(code: CodeType) -> str:
@@ -93,10 +85,7 @@ def _why_eager(code: CodeType) -> str:
 
 def _stack() -> Iterator[FrameType]:
     """The frames inside `explain`, the innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename != _EXPLAIN:
-        yield frame
-        frame = frame.f_back
+    return itertools.takewhile(lambda frame: frame.f_code.co_filename != _EXPLAIN, frames())
 
 
 class _Ops(TorchDispatchMode):
@@ -122,7 +111,7 @@ class _Ops(TorchDispatchMode):
             frame = next((frame for frame in stack if _is_users(frame.f_code)), None)
             fallback = Fallback(
                 op=str(getattr(op, "overloadpacket", op)),
-                source_line=frame and _line(frame.f_code.co_filename, frame.f_lineno or 0),
+                source_line=frame and line_at(frame.f_code.co_filename, frame.f_lineno or 0),
                 reason=_why_eager(frame.f_code) if frame else _BETWEEN,
             )
             self.observer.fallbacks.append(fallback)
@@ -189,7 +178,7 @@ class _Frames:
             line = failure[1] if failure else None
             fallback = Fallback(
                 op="NumPy" if has_arrays else _name(code),
-                source_line=line or _line(code.co_filename, code.co_firstlineno),
+                source_line=line or line_at(code.co_filename, code.co_firstlineno),
                 reason=reason,
             )
             self.observer.fallbacks.append(fallback)

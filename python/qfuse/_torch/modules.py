@@ -6,6 +6,9 @@ from typing import Any
 
 from torch.nn import Module
 
+# Where it keeps its attributes apart from `__dict__`.
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+
 buffers_of: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
 
 

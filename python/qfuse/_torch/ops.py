@@ -37,6 +37,11 @@ def composite_kernel(op: Any) -> Callable[..., Any]:
     return functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
 
 
+def written_parameters(op: Any) -> tuple[str, ...]:
+    """The names of the parameters that an op's schema marks as written."""
+    return tuple(p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
+
+
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that a call gives, by the names of their parameters."""
     return dict(zip((p.name for p in op._schema.arguments), args, strict=False)) | kwargs
