@@ -68,9 +68,7 @@ def test_eager_trains_and_leaves_everything_as_it_was():
 
 def test_bench_all_has_a_row_for_each_back_end_and_mode(device, monkeypatch):
     monkeypatch.setattr("qfuse._torch.dynamo.list_backends", lambda: ["inductor", "qfuse", "tvm"])
-    monkeypatch.setattr(
-        torch._inductor, "list_mode_options", lambda *mode: {} if mode else {"default": {}}
-    )
+    monkeypatch.setattr("qfuse._torch.inductor.list_mode_options", lambda: {"default": {}})
     model, precision = model_on(device)[0], torch.get_float32_matmul_precision()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     # A plain sum's gradient is a broadcast. Capture makes it dense, and cuBLAS then adds otherwise.
