@@ -3,12 +3,7 @@
 import sys
 
 import pytest
-import torch
-from conformance import assert_identical, call_fused
-from direct import traced
 from processes import run_python
-
-from qfuse._runtime import recycling as _recycling
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it takes /proc and glibc")
 
@@ -136,14 +131,16 @@ def test_a_pytorch_without_its_private_functions(device):
     """)
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["_storage_Use_Count", "_autograd._unsafe_set_version_counter", "_DisableTorchDispatch"],
-)
-def test_large_results_without_what_recycles_them(name, monkeypatch):
-    fused = traced(lambda x: x.expand(2**23) * 1.0, torch.ones(1))
-    fused(torch.ones(1))
-    monkeypatch.delattr(f"torch._C.{name}")
-    results = [call_fused(fused, torch.tensor([float(n)]))[0] for n in range(3)]
-    assert_identical(results, [torch.full([2**23], float(n)) for n in range(3)])
-    assert not _recycling._blocks and results[0]._version == 0
+@pytest.mark.parametrize("name", ["_storage_Use_Count", "_autograd._unsafe_set_version_counter"])
+def test_large_results_without_what_recycles_them(name):
+    run_python(f"""
+        import torch
+        del torch._C.{name}
+        import qfuse._native
+        from qfuse._runtime import recycling
+        fused, before = qfuse.jit(lambda x: x.expand(2**23) * 1.0), qfuse._native.kernels_run()
+        results = [fused(torch.tensor([float(n)])) for n in range(3)]
+        assert qfuse._native.kernels_run() == before + 3
+        assert all(torch.equal(x, torch.full([2**23], float(n))) for n, x in enumerate(results))
+        assert not recycling._blocks and results[2]._version == 0
+    """)

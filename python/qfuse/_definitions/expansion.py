@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from qfuse import _native
 from qfuse._definitions import derived
@@ -15,6 +14,7 @@ from qfuse._definitions.phantoms import Declined, Operand, Phantom, PhantomRecor
 from qfuse._graph.nodes import is_check, name_of
 from qfuse._graph.registry import Function, Part, bound, definition_of
 from qfuse._graph.typed import op_of, typed
+from qfuse._torch.trees import tree_leaves, tree_map_only
 
 _KEPT = 1024
 # Each graph or reason, by all that it depends on.

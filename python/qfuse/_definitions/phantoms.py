@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_map_only
 
-from qfuse._graph import mutation
 from qfuse._graph.nodes import Traced, name_of
 from qfuse._graph.recorder import Recorder, shape
 from qfuse._graph.typed import one_call
+from qfuse._torch.modes import with_torch_function, without_torch_function
+from qfuse._torch.ops import OpOverload, schema_of, written_parameters
+from qfuse._torch.tensors import NO_TORCH_FUNCTION, without_elements
+from qfuse._torch.trees import tree_map_only
 
 aten = torch.ops.aten
 # The most elements of a `torch.tensor(...)`, which are written out as numbers.
@@ -35,7 +37,7 @@ class Phantom(Tensor):
     recorder: "PhantomRecorder | None"
 
     def __new__(cls, like: Traced, recorder: "PhantomRecorder | None" = None) -> "Phantom":
-        made: Phantom = Tensor._make_wrapper_subclass(
+        made: Phantom = without_elements(
             cls, like.shape, like.strides, dtype=like.dtype, device=like.device
         )
         made.recorder = recorder
@@ -44,7 +46,7 @@ class Phantom(Tensor):
     def __init__(self, *_: Any) -> None:
         pass
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:
@@ -73,7 +75,7 @@ class PhantomRecorder(Recorder):
             else:
                 self.tape.graph.placeholder(f"number{position}")
         args, kwargs = tree_map_only(Operand, lambda operand: phantoms[operand.position], call)
-        with torch._C._EnableTorchFunction(), self.recording():
+        with with_torch_function(), self.recording():
             results = fn(*args, **kwargs)
         if self.obstacle is not None:
             raise ValueError(self.obstacle.reason)
@@ -83,7 +85,7 @@ class PhantomRecorder(Recorder):
     def run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if op is aten.lift_fresh.default:
             return self._spelled(args[0])
-        if isinstance(op, torch._ops.OpOverload) and mutation.written_by(op):
+        if isinstance(op, OpOverload) and written_parameters(op):
             written = kwargs.get("out", args[0])
             if torch.Tag.inplace_view in op.tags or self.tape.value(written).storage.entry:
                 raise ValueError(f"{name_of(op)} changes an argument or a layout")
@@ -91,13 +93,13 @@ class PhantomRecorder(Recorder):
 
     def own_op(self, op: Callable[..., Tensor], *args: Tensor) -> Tensor:
         """Records one of qfuse's own ops, which the dispatcher doesn't know."""
-        with torch._C.DisableTorchFunction():
+        with without_torch_function():
             result: Tensor = self.execute(op, args, {})
             self.tape.own(result, self.tape.emit(op, self.tape.nodes_for(args)))
         return result
 
     def execute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if isinstance(op, torch._ops.OpOverload) and mutation.written_by(op):
+        if isinstance(op, OpOverload) and written_parameters(op):
             return kwargs.get("out", args[0])
         device = torch.device(kwargs.get("device") or self.device)
         if device.type != self.device.type or device.index not in (None, self.device.index):
@@ -110,7 +112,7 @@ class PhantomRecorder(Recorder):
         except ValueError as reason:
             raise Declined(f"{name_of(op)}: {reason}") from None
         made = tree_map_only(Operand, lambda operand: Phantom(operand.like, self), result)
-        return tuple(made) if isinstance(made, list) and len(op._schema.returns) > 1 else made
+        return tuple(made) if isinstance(made, list) and len(schema_of(op).returns) > 1 else made
 
     def expect(self, node: fx.Node, value: Any) -> None:
         if node.target is not shape:

@@ -6,10 +6,10 @@ On one token they take longer than the kernel.
 from collections.abc import Callable
 from typing import Any
 
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 
 from qfuse._runtime.program import Program
+from qfuse._torch.fakes import FakeTensor
 
 
 def shortened(

@@ -13,6 +13,13 @@ from qfuse import _native
 from qfuse._graph.nodes import hint, is_tensor, name_of, tensors_of
 from qfuse._graph.registry import is_defined
 from qfuse._torch.dialect import really_running
+from qfuse._torch.ops import (
+    IMPURE_FUNCTIONS,
+    HigherOrderOperator,
+    OpOverload,
+    overload_name,
+    schema_of,
+)
 
 aten = torch.ops.aten
 Values = dict[Node, Any]
@@ -85,9 +92,9 @@ def op_of(target: Any) -> _native.Op:
 
 @functools.lru_cache(maxsize=4096)
 def _op_of(target: Any, defined: bool) -> _native.Op:
-    is_op = isinstance(target, torch._ops.OpOverload)
+    is_op = isinstance(target, OpOverload)
     if is_op:
-        parameters = [(each.name, each.default_value) for each in target._schema.arguments]
+        parameters = [(each.name, each.default_value) for each in schema_of(target).arguments]
     else:
         is_own = name_of(target).startswith("qfuse.")
         names = inspect.signature(target).parameters if is_own else ("self", "other")
@@ -97,20 +104,20 @@ def _op_of(target: Any, defined: bool) -> _native.Op:
         target,
         runner_of(target),
         name_of(target),
-        target._overloadname if is_op else "",
+        overload_name(target) if is_op else "",
         parameters,
         is_defined=defined,
-        is_higher_order=isinstance(target, torch._ops.HigherOrderOperator),
+        is_higher_order=isinstance(target, HigherOrderOperator),
         is_view=is_op and target.is_view,
-        may_alias=not is_atens or any(result.alias_info for result in target._schema.returns),
+        may_alias=not is_atens or any(result.alias_info for result in schema_of(target).returns),
         mutates=_mutates(target),
         has_effects=may_have_effects(target),
     )
 
 
 def _mutates(op: Any) -> bool:
-    if isinstance(op, torch._ops.OpOverload):
-        return bool(op._schema.is_mutable)
+    if isinstance(op, OpOverload):
+        return bool(schema_of(op).is_mutable)
     return "mutation" in name_of(op)
 
 
@@ -119,12 +126,12 @@ def may_have_effects(op: Any) -> bool:
 
     Only ATen's schemas are taken at their word, and those of the ops that have a definition.
     """
-    if not isinstance(op, torch._ops.OpOverload):
-        is_marked = op in torch.fx.node._side_effectful_functions
-        return is_marked or isinstance(op, torch._ops.HigherOrderOperator) or _mutates(op)
+    if not isinstance(op, OpOverload):
+        is_marked = op in IMPURE_FUNCTIONS
+        return is_marked or isinstance(op, HigherOrderOperator) or _mutates(op)
     if op.namespace != "aten":
         return _mutates(op) or not is_defined(op)
-    return _mutates(op) or not (op._schema.returns or name_of(op).startswith(_ASSERTIONS))
+    return _mutates(op) or not (schema_of(op).returns or name_of(op).startswith(_ASSERTIONS))
 
 
 def run_in_pytorch(node: Node, values: Values) -> None:

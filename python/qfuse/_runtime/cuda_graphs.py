@@ -22,6 +22,8 @@ from qfuse._runtime.observer import OBSERVER, Observer
 from qfuse._runtime.program import Program, Unfused
 from qfuse._runtime.stream_capture import CaptureFailed, captured
 from qfuse._torch.copies import copied
+from qfuse._torch.ops import OpOverload
+from qfuse._torch.tensors import identity_of
 
 # Each capture holds memory of its own, so a graph keeps few.
 _KEPT_CAPTURES, _KEPT_SIGNATURES = 8, 256
@@ -59,7 +61,7 @@ def _obstacle(graph: Graph, unfused: Iterable[Unfused]) -> Fallback | None:
 
 
 def _only_queues(op: Any, node: Node) -> bool:
-    if not isinstance(op, torch._ops.OpOverload):
+    if not isinstance(op, OpOverload):
         return True  # It is one of qfuse's own rewrites.
     sources = [tensor for source in node.all_input_nodes for tensor in tensors_of(source)]
     if op is torch.ops.aten.index.Tensor or "index_put" in op.name():
@@ -91,18 +93,18 @@ class _Capture:
         self.buffers = {n: copied(inputs[n].detach()) for n in moving}
         given = [self.buffers.get(n, x) for n, x in enumerate(inputs)]
         self.graph, results = captured(lambda: run([*given]), device)
-        storages = {x.untyped_storage()._cdata: n for n, x in _on_gpu(given)}
+        storages = {identity_of(x.untyped_storage()): n for n, x in _on_gpu(given)}
         # A result that views an input is remade from the caller's own.
         self.views = {
             n: (
-                storages[x.untyped_storage()._cdata],
+                storages[identity_of(x.untyped_storage())],
                 x.shape,
                 x.stride(),
                 x.storage_offset(),
                 x.dtype,
             )
             for n, x in _on_gpu(results)
-            if x.untyped_storage()._cdata in storages
+            if identity_of(x.untyped_storage()) in storages
         }
         self.results = [None if n in self.views else x for n, x in enumerate(results)]
 
@@ -145,8 +147,8 @@ class Graphed:
         self.captures = 0
 
     def __call__(self, inputs: list[Any]) -> Any:
-        if (recording := OBSERVER.get()) is not None:
-            return self._explained(inputs, recording)
+        if (observer := OBSERVER.get()) is not None:
+            return self._explained(inputs, observer)
         if (key := self._key(inputs)) is not None:
             for n in self.written:
                 inputs[n].data_ptr()  # A copy-on-write tensor gets its own memory now.
@@ -183,7 +185,7 @@ class Graphed:
             self.seen.clear()
             return None
 
-    def _explained(self, inputs: list[Any], recording: Observer) -> Any:
+    def _explained(self, inputs: list[Any], observer: Observer) -> Any:
         """Runs as usual, and then tries a capture, which runs nothing."""
         results = self.run([*inputs])
         if not self.captures and self._key(inputs) is not None:
@@ -193,7 +195,7 @@ class Graphed:
                     self._attempt(inputs, set())
             finally:
                 OBSERVER.reset(token)
-        recording.fallbacks += filter(None, [self.obstacle])
+        observer.fallbacks += filter(None, [self.obstacle])
         inputs.clear()
         return results
 

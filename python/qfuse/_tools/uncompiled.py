@@ -6,32 +6,26 @@ what runs, and so also find code that Dynamo set aside in an earlier call.
 """
 
 import contextlib
-import linecache
+import itertools
 import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch._dynamo.callback import callback_handler
-from torch._dynamo.eval_frame import skip_code
-from torch._dynamo.utils import get_compilation_metrics, orig_code_map
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from qfuse._base.report import Fallback, SourceLine
+from qfuse._graph.limits import QFUSE_FOLDER, frames, is_platform, line_at
 from qfuse._runtime.observer import Observer
+from qfuse._torch.dynamo import callback_handler, compilation_metrics, original_codes, skip_code
+from qfuse._torch.modes import TorchDispatchMode, set_eval_frame
+from qfuse._torch.trees import tree_leaves
 
-_TORCH = os.path.dirname(torch.__file__) + os.sep
-_QFUSE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
 # This runs a graph, and copies its inputs and results.
-_CUDA_GRAPHS = os.path.join(_QFUSE, "_runtime", "cuda_graphs.py")
-_EXPLAIN = os.path.join(_QFUSE, "_tools", "explain.py")
+_CUDA_GRAPHS = os.path.join(QFUSE_FOLDER, "_runtime", "cuda_graphs.py")
+_EXPLAIN = os.path.join(QFUSE_FOLDER, "_tools", "explain.py")
 # These run no kernel, as views don't.
 _FREE = ("aten.empty", "aten.new_empty", "aten.lift_fresh", "aten._unsafe_view", "aten.set_")
 _BETWEEN = "it runs between Dynamo's graphs"
@@ -45,14 +39,14 @@ class _Failures:
         self.latest: Any = None
 
     def of(self, code: CodeType) -> tuple[str, SourceLine | None] | None:
-        compilations = get_compilation_metrics()
+        compilations = compilation_metrics()
         if compilations and compilations[-1] is not self.latest:
             self.latest = compilations[-1]
             for each in compilations:
                 function = each.co_filename, each.co_firstlineno, each.co_name
                 path, number = each.fail_user_frame_filename, each.fail_user_frame_lineno
                 if why := (each.fail_reason or "").strip().partition("\n")[0]:
-                    self.known[function] = why, _line(path, number) if path and number else None
+                    self.known[function] = why, line_at(path, number) if path and number else None
                 else:
                     self.known.pop(function, None)
         return self.known.get((code.co_filename, code.co_firstlineno, code.co_name))
@@ -62,22 +56,17 @@ _failure = _Failures().of
 
 
 @contextlib.contextmanager
-def watching(recording: Observer) -> Iterator[None]:
-    """Adds that work to the recording's fallbacks."""
-    recording.mode = _Ops(recording)
-    with recording.mode, _Frames(recording).profiling():
+def watching(observer: Observer) -> Iterator[None]:
+    """Adds that work to the observer's fallbacks."""
+    observer.mode = _Ops(observer)
+    with observer.mode, _Frames(observer).profiling():
         yield
 
 
 def _is_users(code: CodeType) -> bool:
     path, numpy = code.co_filename, sys.modules.get("numpy")
-    libraries = (_TORCH, _QFUSE, "<frozen", *(p + os.sep for p in getattr(numpy, "__path__", ())))
-    is_standard = path.startswith(_STANDARD) and "-packages" not in path
-    return not (is_standard or path.startswith(libraries))
-
-
-def _line(path: str, number: int) -> SourceLine:
-    return SourceLine(file=path, line=number, text=linecache.getline(path, number).strip())
+    in_numpy = path.startswith(tuple(p + os.sep for p in getattr(numpy, "__path__", ())))
+    return not (in_numpy or is_platform(path))
 
 
 def _name(code: CodeType) -> str:
@@ -87,7 +76,7 @@ def _name(code: CodeType) -> str:
 
 
 def _why_eager(code: CodeType) -> str:
-    if code in orig_code_map:
+    if code in original_codes:
         return _BETWEEN
     if failure := _failure(code):
         return f"Dynamo gave up on `{_name(code)}`: {failure[0]}"
@@ -96,18 +85,15 @@ def _why_eager(code: CodeType) -> str:
 
 def _stack() -> Iterator[FrameType]:
     """The frames inside `explain`, the innermost first."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename != _EXPLAIN:
-        yield frame
-        frame = frame.f_back
+    return itertools.takewhile(lambda frame: frame.f_code.co_filename != _EXPLAIN, frames())
 
 
 class _Ops(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, recording: Observer) -> None:
+    def __init__(self, observer: Observer) -> None:
         super().__init__()
-        self.recording = recording
+        self.observer = observer
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -119,17 +105,17 @@ class _Ops(TorchDispatchMode):
     ) -> Any:
         result = op(*args, **(kwargs or {}))
         stack = [*_stack()]
-        is_graphs = self.recording.running or any(
+        is_graphs = self.observer.running or any(
             frame.f_code.co_filename == _CUDA_GRAPHS for frame in stack
         )
         if _is_work(op, args, result) and not is_graphs:
             frame = next((frame for frame in stack if _is_users(frame.f_code)), None)
             fallback = Fallback(
                 op=str(getattr(op, "overloadpacket", op)),
-                source_line=frame and _line(frame.f_code.co_filename, frame.f_lineno or 0),
+                source_line=frame and line_at(frame.f_code.co_filename, frame.f_lineno or 0),
                 reason=_why_eager(frame.f_code) if frame else _BETWEEN,
             )
-            self.recording.fallbacks.append(fallback)
+            self.observer.fallbacks.append(fallback)
         return result
 
 
@@ -141,8 +127,8 @@ def _is_work(op: Any, args: Sequence[Any], result: Any) -> bool:
 
 
 class _Frames:
-    def __init__(self, recording: Observer) -> None:
-        self.recording = recording
+    def __init__(self, observer: Observer) -> None:
+        self.observer = observer
         self.noted: set[CodeType] = set()
 
     @contextlib.contextmanager
@@ -181,7 +167,7 @@ class _Frames:
 
     def _note(self, frame: FrameType, result: Any) -> None:
         code = frame.f_code
-        if code in self.noted or code in orig_code_map or not _is_users(code):
+        if code in self.noted or code in original_codes or not _is_users(code):
             return
         array = getattr(sys.modules.get("numpy"), "ndarray", ())
         has_arrays = any(issubclass(type(x), array) for x in (result, *frame.f_locals.values()))
@@ -189,14 +175,14 @@ class _Frames:
             return
         self.noted.add(code)
         reason = _why_eager(code)
-        if has_arrays or all(each.reason != reason for each in self.recording.fallbacks):
+        if has_arrays or all(each.reason != reason for each in self.observer.fallbacks):
             line = failure[1] if failure else None
             fallback = Fallback(
                 op="NumPy" if has_arrays else _name(code),
-                source_line=line or _line(code.co_filename, code.co_firstlineno),
+                source_line=line or line_at(code.co_filename, code.co_firstlineno),
                 reason=reason,
             )
-            self.recording.fallbacks.append(fallback)
+            self.observer.fallbacks.append(fallback)
 
 
 skip_code(_Frames.see.__code__)
