@@ -16,11 +16,11 @@ demo: develop
 	$(BIN)/python -m benchmarks.demo
 
 test: lint develop
-	cargo test --locked -- --nocapture
+	cargo test --locked
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
-	$(SIMULATED) tests/test_simulator.py tests/test_transposes.py tests/test_workloads.py::test_hard_values \
-		tests/test_rows.py::test_rows_of_every_width
-	$(SIMULATED) --architecture 75 tests/test_workloads.py::test_hard_values
+	$(SIMULATED) tests/kernels/test_simulator.py tests/kernels/test_transposes.py \
+		tests/kernels/test_workloads.py::test_hard_values tests/kernels/test_rows.py::test_rows_of_every_width
+	$(SIMULATED) --architecture 75 tests/kernels/test_workloads.py::test_hard_values
 
 # The CUDA half of the suite. It fails where `make test` would skip it for want of a GPU.
 test-gpu: develop
@@ -29,14 +29,14 @@ test-gpu: develop
 # The part of that half which compares kernels with eager, with the kernels run on the CPU.
 test-simulated: develop
 	$(SIMULATED) $(ARGS) $(foreach suite,simulator transposes workloads rewrites random_graphs \
-		reciprocals lookups rows edge_cases exhaustive functions,tests/test_$(suite).py)
+		reciprocals lookups rows edge_cases exhaustive functions,tests/*/test_$(suite).py)
 
 # The long forms of the checks in docs/testing.md.
 exhaustive opinfo reciprocals: develop
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --long tests/test_$@.py
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --long tests/*/test_$@.py
 
 fuzz-graphs: develop
-	$(BIN)/python tests/fuzz.py $(ARGS)
+	$(BIN)/python tests/support/fuzz.py $(ARGS)
 
 fuzz-parsers:
 	fuzz/run logs
@@ -44,9 +44,11 @@ fuzz-parsers:
 
 lint: .venv/installed
 	cargo fmt --check
-	cargo clippy --locked --workspace --all-targets -- --deny warnings
+	cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/ruff check --preview --select PLC2701 python
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 # The compiler with its x86 code left out. It takes `rustup target add aarch64-unknown-linux-gnu`.
@@ -61,7 +63,7 @@ bench: develop
 	$(BIN)/python -m benchmarks $(ARGS)
 
 develop: .venv/installed
-	env -u CONDA_PREFIX VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/maturin develop --release --locked
+	env -u CONDA_PREFIX VIRTUAL_ENV=$(CURDIR)/.venv $(BIN)/maturin develop --release --locked --features test-hooks
 
 wheel: .venv/installed
 	$(BIN)/maturin build --release --locked --out dist

@@ -7,17 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
-from torch.autograd import forward_ad
 
 from qfuse import _native, _pickled
-from qfuse._fused import RECORDING
+from qfuse._base.report import Fallback, SourceLine
+from qfuse._graph.limits import Obstacle, current_line
 from qfuse._jit.interrupts import note_thread
-from qfuse._jit.limits import Obstacle, current_line
 from qfuse._jit.replay import Replay
 from qfuse._jit.switches import CONTEXT, is_checkpointed
 from qfuse._jit.trace import OVERLAP, Session, saving_privately
-from qfuse._report import Fallback, SourceLine
+from qfuse._runtime.observer import OBSERVER
+from qfuse._torch.autograd import dual_level
+from qfuse._torch.modes import set_eval_frame
 
 # A call is recorded this many times in a row before it is left to eager.
 _ATTEMPTS = 4
@@ -91,7 +91,7 @@ class Cache:
     def _miss(
         self, key: _native.Key | str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if key is None or forward_ad._current_level >= 0 or _has_proxy(args, kwargs):
+        if key is None or dual_level() >= 0 or _has_proxy(args, kwargs):
             return self.fn(*args, **kwargs)
         if self.traces.hits != self._hits:
             self._hits, self._unused, self._eager = self.traces.hits, 0, 0
@@ -101,7 +101,7 @@ class Cache:
             return self._run_eagerly(_SLOWER, args, kwargs)
         if self._refusal and torch.is_grad_enabled():
             return self._run_eagerly(self._refusal, args, kwargs)
-        must_record = RECORDING.get() is not None or is_checkpointed()
+        must_record = OBSERVER.get() is not None or is_checkpointed()
         if not must_record and (
             # While one thread records, the others run eagerly.
             self._is_recording
@@ -213,13 +213,13 @@ class Cache:
         if self._parent:
             self._parent._report(obstacle, warn)
             return
-        recording = RECORDING.get()
-        if recording is None and not (warn and self.warns and not obstacle.chosen):
+        observer = OBSERVER.get()
+        if observer is None and not (warn and self.warns and not obstacle.chosen):
             return
         line = obstacle.line or _first_line(self.defined)
-        if recording is not None:
+        if observer is not None:
             reason = f"the whole function runs eagerly, because {obstacle.reason}"
-            recording.fallbacks.append(Fallback(op=self.name, source_line=line, reason=reason))
+            observer.fallbacks.append(Fallback(op=self.name, source_line=line, reason=reason))
             return
         self.warns = False
         where = f" ({line.file}, line {line.line}: {line.text})" if line else ""

@@ -24,6 +24,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from qfuse._torch.modes import without_torch_function
+from qfuse._torch.ops import NATIVE_FUNCTIONS
+from qfuse._torch.tensors import TensorBase
+
 # Stands for an entry or an attribute that isn't there.
 ABSENT = NotImplemented
 
@@ -80,8 +84,6 @@ BY_NAME = ("Module.__setattr__", "Module.__delattr__")
 TAKES_OBJECTS_APART = ("copy", "torch.utils._pytree")
 # Logging is no effect to repeat, but a program may steer by these.
 LOGGER_LEVEL = ("isEnabledFor", "getEffectiveLevel", "level", "disabled")
-# Where a module keeps its attributes apart from `__dict__`.
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 # PyTorch's C++ looks these up on an `autograd.Function`.
 CALLED_FROM_C = ("forward", "setup_context", "backward", "vjp")
 # Whoever names one of these may read every attribute of an object.
@@ -211,7 +213,7 @@ def is_pure(native: Any) -> bool:
     if id(native) in _PURE_BUILTINS or _is_within(module, _PURE_MODULES):
         return True
     if _is_within(module, ("torch.",)):
-        is_op = getattr(torch._C._VariableFunctions, name, None) is native
+        is_op = getattr(NATIVE_FUNCTIONS, name, None) is native
         return name in _PURE_TORCH or (is_op and name not in _IMPURE_TORCH)
     return f"{module}.{name}" in _PURE_NAMES or name == "pybind11_object"
 
@@ -371,7 +373,7 @@ def _set_cell(cell: Any, value: Any) -> None:
 
 
 def _layout_of_subclass(tensor: torch.Tensor) -> str:
-    with torch._C.DisableTorchFunction():
+    with without_torch_function():
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         return repr((layout, tensor.dtype, tensor.device, tensor.requires_grad))
 
@@ -396,7 +398,7 @@ _SPELLING = [Part("a number", repr)]
 
 # By a class that is written in C, all that its instances hold. Dicts, lists and tuples come apart.
 PARTS: dict[Any, Sequence[Part]] = {
-    **dict.fromkeys([dict, list, tuple, collections.OrderedDict, torch._C.TensorBase], ()),
+    **dict.fromkeys([dict, list, tuple, collections.OrderedDict, TensorBase], ()),
     **dict.fromkeys([types.SimpleNamespace, threading.local, types.FunctionType], ()),
     **{kind: [Part("a value", kind.__repr__)] for kind in (int, float, str, bytes, complex)},
     collections.defaultdict: attributes("default_factory"),
@@ -482,32 +484,3 @@ def why_unguarded(thing: Any) -> str:
     if named is thing:
         return f"it uses `{name_of(named)}`, which a replay can't repeat or check"
     return f"it uses a `{name_of(named)}` object, whose changes can't be seen"
-
-
-# Tensors
-
-# These say nothing about a tensor that its dtype, device and layout don't.
-TENSOR_METADATA = frozenset(
-    "shape size stride dim ndim ndimension numel nelement __len__ dtype device layout type "
-    "requires_grad is_contiguous is_floating_point is_complex is_signed is_conj is_neg is_cpu "
-    "is_cuda is_xpu is_mps is_meta is_xla is_mtia is_sparse is_sparse_csr is_nested is_quantized "
-    "is_mkldnn get_device element_size itemsize nbytes dim_order result_type promote_types "
-    "can_cast is_same_size has_names names __hash__ _get_data_attr __iter__ data "
-    "storage_offset tolist "
-    "_set_grad_enabled _parse_to _assert sym_int sym_float sym_max sym_min".split()
-)
-# Where the recorder isn't told of a call, its name is all that shows these.
-READS_A_TENSOR = frozenset("tolist numpy data_ptr untyped_storage _version grad_fn".split())
-# These read or change a tensor in ways that no op shows.
-OPAQUE_TENSOR_METHODS = {
-    **dict.fromkeys(
-        "numpy __array__ __dlpack__ __cuda_array_interface__ data_ptr untyped_storage storage "
-        "apply_ map_ __reduce_ex__ __deepcopy__ record_stream share_memory_".split(),
-        "it reaches a tensor's memory with {}",
-    ),
-    **dict.fromkeys(["__repr__", "__format__"], "it prints a tensor"),
-    **dict.fromkeys(
-        "backward grad register_hook retain_grad requires_grad_ detach_".split(),
-        "it uses autograd's {}",
-    ),
-}

@@ -22,11 +22,13 @@ import torch
 from torch import Tensor
 
 from qfuse import _native
+from qfuse._graph.nodes import PLAIN
 from qfuse._jit import rules
 from qfuse._jit.bytecode import formatted_names
 from qfuse._jit.changes import ATTRIBUTE, ITEM, Snapshots
 from qfuse._jit.rules import ABSENT, Part
-from qfuse._nodes import PLAIN
+from qfuse._torch.autograd import FunctionBase
+from qfuse._torch.modules import MODULE_TABLES
 
 # Where the guards find an object: a register's number, or the object itself in a tuple.
 Source = int | tuple[Any]
@@ -392,7 +394,7 @@ class State:
             # Its trusted code may give any of them.
             for member in kind.__members__.values():
                 self.reach(member)
-        if issubclass(kind, torch._C._FunctionBase):
+        if issubclass(kind, FunctionBase):
             self.mention(rules.CALLED_FROM_C)
         self._guard_class(kind)
 
@@ -469,7 +471,7 @@ class State:
         if isinstance(value, enum.Enum) and not rules.is_value(value._value_):
             self._follow_attribute(self._tables[id(attributes)], "_value_")
         if isinstance(value, torch.nn.Module) and known is None:
-            for name in rules.MODULE_TABLES:
+            for name in MODULE_TABLES:
                 self._add_module_table(self._tables[id(attributes)], name)
         if self._is_open or isinstance(value, types.SimpleNamespace):
             self._open(attributes)

@@ -8,26 +8,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from qfuse import _native
-from qfuse._errors import describe
-from qfuse._fused import RECORDING
+from qfuse._base.errors import describe
+from qfuse._base.report import SourceLine
+from qfuse._graph.limits import Obstacle, Unrecordable, current_line
+from qfuse._graph.nodes import PLAIN
+from qfuse._graph.recorder import Mismatch, Recorder
+from qfuse._graph.tape import restore
 from qfuse._jit import costs, switches
 from qfuse._jit.gradient import BackwardGuards, Interrupted
-from qfuse._jit.limits import Obstacle, Unrecordable, current_line
 from qfuse._jit.passes import Joint, Passes
-from qfuse._jit.recorder import Mismatch, Recorder
 from qfuse._jit.replay import Replay
 from qfuse._jit.results import Rebuilder
 from qfuse._jit.speculate import Speculation
 from qfuse._jit.state import State
-from qfuse._jit.tape import restore
 from qfuse._jit.watch import Watcher, run_watched
-from qfuse._measure.compare import differs, is_alike, is_identical
-from qfuse._nodes import PLAIN, is_op, viewed
-from qfuse._report import SourceLine
-from qfuse._settings import is_strict
+from qfuse._runtime.observer import OBSERVER
+from qfuse._torch.autograd import DUAL_LEVEL, next_sequence_number, saving_hooks
+from qfuse._torch.compare import differs, is_alike, is_identical
+from qfuse._torch.modes import BACKEND_SWITCHES, is_autocasting, is_torch_function_off
+from qfuse._torch.tensors import base_of
 
 # No key says where tensors lie, so the next call with the same one may be recordable.
 OVERLAP = "it writes to a tensor that shares memory with another input"
@@ -70,7 +71,7 @@ class Session:
         self.recorder = Recorder(self._admit)
         self.tape = self.recorder.tape
         self.tape.line = line
-        self.must_replay = switches.is_checkpointed() or RECORDING.get() is not None
+        self.must_replay = switches.is_checkpointed() or OBSERVER.get() is not None
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
         self.watcher = Watcher()
@@ -103,17 +104,17 @@ class Session:
         raise Unrecordable(_CACHED_CAST if is_cast else reason, self.tape.line())
 
     def _record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
-        first_node, settable = torch._C._autograd._get_sequence_nr(), switches.settable()
+        first_node, settable = next_sequence_number(), switches.settable()
         self.state.reach(self.fn, "the function")
         # Forward-mode differentiation changes what every op does.
-        self.state.entry(vars(forward_ad), "_current_level")
-        if torch._C._is_torch_function_all_disabled():
+        self.state.entry(*DUAL_LEVEL)
+        if is_torch_function_off():
             self._refuse("`__torch_function__` is switched off")
         if obstacle := self.recorder.obstacle:
             with saving_privately(switches.is_checkpointed()):
                 return Recorded(self.fn(*args, **kwargs), obstacle=obstacle)
         with (
-            saving_privately(switches.saving_hooks() is not None),
+            saving_privately(saving_hooks() is not None),
             self.recorder.recording(),
             self.watcher.watching(),
         ):
@@ -189,7 +190,7 @@ class Session:
                 [(state.source_of(x), x) for x in slots],
                 [*map(state.source_of, objects)],
                 replay,
-                _direct(replay, plainly),
+                _kernels(replay, plainly),
                 eager_seconds,
             )
             if not runs_again:
@@ -204,7 +205,7 @@ class Session:
         recorder = self.recorder
         if any(vars(tensor) or type(tensor) is not Tensor for tensor in outputs):
             raise Unrecordable("it gives a new tensor an attribute or a class", passing=True)
-        if any(x.requires_grad and x.is_leaf and not x._is_view() for x in outputs):
+        if any(x.requires_grad and x.is_leaf and base_of(x) is None for x in outputs):
             raise Unrecordable("it makes a new tensor that needs a gradient", passing=True)
         known = (
             self.tape.known(x) for x in self.state.tensors.values() if id(x) not in recorder.rebound
@@ -228,8 +229,8 @@ class Session:
         return Joint(tape, forward, results, backward).passes(self.fast), speculation
 
     def _guard_switches(self, passes: Passes) -> None:
-        if any(is_op(node) and not viewed(node) for node in passes.forward.unfused):
-            for switch in switches.BACKEND_SWITCHES:
+        if any(call.is_work for call in passes.forward.unfused):
+            for switch in BACKEND_SWITCHES:
                 self.state.switch(switch, [switch])
         # A device that is named without an index is the current one.
         if torch.cuda.is_initialized() and torch.cuda.device_count() > 1:
@@ -243,7 +244,7 @@ class Session:
             return torch.inference_mode
         operands = (storage.outer for storage in self.tape.inputs)
         needs_grad = any(x is not None and x.requires_grad for x in operands)
-        return torch.no_grad if needs_grad or torch._C._is_any_autocast_enabled() else None
+        return torch.no_grad if needs_grad or is_autocasting() else None
 
     def _backward_guards(
         self, speculation: Speculation | None, position: dict[int, int]
@@ -284,7 +285,7 @@ class Session:
                 raise
             if isinstance(error, Mismatch):
                 raise Unrecordable("it reads a value that isn't repeatable", error.line) from None
-            if is_strict() and not isinstance(error, ValueError):
+            if _native.is_strict() and not isinstance(error, ValueError):
                 raise
             raise Unrecordable(f"its replay fails ({describe(error)})") from None
 
@@ -312,10 +313,9 @@ def _positions(result: Any, position: dict[int, int], count: int) -> int | list[
     return None if max(found, default=0) >= count else found if type(result) is tuple else found[0]
 
 
-def _direct(replay: Replay, result: int | list[int] | None) -> Any:
-    """What Rust needs to run a replay by itself, if it is one region and nothing else."""
-    sole = replay.passes.forward.sole
-    if sole is None or replay.passes.gradient or replay.shield is torch.inference_mode:
+def _kernels(replay: Replay, result: int | list[int] | None) -> Any:
+    """What Rust needs to call the program by itself, if a replay is only its kernels."""
+    program, is_plain = replay.passes.forward, replay.shield is not torch.inference_mode
+    if not program.is_only_kernels or replay.passes.gradient or not is_plain:
         return None
-    operands = [replay.operands[n] for n in sole.operands]
-    return sole.native, operands, sole.results, replay.finish if result is None else result
+    return program, replay.operands, replay.finish if result is None else result

@@ -1,0 +1,133 @@
+"""The installed package, away from the checkout, and the commands that the README names."""
+
+import importlib.util
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import op_table
+import pytest
+
+from benchmarks import __main__ as benchmark
+from benchmarks import chart
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.skipif(shutil.which("cargo") is None, reason="building the wheel needs cargo")
+def test_the_installed_wheel_needs_no_import_and_no_compiler(tmp_path):
+    tools = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    install = [
+        "install",
+        "--quiet",
+        "--no-deps",
+        "--no-build-isolation",
+        "--target",
+        tmp_path,
+        ROOT,
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "pip", *install], check=True, env=os.environ | {"PATH": tools}
+    )
+    script = """
+import sys, torch
+x = torch.randn(64, 64)
+fn = lambda x: (x / x.abs().amax() * 127).round().to(torch.int8)
+assert torch.equal(torch.compile(fn, backend="qfuse")(x), fn(x))
+native = sys.modules["qfuse._native"]
+assert not hasattr(native, "plant_panic")
+print(native.kernels_run(), native.__file__)
+"""
+    environment = {"PATH": "", "HOME": str(tmp_path), "PYTHONPATH": str(tmp_path)}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
+    )
+    assert printed == f"1 {tmp_path}/qfuse/_native.abi3.so\n"
+    shipped = {path.name for path in tmp_path.rglob("*")}
+    assert {"py.typed", "_native.pyi", "LICENSE"} <= shipped
+    command = [tmp_path / "bin" / "qfuse", "extract", ROOT / "tests/logs/torch-2.16/graph_code.log"]
+    assert "graph 0" in subprocess.check_output(command, env=environment, text=True)
+
+
+def test_the_benchmark(device, tmp_path):
+    options = [
+        "--device",
+        device,
+        "--rows",
+        "128",
+        "--cols",
+        "192",
+        "--against",
+        "eager",
+        "--json",
+        tmp_path / "out.json",
+    ]
+    command = [sys.executable, "-m", "benchmarks", "per_token_int8", "group_fp8", *options]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "skipped: eager doesn't accept this size" in printed
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert {name: result["differing"] for name, result in row["results"].items()} == {
+        "eager": 0,
+        "qfuse": 0,
+    }
+
+
+def test_a_bar_of_the_chart_is_a_share_of_the_copy_rate():
+    results = {"inductor": {"seconds": 4}, "qfuse": {"seconds": 2}}
+    row = {"workload": "a < b", "fast": True, "limit_seconds": 1, "results": results}
+    drawn = ElementTree.fromstring(chart.chart([row], "title"))
+    *_, slow, quick = (int(bar.get("width")) for bar in drawn.findall("{*}rect"))
+    assert (slow * 4, quick * 2) == (chart.FULL, chart.FULL)
+    assert {"a < b (fast)", "2.0x"} <= {text.text for text in drawn.findall("{*}text")}
+
+
+def test_the_sweep_sums_up_each_size_that_eager_accepts(monkeypatch, capsys):
+    command = ["benchmarks", "group_fp8", "--sweep", "--against", "eager", "--device", "cpu"]
+    monkeypatch.setattr(sys, "argv", [*command, "--rows", "8", "--cols", "256"])
+    monkeypatch.setattr(benchmark, "SWEEP", [{"rows": 2}, {"cols": 99}, {"cols": 128}])
+    benchmark.main()
+    printed = capsys.readouterr().out
+    assert re.findall(r", (\d+ x \d+)$", printed, re.MULTILINE) == ["2 x 256", "8 x 99", "8 x 128"]
+    summed = re.findall(r"^(--\w+ \d+) +1 workloads: .*x eager", printed, re.MULTILINE)
+    assert summed == ["--rows 2", "--cols 128"]
+
+
+SNIPPETS = {
+    f"{page.name}-{number}": snippet
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, snippet in enumerate(page.read_text().split("```python\n")[1:])
+}
+# The manual shows these libraries, which qfuse doesn't depend on.
+OPTIONAL = ("brevitas", "compressed_tensors", "quark", "torchao")
+
+
+def test_the_manuals_snippets_are_found():
+    assert {"README.md-0", "usage.md-0", "models.md-4"} <= SNIPPETS.keys()
+
+
+@pytest.mark.parametrize("name", SNIPPETS)
+def test_the_manuals_snippets_run(name, tmp_path):
+    snippet, _ = SNIPPETS[name].split("```", 1)
+    for package in OPTIONAL:
+        if f"from {package}" in snippet and importlib.util.find_spec(package) is None:
+            pytest.skip(f"{package} isn't installed")
+    (path := tmp_path / "snippet.py").write_text(snippet)
+    runpy.run_path(str(path), run_name="__main__")
+
+
+def test_the_table_of_ops_is_current():
+    page = op_table.page()
+    assert page == op_table.PAGE.read_text(), "run `python tests/support/op_table.py`"
+    assert "| none | none |" not in page, "an op needs its arguments in tests/support/op_table.py"
+
+
+def test_the_rust_that_the_manual_quotes_is_the_source():
+    source = "".join(path.read_text() for path in ROOT.glob("crates/*/src/**/*.rs"))
+    quoted = re.findall(r"```rust\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    assert quoted and [snippet for snippet in quoted if snippet not in source] == []
