@@ -254,9 +254,9 @@ recorded = qfuse.jit(lambda x: quantizer(torch.ops.mine.quantize(x, 0.1)))
 for _ in range(3):
     recorded(torch.randn(8, 8))
 from qfuse._runtime.observer import Observer
-with Observer() as recording:
+with Observer() as observed:
     recorded(torch.randn(8, 8))
-assert "mine.quantize" in recording.kernels[0].ops
+assert "mine.quantize" in observed.kernels[0].ops
 assert "torch._dynamo" not in sys.modules
 """
     ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -74,11 +74,11 @@ def test_the_masked_gradient_as_an_op(device):
 def gradients_by(fn, *args):
     """The result and the gradients, with the ops that ran in PyTorch."""
     args = [x.detach().requires_grad_(x.is_floating_point()) for x in args]
-    with Observer() as recording, torch.autograd.set_multithreading_enabled(False):
+    with Observer() as observed, torch.autograd.set_multithreading_enabled(False):
         y = fn(*args)
         weights = torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape).to(y.dtype)
         gradients = torch.autograd.grad(y, [x for x in args if x.requires_grad], weights)
-    return (y, gradients), recording
+    return (y, gradients), observed
 
 
 def trained_routes(fn, *args, **options):
@@ -92,9 +92,9 @@ def test_the_gradient_is_masked(device):
     expected, _ = gradients_by(lambda x: per_channel(x, *args[1:]), args[0])
     assert (expected[1][0] == 0).any()
     for compiled in trained_routes(lambda x: per_channel(x, *args[1:]), args[0]):
-        actual, recording = gradients_by(compiled, args[0])
+        actual, observed = gradients_by(compiled, args[0])
         assert_identical(actual, expected)
-        assert (len(recording.kernels) >= 2, recording.fallbacks) == (True, [])
+        assert (len(observed.kernels) >= 2, observed.fallbacks) == (True, [])
 
 
 @pytest.mark.parametrize("target", ["avx512", "avx2", "portable"], indirect=True)
@@ -157,18 +157,18 @@ def test_only_the_sums_of_a_learnable_gradient_run_in_pytorch(device, fn, dtype)
             gradients_by(fn, x, *rest)
     for compiled in trained_routes(fn, x, *rest):
         for hard in [x, *(hardened(x, kind) for kind in KINDS)]:
-            actual, recording = gradients_by(compiled, hard, *rest)
+            actual, observed = gradients_by(compiled, hard, *rest)
             assert_identical(actual, gradients_by(fn, hard, *rest)[0])
-            assert [each.op for each in recording.fallbacks] == ["aten.sum"] * 2
+            assert [each.op for each in observed.fallbacks] == ["aten.sum"] * 2
 
 
 @pytest.mark.parametrize("fn", LEARNABLE)
 def test_fast_mode_fuses_a_learnable_gradient_whole(device, fn):
     args = learnable_operands(fn, device)
     for compiled in trained_routes(fn, *args, mode="fast"):
-        actual, recording = gradients_by(compiled, *args)
+        actual, observed = gradients_by(compiled, *args)
         torch.testing.assert_close(actual, gradients_by(fn, *args)[0], rtol=1e-4, atol=1e-3)
-        assert (len(recording.kernels) >= 2, recording.fallbacks) == (True, [])
+        assert (len(observed.kernels) >= 2, observed.fallbacks) == (True, [])
 
 
 @pytest.mark.parametrize("fn", LEARNABLE)
@@ -176,9 +176,9 @@ def test_learnable_with_changing_sizes(device, fn):
     x, *rest = learnable_operands(fn, device)
     compiled = torch.compile(fn, backend="qfuse", dynamic=True, fullgraph=True)
     for part in (x, x[:3, :, :40].clone()):
-        actual, recording = gradients_by(compiled, part, *rest)
+        actual, observed = gradients_by(compiled, part, *rest)
         assert_identical(actual, gradients_by(fn, part, *rest)[0])
-        assert [each.op for each in recording.fallbacks] == ["aten.sum"] * 2
+        assert [each.op for each in observed.fallbacks] == ["aten.sum"] * 2
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])
@@ -193,9 +193,9 @@ def test_gradients_with_changing_sizes(device, axis):
         x = torch.randn(rows, 16, device=device)
         scale = torch.rand(x.shape[axis or 0], device=device) / 4
         given = [partial(f, scale=scale, zero=(scale * 40).int()) for f in (compiled, fn)]
-        actual, recording = gradients_by(given[0], x)
+        actual, observed = gradients_by(given[0], x)
         assert_identical(actual, gradients_by(given[1], x)[0])
-        assert recording.kernels and not recording.fallbacks
+        assert observed.kernels and not observed.fallbacks
 
 
 def observer(per_channel, symmetric):
@@ -276,11 +276,11 @@ def test_the_default_qat_quantizers(device, role):
     recorded = qfuse.jit(module.forward)
     for step in range(6):
         x = operands(device)[0] * (step + 1)
-        actual, recording = gradients_by(recorded, x)
+        actual, observed = gradients_by(recorded, x)
         assert_identical(actual, gradients_by(eager, x)[0])
         assert_identical(module.state_dict(), eager.state_dict())
-    assert recording.kernels
-    assert {each.op for each in recording.fallbacks} <= {"aten.copy_", "data"}
+    assert observed.kernels
+    assert {each.op for each in observed.fallbacks} <= {"aten.copy_", "data"}
 
 
 def test_the_observer_with_changing_sizes(device):

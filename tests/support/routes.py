@@ -39,11 +39,11 @@ def routes(fn, *args, mode="default", dynamic=False):
 def fallbacks_of(compiled, fn, *args):
     """Checks a call's results and what it writes, and gives the ops that ran in PyTorch."""
     ours, theirs = copied(args), copied(args)
-    with Observer() as recording:
+    with Observer() as observed:
         actual = call_fused(compiled, *ours)
     assert_identical((actual, ours), (fn(*theirs), theirs))
     # Writing a result back to an input isn't part of any op.
-    return [each for each in recording.fallbacks if each.op not in ("aten.copy_", "data")]
+    return [each for each in observed.fallbacks if each.op not in ("aten.copy_", "data")]
 
 
 def check_hard(fn, x, *rest, kinds=KINDS):

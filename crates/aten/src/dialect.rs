@@ -63,6 +63,27 @@ pub struct Dialect {
     pub fast: bool,
 }
 
+impl Dialect {
+    /// That of a PyTorch which has answered no probe.
+    pub fn unknown(device: Device, default_float: DType) -> Dialect {
+        Dialect {
+            device,
+            default_float,
+            division: None,
+            e4m3_saturates: None,
+            e8m0_rounds_subnormals_up: None,
+            other_casts_are_standard: false,
+            f64_rounds_once: None,
+            wide_clamp_bounds: false,
+            clamp_tie: None,
+            extreme_tie: None,
+            add_contracts: None,
+            lerp_contracts: None,
+            fast: false,
+        }
+    }
+}
+
 /// A probe's answer about `what`, if it had one.
 pub(crate) fn recognised<T>(answer: Option<T>, what: &str) -> Result<T> {
     answer.map_or_else(|| decline(format!("qfuse doesn't recognise this PyTorch's {what}")), Ok)
