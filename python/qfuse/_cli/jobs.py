@@ -16,7 +16,7 @@ from qfuse._tools.logs.devices import parse_device
 from qfuse._tools.logs.inputs import make_inputs
 from qfuse._tools.logs.prepare import prepare
 from qfuse._tools.logs.script import script
-from qfuse._tools.measure.backends import check_backend
+from qfuse._tools.measure.backends import check_backends
 from qfuse._tools.measure.contest import Contest
 from qfuse._tools.measure.outcome import Outcome
 from qfuse._torch import dynamo
@@ -49,21 +49,16 @@ def contest(subject: Subject, backends: Sequence[str]) -> Outcome:
     progress = functools.partial(show_progress, subject.title())
     progress("preparing")
     if isinstance(subject, LoggedGraph):
-        _check_backends(backends)
+        check_backends(*backends)
     ready = _ready(subject)
     # A user's file may have registered one.
-    _check_backends(backends)
+    check_backends(*backends)
     try:
         outcome = Contest(ready.fn, ready.args, ready.device).run(backends, progress)
     except CantRun as error:
         outcome = Outcome(error=str(error) + ready.advice)
     outcome.assumed[:0] = ready.assumed
     return outcome
-
-
-def _check_backends(backends: Sequence[str]) -> None:
-    for backend in backends:
-        check_backend(backend)
 
 
 def explain(subject: Subject, mode: str) -> Outcome:
@@ -79,7 +74,7 @@ def explain(subject: Subject, mode: str) -> Outcome:
 def verify(subject: Subject, backend: str) -> Outcome:
     show_progress(subject.title(), f"verifying {backend}")
     ready = _ready(subject)
-    check_backend(backend)
+    check_backends(backend)
     try:
         return Outcome(
             ready.assumed, verification=qfuse.verify(ready.fn, *ready.args, backend=backend)

@@ -10,6 +10,7 @@ from torch import Tensor
 from qfuse._definitions import derived
 from qfuse._definitions.phantoms import Phantom
 from qfuse._graph.registry import Definition, Function
+from qfuse._torch.compare import differs
 from qfuse._torch.dialect import really_running
 from qfuse._torch.modes import without_autocast
 from qfuse._torch.ops import schema_of
@@ -118,7 +119,7 @@ def _difference(actual: Any, expected: Any) -> str | None:
                 return f"it gives {_outline(a)} for {_outline(e)}"
         elif _type(a) != _type(e):
             return f"it gives {_outline(a)} for {_outline(e)}"
-        elif (wrong := _differs(a, e)).any():
+        elif (wrong := differs(a, e)).any():
             at = tuple(wrong.nonzero()[0].tolist())
             return f"it gives {a[at].item()!r} for {e[at].item()!r}"
     return None
@@ -133,11 +134,3 @@ def _outline(result: Any) -> Any:
     return tree_map_only(
         Tensor, lambda x: f"{x.dtype}{[*x.shape]} with strides {[*x.stride()]}", result
     )
-
-
-def _differs(a: Tensor, e: Tensor) -> Tensor:
-    """One NaN is as good as another."""
-    if not a.is_floating_point():
-        return a != e
-    a, e = a.double(), e.double()
-    return (a.view(torch.int64) != e.view(torch.int64)) & ~(a.isnan() & e.isnan())

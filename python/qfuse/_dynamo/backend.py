@@ -9,23 +9,20 @@ import torch
 from torch.fx import GraphModule
 
 from qfuse._base.report import GraphBreak, SourceLine
-from qfuse._dynamo import capture as _capture
-from qfuse._dynamo import routing as _routing
-from qfuse._dynamo import shortcut as _shortcut
+from qfuse._dynamo import capture, routing, shortcut
 from qfuse._graph.limits import current_line
 from qfuse._graph.nodes import PLAIN, source_line
 from qfuse._jit.cache import Cache
-from qfuse._runtime import cuda_graphs as _cuda_graphs
-from qfuse._runtime import program as _program
+from qfuse._runtime import cuda_graphs
 from qfuse._runtime.observer import OBSERVER
 from qfuse._runtime.overlap import overlaps
+from qfuse._runtime.program import COMPILE_MODES, Program, check_mode
 from qfuse._runtime.second_order import refuse_through
 from qfuse._torch.autograd import dual_level
 from qfuse._torch.dynamo import TracingContext, aot_autograd, floats_as_numbers
 from qfuse._torch.modes import dispatch_modes, without_top_dispatch_mode
 from qfuse._torch.tensors import base_of
 
-MODES = (*_program.MODES, "reduce-overhead")
 _NO_SECOND = (
     "qfuse has no second derivative through torch.compile. Call the function uncompiled for that"
 )
@@ -40,18 +37,18 @@ def compile_graph(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles a graph that Dynamo captured. Its regions are planned when they first run."""
-    _program.check_mode(mode, MODES)
+    check_mode(mode, COMPILE_MODES)
     if options:
         raise ValueError(f"qfuse takes no options, but was given {', '.join(map(repr, options))}")
     breaks = graph_breaks([getattr(module, "compile_subgraph_reason", None)])
-    _capture.retrace_if_rewritten(module)
-    _routing.drop_idle_dropout(module)
+    capture.retrace_if_rewritten(module)
+    routing.drop_idle_dropout(module)
     recorded = functools.cache(lambda: _through_recorder(module, mode))
-    if _routing.needs_recorder(module):
+    if routing.needs_recorder(module):
         return recorded()
     compiled, writes = _through_aot(module, example_inputs, mode, breaks)
     tensors = [n for n, x in enumerate(example_inputs) if _has_memory(x)]
-    written = [n for n in _routing.written_inputs(module) if writes and n in tensors]
+    written = [n for n in routing.written_inputs(module) if writes and n in tensors]
     trained = [n for n, x in enumerate(example_inputs) if getattr(x, "requires_grad", False)]
     trained *= torch.is_grad_enabled()
 
@@ -112,7 +109,7 @@ def _through_aot(
     """Also gives whether it may write to an input."""
     # What AOTAutograd has found of the graph, and the program if it needs no gradients.
     traced: Any = None
-    sole: _program.Program | None = None
+    sole: Program | None = None
 
     def build(graph: GraphModule, _inputs: Sequence[Any], inference: bool = False) -> Any:
         nonlocal traced, sole
@@ -120,10 +117,10 @@ def _through_aot(
         traced = traced or (context and context.fw_metadata)
         attributes = graph.graph.find_nodes(op="get_attr", sort=False)
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
-        program = _program.Program(graph.graph, constants, fast=mode == "fast")
+        program = Program(graph.graph, constants, fast=mode == "fast")
         program.graph_breaks = breaks
-        if mode == "reduce-overhead" and _cuda_graphs.is_capturable(graph.graph):
-            return _cuda_graphs.Graphed(program, graph.graph)
+        if mode == "reduce-overhead" and cuda_graphs.is_capturable(graph.graph):
+            return cuda_graphs.Graphed(program, graph.graph)
         sole = program if inference else sole
         return program
 
@@ -131,7 +128,7 @@ def _through_aot(
     trace = aot_autograd(
         fw_compiler=build,
         inference_compiler=functools.partial(build, inference=True),
-        partition_fn=_capture.partition,
+        partition_fn=capture.partition,
         keep_inference_input_mutations=True,
     )
     # A float that became a 0-d tensor would be rounded to f32 before CUDA takes its reciprocal.
@@ -139,7 +136,7 @@ def _through_aot(
         compiled = trace(module, example_inputs)
     if not traced or any(each.mutates_data for each in traced.input_info):
         return compiled, True
-    return _shortcut.shortened(compiled, module, sole, traced) if sole else compiled, False
+    return shortcut.shortened(compiled, module, sole, traced) if sole else compiled, False
 
 
 def graph_breaks(reasons: Sequence[Any]) -> list[GraphBreak]:

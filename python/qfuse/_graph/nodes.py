@@ -92,14 +92,6 @@ def traced(tensor: torch.Tensor) -> Traced:
     return Traced(tensor.dtype, tensor.device, shape, strides)
 
 
-def device_of(node: Node) -> torch.device | None:
-    """Where a node runs: where its result is, or for a check its operand. A size runs nowhere."""
-    tensors = tensors_of(node)
-    if not tensors and is_check(node):
-        tensors = tensors_of(node.all_input_nodes[0])
-    return tensors[0].device if tensors else None
-
-
 def is_check(node: Node) -> bool:
     return op_name(node) == "aten._assert_async"
 

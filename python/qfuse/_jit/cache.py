@@ -74,6 +74,7 @@ class Cache:
     def __init__(self, fn: Callable[..., Any], fast: bool, parent: "Cache | None" = None) -> None:
         """A method has a cache for each instance, whose `parent` gives the one warning."""
         self.fn, self.fast, self._parent = fn, fast, parent
+        self.mode = "fast" if fast else "default"
         # What a warning calls it, and the function whose first line it gives for want of another.
         self.name, self.defined = getattr(fn, "__qualname__", type(fn).__name__), fn
         self.allowance: Allowance | None = None

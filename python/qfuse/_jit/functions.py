@@ -45,7 +45,7 @@ class Jitted:
         return f"qfuse.jit({self.__wrapped__!r})"
 
     def __reduce__(self) -> Any:
-        return _pickled.jit, (self.__wrapped__, "fast" if self._qfuse_cache.fast else "default")
+        return _pickled.jit, (self.__wrapped__, self._qfuse_cache.mode)
 
 
 class JittedFunction(Jitted):

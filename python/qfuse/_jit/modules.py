@@ -57,7 +57,7 @@ class Twin:
         become_twin(self, self.__wrapped__, self._qfuse_cache)
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
-        return _pickled.jit, (self.__wrapped__, "fast" if self._qfuse_cache.fast else "default")
+        return _pickled.jit, (self.__wrapped__, self._qfuse_cache.mode)
 
     def __copy__(self) -> Any:
         return twin_of(copy.copy(self.__wrapped__), self._qfuse_cache.fast)

@@ -24,7 +24,7 @@ from qfuse._jit.watch import Watcher, run_watched
 from qfuse._torch.modes import without_autocast
 
 # A custom backward that names one of these may build another graph than its ops would.
-_STEERS_AUTOGRAD = frozenset("no_grad enable_grad set_grad_enabled is_grad_enabled".split())
+_STEERS_AUTOGRAD = frozenset("apply no_grad enable_grad set_grad_enabled is_grad_enabled".split())
 _IGNORES_VALUES = ("_like", ".detach", ".new_zeros", ".new_ones", ".new_full", ".new_empty")
 
 
@@ -65,7 +65,7 @@ class Speculation:
             raise Unrecordable("its backward pass reads a tensor's value", read.line)
         inputs = {storage.node: self._kept_for(storage) for storage in tape.inputs}
         curved = _dependents(tape.graph, recorder.differentiable, forward)
-        is_steered = self.state is not None and self._steers_autograd(self.state)
+        is_steered = self.state and not _STEERS_AUTOGRAD.isdisjoint(self.state.names)
         for stage in stages:
             stage.is_linear = not is_steered and all(n not in curved for _, n in stage.grads)
         return Backward(stages, inputs)
@@ -171,9 +171,6 @@ class Speculation:
 
     def _refuse(self, reason: str) -> None:
         self._recorder.refuse(Obstacle(reason, self._tape.line()))
-
-    def _steers_autograd(self, state: State) -> bool:
-        return "apply" in state.names or not _STEERS_AUTOGRAD.isdisjoint(state.names)
 
     def _kept_for(self, storage: Storage) -> fx.Node:
         """Autograd checks the version of a tensor that was saved, but not of one put on `ctx`."""

@@ -18,11 +18,7 @@ from qfuse._torch.modes import (
 )
 
 _DEVICES = ("cpu", "cuda")
-_TRANSFORMS = (
-    dispatch_depth,
-    is_transforming,
-    is_jit_tracing,
-)
+_TRANSFORMS = (dispatch_depth, is_transforming, is_jit_tracing)
 
 
 def is_checkpointed() -> bool:
@@ -63,12 +59,7 @@ class Context(NamedTuple):
 
 CONTEXT = Context(
     (torch.is_grad_enabled, torch.is_inference_mode_enabled, torch.get_default_dtype),
-    (
-        *_TRANSFORMS,
-        is_autocasting,
-        has_function_mode,
-        saving_hooks,
-    ),
+    (*_TRANSFORMS, is_autocasting, has_function_mode, saving_hooks),
     _describe_modes,
     saving_hooks,
     is_checkpointed,

@@ -12,6 +12,7 @@ from qfuse._graph.typed import typed
 from qfuse._runtime.host import Host
 
 MODES = ("default", "fast")
+COMPILE_MODES = (*MODES, "reduce-overhead")
 
 
 def check_mode(mode: str, modes: Sequence[str] = MODES) -> None:

@@ -13,7 +13,7 @@ from qfuse._base.report import GraphBreak, Report
 from qfuse._jit import cache_of, jit
 from qfuse._libraries.accelerate import accelerate, accelerated_mode
 from qfuse._runtime.observer import Observer
-from qfuse._runtime.program import check_mode
+from qfuse._runtime.program import COMPILE_MODES, check_mode
 from qfuse._tools.measure.backends import uncompiled
 from qfuse._torch.copies import copied
 from qfuse._torch.modules import is_compiled_module
@@ -47,7 +47,7 @@ def record(
         fn = fn.func
     args, kwargs = copied((args, kwargs))
     cache = cache_of(fn)
-    if cache and mode not in (None, "fast" if cache.fast else "default"):
+    if cache and mode not in (None, cache.mode):
         fn = jit(uncompiled(fn), mode=mode or "default")
     accelerated = None if cache or is_compiled_module(fn) else accelerated_mode(fn)
     if accelerated and mode not in (None, accelerated):
@@ -64,13 +64,13 @@ def _through_dynamo(
     observer: Observer, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mode: str | None
 ) -> None:
     # These import Dynamo.
-    from qfuse._dynamo.backend import MODES, compile_graph, graph_breaks
+    from qfuse._dynamo.backend import compile_graph, graph_breaks
     from qfuse._tools.uncompiled import watching
     from qfuse._torch import dynamo
 
     ours = (each for each in dynamo.backends_of(fn) if each.compiler_fn is compile_graph)
     mode = mode or next((each.kwargs.get("mode") for each in ours), None) or "default"
-    check_mode(mode, MODES)
+    check_mode(mode, COMPILE_MODES)
     compiled = torch.compile(uncompiled(fn), backend=compile_graph, mode=mode, dynamic=False)
     reasons = dynamo.graph_break_reasons
     known = len(reasons)

@@ -92,7 +92,7 @@ def _target(call: Call, graph: Graph) -> Any:
     if graph["kind"] == "torchscript" and name in torchscript.CONVERSIONS:
         return "item"
     if graph["kind"] == "torchscript" and name in ("__getitem__", "floordiv"):
-        return torchscript.on_numbers(name)
+        return torchscript.ON_NUMBERS[name]
     return stand_in(target) or targets.resolve(target)
 
 
@@ -244,9 +244,7 @@ class Builder:
             result = self.names[call["name"]] = self._call(call, args, kwargs)
             self.holders.update(_nodes_in(result))
             self._check_type(call, result)
-        except (
-            Exception
-        ) as error:  # PyTorch raises every kind of error on arguments that it rejects.
+        except Exception as error:  # PyTorch raises every kind on arguments that it rejects.
             message = f"line {call['line']}: {call['target']}: {describe(error)}"
             operands = [*self.tracer.value_of(args), self._logged_shape(call) or ()]
             raise Stuck(message, position, operands, error) from None
@@ -263,7 +261,7 @@ class Builder:
             on_numbers = not any(isinstance(value, Tensor) for value in values)
             if target == "item" and on_numbers:
                 return args[0]
-            if on_numbers and (arithmetic := torchscript.on_numbers(target.__name__)):
+            if on_numbers and (arithmetic := torchscript.ON_NUMBERS.get(target.__name__)):
                 target = arithmetic
             elif isinstance(target, OpOverloadPacket):
                 target, args, kwargs = torchscript.match(target, args, values)

@@ -32,11 +32,8 @@ _ACCEPTED: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(_ENUMERATIONS, (int,)),
 }
 # TorchScript spells arithmetic on numbers and sizes with ATen's names too.
-_ON_NUMBERS: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name)
-        for name in ("add sub mul neg floordiv lt le eq ne gt ge").split()
-    },
+ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **{op: getattr(operator, op) for op in "add sub mul neg floordiv lt le eq ne gt ge".split()},
     "div": operator.truediv,
     "remainder": operator.mod,
     "__getitem__": operator.getitem,
@@ -52,16 +49,12 @@ def check_allowed(block: Any) -> None:
     """Refuses a graph that PyTorch has parsed, if it holds more than tensor ops and their glue."""
     for node in block.nodes():
         space, _, name = node.kind().partition("::")
-        is_glue = name in CONVERSIONS or name in _ON_NUMBERS or name in ("tensor", "len")
+        is_glue = name in CONVERSIONS or name in ON_NUMBERS or name in ("tensor", "len")
         if space == "prim" and name in _STRUCTURE.split():
             for inner in node.blocks():
                 check_allowed(inner)
         elif space != "aten" or not (is_glue or targets.is_allowed(f"aten.{name}")):
             raise targets.refusal(f"{space}.{name}")
-
-
-def on_numbers(name: str) -> Callable[..., Any] | None:
-    return _ON_NUMBERS.get(name)
 
 
 def _fits(kind: Any, value: Any) -> bool:

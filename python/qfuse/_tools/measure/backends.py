@@ -23,13 +23,14 @@ _STRICT = {
 }
 
 
-def check_backend(name: str) -> None:
+def check_backends(*names: str) -> None:
     from qfuse._torch import dynamo
 
     variants = ["eager", "inductor-strict", "qfuse-fast"]
-    if name not in variants + dynamo.list_backends(exclude_tags=()):
+    known = variants + dynamo.list_backends(exclude_tags=())
+    if unknown := [name for name in names if name not in known]:
         usual = ", ".join(sorted({*variants, "aot_eager", *dynamo.list_backends()}))
-        raise BadInput(f"there is no back end {name!r}: choose from {usual}")
+        raise BadInput(f"there is no back end {unknown[0]!r}: choose from {usual}")
 
 
 def settings_of(backend: Any) -> dict[str, Any]:

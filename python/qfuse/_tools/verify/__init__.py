@@ -11,7 +11,7 @@ from torch import Tensor
 from qfuse._base.errors import describe
 from qfuse._base.quiet import filtered_warnings
 from qfuse._base.verification import Comparison, Verification
-from qfuse._tools.measure.backends import check_backend, compiled_with, uncompiled
+from qfuse._tools.measure.backends import check_backends, compiled_with, uncompiled
 from qfuse._tools.verify import hard, steadiness
 from qfuse._tools.verify.elements import most_steps
 from qfuse._tools.verify.locate import locate
@@ -38,7 +38,7 @@ def verify(
     if not callable(fn):
         raise TypeError(f"verify takes a function or a module first, not {type(fn).__name__}")
     if isinstance(backend, str):
-        check_backend(backend)
+        check_backends(backend)
     fn, given = uncompiled(fn), (args, kwargs)
     compiled, comparisons, divergence = compiled_with(fn, backend), [], None
     located = False
