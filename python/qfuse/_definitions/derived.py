@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qfuse._graph.nodes import Traced
-from qfuse._torch.trees import tree_leaves, tree_map_only
+from qfuse._torch.trees import tensors_in, tree_leaves, tree_map_only
 
 _ROWS = 128
 # How many values are drawn before they repeat. It is prime, so that rows differ.
@@ -90,7 +90,7 @@ def calls_like(args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Any, A
 
 def _on_scaled_ties(call: Any, largest: int) -> Any:
     """The call with its data at half steps of a scale, where a product and a quotient part."""
-    floats = [x for x in tree_leaves(call) if isinstance(x, Tensor) and x.is_floating_point()]
+    floats = [x for x in tensors_in(call) if x.is_floating_point()]
     scale = next((x.double().cpu() for x in floats if 0 < x.numel() < largest), None)
 
     def tied(x: Tensor) -> Tensor:

@@ -22,11 +22,12 @@ from qfuse._torch.ops import (
     OpOverloadPacket,
     named_arguments,
     overload_of,
+    overloads_of,
     packet_name,
     written_parameters,
 )
 from qfuse._torch.tensors import base_of, has_storage, identity_of, version_of
-from qfuse._torch.trees import tree_leaves
+from qfuse._torch.trees import tensors_in, tree_leaves
 
 _IN_PLACE_OPERATORS = frozenset(
     "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()
@@ -163,7 +164,7 @@ def _can_be_dropped(node: Node) -> bool:
         return not any(isinstance(_value(x), Tensor) for x in tree_leaves(node.args[1]))
     if name in _SIZES or isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return True
-    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    tensors = tensors_in(value)
     name = name[1:] if name in _IN_PLACE_OPERATORS else name
     return bool(tensors) and is_harmless(name, all(x.is_floating_point() for x in tensors))
 
@@ -178,7 +179,7 @@ def _python_kernels() -> frozenset[str]:
         for packet in packets
         if isinstance(packet, OpOverloadPacket)
         and not any(part in packet.__name__ for part in _FAITHFUL)
-        and any(key in getattr(packet, n).py_kernels for n in packet.overloads() for key in keys)
+        and any(key in op.py_kernels for op in overloads_of(packet) for key in keys)
     )
 
 
@@ -247,9 +248,7 @@ def _is_plain_write(node: Node, target: Node) -> bool:
 
 def _is_no_plain_op(name: str) -> bool:
     """It changes a layout, or draws, which goes by a layout that the functional op doesn't keep."""
-    packet = getattr(torch.ops.aten, name, None)
-    ops = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    tags = {tag for op in ops for tag in op.tags}
+    tags = {tag for op in overloads_of(getattr(torch.ops.aten, name, None)) for tag in op.tags}
     is_tagged = bool(tags & {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded})
     return is_tagged or name in ("set_", "requires_grad_")
 

@@ -1,9 +1,10 @@
 """The ops that can be left out if nothing reads them: they draw nothing, and raise on no value."""
 
 import functools
-from typing import Any
 
 import torch
+
+from qfuse._torch.ops import overloads_of
 
 _NAMES = frozenset(
     "to _to_copy float double half bfloat16 int long short char byte bool type type_as contiguous "
@@ -24,11 +25,6 @@ def is_harmless(name: str, gives_floats: bool) -> bool:
     name = name.strip("_") if name.endswith("_") else name
     if name in _DIVISIONS:
         return gives_floats
-    packet: Any = getattr(torch.ops.aten, name, None)
-    ops = (
-        [getattr(packet, each) for each in packet.overloads()]
-        if hasattr(packet, "overloads")
-        else []
-    )
+    ops = overloads_of(getattr(torch.ops.aten, name, None))
     is_plain = any(torch.Tag.pointwise in op.tags or op.is_view for op in ops)
     return name in _NAMES or (is_plain and torch.Tag.nondeterministic_seeded not in ops[0].tags)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from qfuse._graph.nodes import Traced
-from qfuse._torch.ops import named_arguments, schema_of, written_parameters
+from qfuse._torch.ops import named_arguments, overloads_of, schema_of, written_parameters
 from qfuse._torch.trees import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -37,8 +37,7 @@ def _signature(op: Any) -> list[tuple[str, str, bool]]:
 
 def _overload_like(op: Any, name: str) -> Any:
     packet = getattr(aten, name, None) if op.namespace == "aten" else None
-    others = (getattr(packet, overload) for overload in packet.overloads()) if packet else ()
-    alike = (other for other in others if _signature(other) == _signature(op))
+    alike = (other for other in overloads_of(packet) if _signature(other) == _signature(op))
     return next((other for other in alike if not schema_of(other).is_mutable), None)
 
 

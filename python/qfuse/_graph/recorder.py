@@ -36,7 +36,7 @@ from qfuse._torch.ops import (
     schema_of,
 )
 from qfuse._torch.tensors import identity_of
-from qfuse._torch.trees import tree_leaves
+from qfuse._torch.trees import tensors_in, tree_leaves
 
 aten = torch.ops.aten
 
@@ -206,11 +206,8 @@ class Recorder:
         return *nodes, written
 
     def _save_generators(self, args: list[Any]) -> None:
-        generators: list[Any] = [x for x in args if isinstance(x, torch.Generator)] + [
-            torch.default_generator
-        ]
-        generators += torch.cuda.default_generators
-        for generator in generators:
+        given = [x for x in args if isinstance(x, torch.Generator)]
+        for generator in (*given, torch.default_generator, *torch.cuda.default_generators):
             self.rewinds.setdefault(identity_of(generator), (generator, generator.get_state()))
 
     def _after(self, op: Any, given: Sequence[Any], before: Any, result: Any) -> None:
@@ -231,8 +228,8 @@ class Recorder:
 
     def _note_differentiable(self, given: Sequence[Any]) -> None:
         """Marks the saved values through which a second derivative would go."""
-        for tensor in tree_leaves(given):
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
+        for tensor in tensors_in(given):
+            if tensor.requires_grad:
                 self.differentiable.add(self.tape.nodes_for(tensor))
 
     def _take(self, op: Any, node: fx.Node, result: Any, given: Sequence[Any]) -> None:
@@ -254,7 +251,7 @@ class Recorder:
 
     def _view(self, op: Any, parent: Value, given: Sequence[Any], kwargs: Any, result: Any) -> None:
         tape, name = self.tape, op.overloadpacket.__name__
-        if any(isinstance(x, Tensor) for x in tree_leaves(given[1:])):
+        if tensors_in(given[1:]):
             raise Unrecordable(f"{op} takes several tensors", tape.line())
         if name.startswith("as_strided") and parent.storage.outer is not None:
             raise Unrecordable("it uses as_strided on an input", tape.line())
@@ -316,7 +313,7 @@ class Recorder:
         elif name == "tensor_split" or name in _BUILDERS:
             given = [*args[name in ("tensor_split", "new_tensor") :], *kwargs.values()]
             listed = [x for x in given if name == "tensor_split" or not isinstance(x, Tensor)]
-            for tensor in (x for x in tree_leaves(listed) if isinstance(x, Tensor)):
+            for tensor in tensors_in(listed):
                 self._read(tensor)
 
     def _read(self, tensor: Tensor) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from qfuse._torch.ops import OpOverload, OpOverloadPacket, overload_of, schema_of
+from qfuse._torch.ops import OpOverload, OpOverloadPacket, overload_of, overloads_of, schema_of
 
 Function = Callable[..., Any]
 Samples = Callable[..., Iterable[tuple[Any, ...]]]
@@ -112,7 +112,7 @@ def _resolve(op: Any) -> tuple[str, list[OpOverload]]:
     if isinstance(op, OpOverload):
         name, overloads = f"{op.namespace}.{op.__name__}", [op]
     elif isinstance(op, OpOverloadPacket):
-        name, overloads = str(op), [getattr(op, one) for one in op.overloads()]
+        name, overloads = str(op), overloads_of(op)
     else:
         raise TypeError(
             "define takes an op from torch.ops, a torch.library.custom_op or a name such as "

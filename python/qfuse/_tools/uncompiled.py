@@ -21,7 +21,7 @@ from qfuse._graph.limits import QFUSE_FOLDER, frames, is_platform, line_at
 from qfuse._runtime.observer import Observer
 from qfuse._torch.dynamo import callback_handler, compilation_metrics, original_codes, skip_code
 from qfuse._torch.modes import TorchDispatchMode, set_eval_frame
-from qfuse._torch.trees import tree_leaves
+from qfuse._torch.trees import tensors_in
 
 # This runs a graph, and copies its inputs and results.
 _CUDA_GRAPHS = os.path.join(QFUSE_FOLDER, "_runtime", "cuda_graphs.py")
@@ -122,8 +122,9 @@ class _Ops(TorchDispatchMode):
 def _is_work(op: Any, args: Sequence[Any], result: Any) -> bool:
     if getattr(op, "is_view", False) or torch.Tag.inplace_view in getattr(op, "tags", ()):
         return False
-    has_tensors = any(isinstance(x, torch.Tensor) for x in tree_leaves((args, result)))
-    return has_tensors and not str(op).startswith((*_FREE, "prim.", "profiler."))
+    return bool(tensors_in((args, result))) and not str(op).startswith(
+        (*_FREE, "prim.", "profiler.")
+    )
 
 
 class _Frames:

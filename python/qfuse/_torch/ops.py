@@ -49,3 +49,9 @@ def written_parameters(op: Any) -> tuple[str, ...]:
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments that a call gives, by the names of their parameters."""
     return dict(zip((p.name for p in op._schema.arguments), args, strict=False)) | kwargs
+
+
+def overloads_of(packet: Any) -> list[Any]:
+    """Those of an op such as `aten.add`. Anything else has none."""
+    is_packet = isinstance(packet, OpOverloadPacket)
+    return [getattr(packet, name) for name in packet.overloads()] if is_packet else []

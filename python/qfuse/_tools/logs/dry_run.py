@@ -17,7 +17,7 @@ from qfuse._tools.logs.roles import Roles
 from qfuse._torch.fakes import FAKE_LOG, NEEDS_DATA, FakeTensorMode, without_fakes
 from qfuse._torch.modes import TorchDispatchMode, without_dispatch_modes
 from qfuse._torch.ops import has_computed_kernel_for
-from qfuse._torch.trees import tree_leaves, tree_map_only
+from qfuse._torch.trees import tensors_in, tree_map_only
 
 # A real run also holds a copy of the inputs, eager's results, and masks to compare them with.
 _SHARE_OF_MEMORY = 1 / 3
@@ -93,8 +93,8 @@ class DryRun(TorchDispatchMode):
             result = self._on_ones(op, args, kwargs)
         if op.namespace != "prim":
             self.roles.see(op, args, kwargs, result)
-            for tensor in tree_leaves(result):
-                if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+            for tensor in tensors_in(result):
+                if tensor.layout == torch.strided:
                     self._count(tensor.untyped_storage())
         return result
 
@@ -102,7 +102,7 @@ class DryRun(TorchDispatchMode):
         def ones(x: Tensor) -> Tensor:
             return torch.ones(shapes[id(x)][0], dtype=x.dtype, device=shapes[id(x)][1])
 
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        tensors = tensors_in((args, kwargs))
         shapes = {id(x): (x.shape, x.device) for x in tensors}
         # An expanded tensor is written out here, and `nonzero` gives an int64 for each dimension.
         self._check(sum(x.numel() * 8 * max(1, x.dim()) for x in tensors))

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from qfuse._tools.logs.inputs import TensorSpec
 from qfuse._torch.ops import named_arguments, schema_of
-from qfuse._torch.trees import tree_leaves
+from qfuse._torch.trees import tensors_in
 
 # Beside the views, these hand on the values of their first argument.
 _CARRIERS = frozenset(
@@ -88,7 +88,7 @@ class Roles:
             use.spec.bounds = use.bounds()
 
     def _of(self, value: Any) -> _Origin:
-        found = [self.origins.get(x) for x in tree_leaves(value) if isinstance(x, Tensor)]
+        found = [self.origins.get(x) for x in tensors_in(value)]
         parts = [vars(origin).values() for origin in found if origin is not None]
         return _Origin(*(frozenset().union(*sets) for sets in zip(*parts, strict=True)))
 
@@ -100,7 +100,7 @@ class Roles:
         self._note_parameters(name, named, result)
         first, every = self._of(args[:1]), self._of(args)
         reinterprets = name == "view" and "dtype" in named
-        for tensor in (x for x in tree_leaves(result) if isinstance(x, Tensor)):
+        for tensor in tensors_in(result):
             integers = frozenset() if _is_float(tensor) else every.integers
             if (op.is_view and not reinterprets) or name in _CARRIERS:
                 self.origins[tensor] = first

@@ -8,7 +8,7 @@ import torch
 
 from qfuse._base.errors import CantRun
 from qfuse._tools.logs import targets
-from qfuse._torch.ops import schema_of
+from qfuse._torch.ops import overloads_of, schema_of
 
 # In the order of c10's enumerations, which TorchScript writes as numbers.
 _ENUMERATIONS = {
@@ -80,7 +80,7 @@ def match(
     packet: Any, args: Sequence[Any], values: Sequence[Any]
 ) -> tuple[Any, list[Any], dict[str, Any]]:
     """The overload for arguments with these values, and the arguments as Python passes them."""
-    for overload in (getattr(packet, name) for name in packet.overloads()):
+    for overload in overloads_of(packet):
         parameters = schema_of(overload).arguments
         if len(parameters) == len(args) and all(
             _fits(parameter.real_type, value)

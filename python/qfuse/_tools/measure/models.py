@@ -19,7 +19,7 @@ from qfuse._torch import dynamo, inductor
 from qfuse._torch.compare import count_differing, count_elements, is_alike, parts_of
 from qfuse._torch.copies import copied
 from qfuse._torch.modules import buffers_of
-from qfuse._torch.trees import tree_map_only
+from qfuse._torch.trees import tensors_in, tree_map_only
 
 _HEADINGS = ["Train/Inference", "Backend", "Mode", "Compilation Time", "Average Running Time"]
 _HEADINGS += ["TF32", "Against Eager"]
@@ -34,10 +34,6 @@ class _Row:
     first_ms: float | None = None
     running_ms: float | None = None
     verdict: str = ""
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [part for part in parts_of(values) if isinstance(part, Tensor)]
 
 
 class _Subject:
@@ -62,7 +58,7 @@ class _Subject:
         is_module = isinstance(model, torch.nn.Module)
         owned = [*model.parameters(), *model.buffers()] if is_module else []  # type: ignore[attr-defined]
         self.state = [*{id(t): t for t in [*owned, *self.trained]}.values()]
-        devices = [tensor.device for tensor in [*self.state, *_tensors(sample_input)]]
+        devices = [tensor.device for tensor in [*self.state, *tensors_in(parts_of(sample_input))]]
         self.device = next((d for d in devices if d.type == "cuda"), torch.device("cpu"))
 
     @contextlib.contextmanager
@@ -148,7 +144,7 @@ class _Subject:
         return row
 
     def _tolerance(self, expected: Any) -> float:
-        tensors = _tensors([expected, self.input, self.state])
+        tensors = tensors_in(parts_of([expected, self.input, self.state]))
         narrow = any(tensor.itemsize < 4 and tensor.dtype != torch.bool for tensor in tensors)
         reduced = torch.is_autocast_enabled(self.device.type)
         reduced |= self.device.type == "cuda" and _uses_tf32()

@@ -19,6 +19,7 @@ from qfuse._tools.verify.run import Call, Run
 from qfuse._torch import dynamo
 from qfuse._torch.compare import count_differing, count_elements, differs, is_alike, parts_of
 from qfuse._torch.copies import copied
+from qfuse._torch.trees import tensors_in
 
 
 def verify(
@@ -88,7 +89,7 @@ def _compare(
     except Exception as error:
         return Comparison(inputs=kind, error=describe(error)), []
     differing, elements = count_differing(actual, expected), count_elements(expected)
-    ours, theirs = ([x for x in parts_of(r) if isinstance(x, Tensor)] for r in (actual, expected))
+    ours, theirs = tensors_in(parts_of(actual)), tensors_in(parts_of(expected))
     if not differing or len(ours) != len(theirs):
         return Comparison(inputs=kind, elements=elements, differing=differing), []
     excused, unsteady, steps, wrong = steadiness.unsteady_results(run), 0, [], []

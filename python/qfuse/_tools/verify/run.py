@@ -16,7 +16,7 @@ from qfuse._jit.state import State
 from qfuse._jit.watch import Watcher, run_watched
 from qfuse._torch.compare import parts_of
 from qfuse._torch.copies import copied
-from qfuse._torch.trees import tree_leaves, tree_map_only
+from qfuse._torch.trees import tensors_in, tree_leaves, tree_map_only
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -47,7 +47,7 @@ class Run:
             # The call's own results, then each tensor that it writes to.
             written = [s.outer for s in tape.inputs if s.backup and s.outer is not None]
             held = [change.new for change in state.snapshots.changes()]
-            tensors = [x for x in parts_of([result, written, held]) if isinstance(x, Tensor)]
+            tensors = tensors_in(parts_of([result, written, held]))
             self.results: list[fx.Node] = [] if recorder.obstacle else tape.nodes_for(tensors)
         except Unrecordable:
             self.results = []
