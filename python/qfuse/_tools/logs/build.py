@@ -19,7 +19,7 @@ from qfuse._tools.logs import targets, torchscript
 from qfuse._tools.logs.devices import Placement, is_device_name
 from qfuse._tools.logs.dry_run import DryRun, NeedsGpu, TooLarge
 from qfuse._tools.logs.inputs import TensorSpec
-from qfuse._tools.logs.logged import Call, Graph, evaluate
+from qfuse._tools.logs.logged import Call, Graph, evaluate, references
 from qfuse._tools.logs.standins import stand_in
 from qfuse._torch.modes import enter_autocast, exit_autocast
 from qfuse._torch.ops import OpOverloadPacket
@@ -50,15 +50,6 @@ def _shapes_in(values: Sequence[Any]) -> Iterator[tuple[int, ...]]:
             yield tuple(value.shape)
         elif isinstance(value, list | tuple):
             yield from _shapes_in(value)
-
-
-def references(value: Any) -> Iterator[str]:
-    """The names that some arguments read."""
-    if isinstance(value, dict) and isinstance(value.get("ref"), str):
-        yield value["ref"]
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from references(item)
 
 
 def operands_of(call: Call) -> list[Any]:

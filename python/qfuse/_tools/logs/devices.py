@@ -1,12 +1,11 @@
 """Decides where a logged graph runs."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from qfuse._base.errors import BadInput
-from qfuse._tools.logs.logged import Graph
+from qfuse._tools.logs.logged import Graph, tagged
 
 
 def parse_device(name: str | None) -> torch.device:
@@ -24,16 +23,6 @@ def parse_device(name: str | None) -> torch.device:
     return torch.device("cuda", device.index or 0)
 
 
-def _named(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(value.get("device"), str):
-        yield value["device"]
-    elif isinstance(value, dict) and is_device_name(value.get("str")):
-        yield value["str"]
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _named(item)
-
-
 def is_device_name(text: Any) -> bool:
     return isinstance(text, str) and text.partition(":")[0] in ("cpu", "cuda")
 
@@ -42,7 +31,8 @@ class Placement:
     """A graph's main device goes to `device`. What is on the host beside a GPU stays there."""
 
     def __init__(self, graph: Graph, wanted: str | None) -> None:
-        logged = dict.fromkeys(_named([graph["inputs"], graph["calls"]]))
+        texts = tagged([graph["inputs"], graph["calls"]], "device", "str")
+        logged = [text for tag, text in texts if tag == "device" or is_device_name(text)]
         main = next((name for name in logged if not name.startswith("cpu")), None)
         self.beside_gpu = main is not None
         self.device = parse_device(wanted or ("cpu" if logged and not main else None))

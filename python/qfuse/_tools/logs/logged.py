@@ -104,13 +104,23 @@ def evaluate(size: Size, symbols: Mapping[str, int]) -> Any:
     raise CantRun(f"the size {spell(size)} has no value that a tensor could have")
 
 
-def symbols_in(value: Any) -> Iterator[str]:
-    """The symbols in a size, a type or an argument."""
-    if isinstance(value, dict) and isinstance(value.get("symbol"), str):
-        yield value["symbol"]
+def tagged(value: Any, *tags: str) -> Iterator[tuple[str, str]]:
+    """Each text that has one of these tags, with that tag, anywhere in a part of a graph."""
+    if isinstance(value, dict) and (found := [t for t in tags if isinstance(value.get(t), str)]):
+        yield found[0], value[found[0]]
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from symbols_in(item)
+            yield from tagged(item, *tags)
+
+
+def symbols_in(value: Any) -> Iterator[str]:
+    """The symbols in a size, a type or an argument."""
+    return (name for _, name in tagged(value, "symbol"))
+
+
+def references(value: Any) -> Iterator[str]:
+    """The names that some arguments read."""
+    return (name for _, name in tagged(value, "ref"))
 
 
 def spell(size: Size) -> Any:

@@ -10,10 +10,10 @@ from torch import fx
 
 from qfuse._base.errors import CantRun
 from qfuse._tools.logs import targets
-from qfuse._tools.logs.build import Builder, Stuck, check_calls, operands_of, references
+from qfuse._tools.logs.build import Builder, Stuck, check_calls, operands_of
 from qfuse._tools.logs.devices import Placement
 from qfuse._tools.logs.inputs import TensorSpec, row_major
-from qfuse._tools.logs.logged import Graph, Type, evaluate, symbols_in
+from qfuse._tools.logs.logged import Graph, Type, evaluate, references, symbols_in
 from qfuse._tools.logs.overrides import Overrides
 from qfuse._tools.logs.search import Choice, Guess, Search, Unknown, usual_shape
 

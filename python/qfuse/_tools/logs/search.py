@@ -12,8 +12,8 @@ from typing import Generic, TypeVar
 
 import torch
 
-from qfuse._tools.logs.build import Stuck, operands_of, references
-from qfuse._tools.logs.logged import Graph, symbols_in
+from qfuse._tools.logs.build import Stuck, operands_of
+from qfuse._tools.logs.logged import Graph, references, symbols_in
 
 # For each rank, the size of every dimension: enough elements to time, and equal so that they match.
 _USUAL_SIZE = {0: 1, 1: 1024, 2: 1024, 3: 128, 4: 64, 5: 16, 6: 8}
