@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qfuse._graph.nodes import is_tensor, owner_of, tensors_of, viewed
-from qfuse._jit.split import ancestors
+from qfuse._graph.nodes import ancestors, is_tensor, owner_of, tensors_of, viewed
 from qfuse._torch import dynamo
 from qfuse._torch.config import patched_in_thread
 from qfuse._torch.trees import tree_leaves

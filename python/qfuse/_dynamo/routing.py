@@ -70,14 +70,9 @@ def needs_recorder(module: GraphModule) -> bool:
 
 def drop_idle_dropout(module: GraphModule) -> None:
     """Eager gives back the operand, where tracing may copy it. A write would tell those apart."""
+    idle = [*filter(_is_idle_dropout, module.graph.nodes)]
     if any(True for node in module.graph.nodes for _ in _written_by(node)):
-        idle = [
-            n
-            for n in module.graph.nodes
-            if _is_idle_dropout(n) and _storage(n) == _storage(n.args[0])
-        ]
-    else:
-        idle = [*filter(_is_idle_dropout, module.graph.nodes)]
+        idle = [node for node in idle if _storage(node) == _storage(node.args[0])]
     for node in idle:
         node.replace_all_uses_with(node.args[0])
         module.graph.erase_node(node)

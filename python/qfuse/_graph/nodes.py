@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -123,3 +124,14 @@ def owner_of(node: Node) -> Node:
     while (source := viewed(node)) is not None:
         node = source
     return node
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> set[Node]:
+    """The roots and what they are computed from, as far as the nodes that `stop` picks."""
+    found: set[Node] = set()
+    waiting = [*roots]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += [] if stop(node) else node.all_input_nodes
+    return found

@@ -200,11 +200,7 @@ class Tape:
     def write_back(self) -> None:
         """Ends the graph's writes to its inputs. From here on, their views are the inputs' own."""
         for storage in self.inputs:
-            if (
-                storage.backup is not None
-                and storage.entry is not None
-                and storage.outer is not None
-            ):
+            if storage.backup and storage.entry and storage.outer is not None:
                 target, like = storage.entry, storage.node.meta["val"]
                 if like.shape != target.meta["val"].shape:
                     target = self.emit(aten.resize_.default, (target, like.shape), result=like)

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from qfuse import _native
+from qfuse._graph.nodes import ancestors
 from qfuse._graph.recorder import Expectation
 from qfuse._graph.registry import definition_of
 from qfuse._graph.tape import Tape
@@ -94,7 +95,7 @@ class Joint:
             keeps = saving.choose(graph, [node for each in roots for node in each])
             gradient = Gradient([], len(self.results))
             for stage, ends in zip(backward.stages, roots, strict=True):
-                needed = split.ancestors(ends, keeps.__contains__)
+                needed = ancestors(ends, keeps.__contains__)
                 own, start = [node for node in keeps if node in needed], len(self.results + kept)
                 kept += [keeps[node] for node in own]
                 gradient.stages.append(

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from qfuse._graph.nodes import is_tensor, owner_of, tensors_of, viewed
-from qfuse._jit.split import ancestors, has_effect
+from qfuse._graph.nodes import ancestors, is_tensor, owner_of, tensors_of, viewed
+from qfuse._jit.split import has_effect
 
 
 @dataclass

@@ -1,13 +1,13 @@
 """Cuts a tape into the graphs that are run: the forward pass and, if there is one, the backward."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 from qfuse._graph.harmless import is_harmless
-from qfuse._graph.nodes import is_op, is_tensor, op_name, tensors_of
+from qfuse._graph.nodes import ancestors, is_op, is_tensor, op_name, tensors_of
 from qfuse._graph.recorder import Expectation
 from qfuse._graph.tape import count_writes
 from qfuse._torch.ops import OpOverload, schema_of
@@ -21,19 +21,6 @@ def has_effect(node: fx.Node) -> bool:
         )
     acts = schema_of(op).is_mutable or not schema_of(op).returns or op.namespace != "aten"
     return acts or torch.Tag.nondeterministic_seeded in op.tags
-
-
-def ancestors(
-    roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda _: False
-) -> set[fx.Node]:
-    """The roots and what they are computed from, as far as the nodes that `stop` picks."""
-    found: set[fx.Node] = set()
-    waiting = [*roots]
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += [] if stop(node) else node.all_input_nodes
-    return found
 
 
 def extract(
@@ -62,18 +49,15 @@ def unread_ops_that_may_raise(
     """Those that the roots don't need. They are marked for PyTorch to run all the same."""
     needed = ancestors(roots)
     unread = (node for node in graph.nodes if node in among and node not in needed and is_op(node))
-    found = [
-        node
-        for node in unread
-        if not is_harmless(op_name(node).rpartition(".")[2], _gives_floats(node))
-    ]
+    found = [node for node in unread if not _is_harmless(node)]
     for node in found:
         node.meta["must_run"] = True
     return found
 
 
-def _gives_floats(node: fx.Node) -> bool:
-    return all(tensor.dtype.is_floating_point for tensor in tensors_of(node))
+def _is_harmless(node: fx.Node) -> bool:
+    gives_floats = all(tensor.dtype.is_floating_point for tensor in tensors_of(node))
+    return is_harmless(op_name(node).rpartition(".")[2], gives_floats)
 
 
 def pruned(whole: fx.Graph, present: tuple[bool, ...]) -> fx.Graph:

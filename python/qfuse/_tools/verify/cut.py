@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from qfuse._graph.nodes import is_tensor, op_name, viewed
+from qfuse._graph.nodes import ancestors, is_tensor, op_name, viewed
 from qfuse._graph.typed import Values, run_in_pytorch
-from qfuse._jit.split import ancestors, extract
+from qfuse._jit.split import extract
 from qfuse._tools.measure.backends import compiled_with
 from qfuse._torch.ops import OpOverload
 

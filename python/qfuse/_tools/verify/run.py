@@ -7,11 +7,10 @@ import torch
 from torch import Tensor, fx
 
 from qfuse._graph.limits import Unrecordable
-from qfuse._graph.nodes import source_line
+from qfuse._graph.nodes import ancestors, source_line
 from qfuse._graph.recorder import Recorder
 from qfuse._graph.tape import backup_of, restore
 from qfuse._graph.typed import Values, number_in, run_in_pytorch
-from qfuse._jit.split import ancestors
 from qfuse._jit.state import State
 from qfuse._jit.watch import Watcher, run_watched
 from qfuse._torch.compare import parts_of
