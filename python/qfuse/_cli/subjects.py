@@ -40,11 +40,7 @@ class LoggedGraph:
     overrides: Overrides
 
     def identity(self) -> dict[str, Any]:
-        return {
-            "index": self.graph["index"],
-            "kind": self.graph["kind"],
-            "name": self.graph["name"],
-        }
+        return {key: self.graph[key] for key in ("index", "kind", "name")}
 
     def title(self) -> str:
         return title_of(self.graph)

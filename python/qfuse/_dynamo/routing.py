@@ -93,13 +93,8 @@ def written_inputs(module: GraphModule) -> list[int]:
     """Some ops write without saying so. Tracing counts those writes, unless in inference mode."""
     inputs = module.graph.find_nodes(op="placeholder")
     written = {_storage(target) for node in module.graph.nodes for target in _written_by(node)}
-    return [
-        n
-        for n, (x, storage) in enumerate(
-            zip(map(_value, inputs), map(_storage, inputs), strict=True)
-        )
-        if storage is not None and (storage in written or x.is_inference() or version_of(x))
-    ]
+    dense = ((n, x) for n, x in enumerate(map(_value, inputs)) if _storage(x) is not None)
+    return [n for n, x in dense if _storage(x) in written or x.is_inference() or version_of(x)]
 
 
 def _is_plain(graph: Graph) -> bool:

@@ -88,13 +88,7 @@ LOGGER_LEVEL = ("isEnabledFor", "getEffectiveLevel", "level", "disabled")
 CALLED_FROM_C = ("forward", "setup_context", "backward", "vjp")
 # Whoever names one of these may read every attribute of an object.
 READS_EVERYTHING = frozenset(
-    [
-        "__reduce_ex__",
-        "__reduce__",
-        "__getstate__",
-        "__pydantic_serializer__",
-        "__pydantic_validator__",
-    ]
+    "__reduce_ex__ __reduce__ __getstate__ __pydantic_serializer__ __pydantic_validator__".split()
 )
 # Calls of these take an attribute's name as their first or second argument.
 TAKES_A_NAME = frozenset(["__getattribute__", "__getattr__", "__setattr__", "__delattr__"])
@@ -389,10 +383,8 @@ LOGGER = Part(
 ATTRIBUTE_COUNT = Part("which attributes there are", lambda x: len(vars(x)))
 SUBCLASS_LAYOUT = Part("a tensor's layout", _layout_of_subclass)
 FUNCTION_PARTS = attributes(
-    "__code__",
-    "__defaults__",
-    "__kwdefaults__",
-    *"__closure__ __name__ __qualname__ __module__ __doc__ __annotations__".split(),
+    *"__code__ __defaults__ __kwdefaults__ __closure__ __name__ __qualname__ __module__ __doc__ "
+    "__annotations__".split()
 )
 _SPELLING = [Part("a number", repr)]
 

@@ -206,15 +206,10 @@ class State:
     def _by_keys(self, source: Source, _access: str, attributes: Any, keys: Any, label: Any) -> Any:
         """The quick guard takes the keys as they are now, so it serves only if the call left
         them."""
-        is_quick = id(attributes) in self._class_tables and [*attributes] == keys
-        checks = [] if is_quick else [check for key in keys for check in (("equals", key), None)]
-        return (
-            source,
-            "keys" if is_quick else "entries",
-            attributes if is_quick else None,
-            checks,
-            label,
-        )
+        if id(attributes) in self._class_tables and [*attributes] == keys:
+            return source, "keys", attributes, [], label
+        checks = [check for key in keys for check in (("equals", key), None)]
+        return source, "entries", None, checks, label
 
     # Checks
 

@@ -58,11 +58,8 @@ class ClassForward(Accelerated):
             caller = sys._getframe(1)
             if caller.f_code.co_qualname.startswith("Module._call_impl"):
                 called = caller.f_locals["self"]
-                module = (
-                    called
-                    if vars(called) is not vars(module) and vars(called).get("forward") is self
-                    else module
-                )
+                if vars(called) is not vars(module) and vars(called).get("forward") is self:
+                    module = called
         return self.jitted(module, *args, **kwargs)
 
     def __reduce__(self) -> Any:

@@ -96,15 +96,9 @@ class _Capture:
         storages = {identity_of(x.untyped_storage()): n for n, x in _on_gpu(given)}
         # A result that views an input is remade from the caller's own.
         self.views = {
-            n: (
-                storages[identity_of(x.untyped_storage())],
-                x.shape,
-                x.stride(),
-                x.storage_offset(),
-                x.dtype,
-            )
+            n: (source, x.shape, x.stride(), x.storage_offset(), x.dtype)
             for n, x in _on_gpu(results)
-            if identity_of(x.untyped_storage()) in storages
+            if (source := storages.get(identity_of(x.untyped_storage()))) is not None
         }
         self.results = [None if n in self.views else x for n, x in enumerate(results)]
 

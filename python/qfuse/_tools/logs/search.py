@@ -156,16 +156,8 @@ def _choices(key: Unknown, now: Choice, stuck: Stuck, sizes: list[int]) -> Itera
     elif isinstance(now, tuple):
         yield from _shapes(now, stuck, sizes)
     else:
-        yield from [
-            *sizes,
-            *_rescaled(now if isinstance(now, int) else 1, stuck),
-            1024,
-            128,
-            32,
-            8,
-            2,
-            1,
-        ]
+        yield from sizes + _rescaled(now if isinstance(now, int) else 1, stuck)
+        yield from (1024, 128, 32, 8, 2, 1)
         # An input of unknown kind is a tensor unless it has a value.
         yield from [None] * (key.field == "value")
 

@@ -156,17 +156,11 @@ def explain(cut: Cut, actual: Tensor, mask: Tensor) -> str | None:
 
 def _by_symptom(cut: Cut, actual: Tensor, mask: Tensor) -> str | None:
     expected = cut.eager()
-    if cut.ops[-1:] == ["aten._to_copy"] and not (
-        expected.is_floating_point() or expected.dtype == torch.bool
-    ):
-        source, limits = (
-            cut.values()[cut.calls[-1].all_input_nodes[0]],
-            torch.iinfo(expected.dtype),
-        )
-        if (
-            source.shape == mask.shape
-            and ((source.double() < limits.min) | (source.double() > limits.max))[mask].all()
-        ):
+    is_integer = not (expected.is_floating_point() or expected.dtype == torch.bool)
+    if cut.ops[-1:] == ["aten._to_copy"] and is_integer:
+        source = cut.values()[cut.calls[-1].all_input_nodes[0]].double()
+        ends = torch.iinfo(expected.dtype)
+        if source.shape == mask.shape and ((source < ends.min) | (source > ends.max))[mask].all():
             return "a cast that overflows: eager wraps the value, and the back end doesn't"
     if not expected.is_floating_point() or expected.dtype == torch.float4_e2m1fn_x2:
         return None

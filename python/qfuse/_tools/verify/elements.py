@@ -34,10 +34,6 @@ def most_steps(actual: Tensor, expected: Tensor, mask: Tensor) -> int:
     a, e = (_rank(x.detach().view(raw)[mask].view(x.dtype)) for x in (actual, expected))
     # A gap past the range of int64 wraps.
     gaps = torch.maximum(a, e) - torch.minimum(a, e)
-    return (
-        0
-        if not len(gaps)
-        else int(gaps.max())
-        if gaps.min() >= 0
-        else int(gaps[gaps < 0].max()) + 2**64
-    )
+    if (gaps < 0).any():
+        return int(gaps[gaps < 0].max()) + 2**64
+    return int(gaps.max()) if len(gaps) else 0

@@ -4,6 +4,7 @@ Returning every intermediate value names suspects in one compilation, but may ch
 end fuses. So an op is blamed only once a graph that returns it alone differs too.
 """
 
+import functools
 import math
 import operator
 from typing import Any
@@ -17,7 +18,7 @@ from qfuse._tools.verify import causes, repro
 from qfuse._tools.verify.cut import Cut, is_given, within
 from qfuse._tools.verify.elements import spell
 from qfuse._tools.verify.run import Run
-from qfuse._tools.verify.steadiness import run_otherwise
+from qfuse._tools.verify.steadiness import FILLS, run_otherwise
 from qfuse._torch.compare import differs, is_alike
 
 # Each costs a compilation.
@@ -60,8 +61,8 @@ def _steady_differences(cut: Cut, actual: Tensor) -> Tensor | None:
         return None
     mask = differs(actual, expected)
     if mask.any():
-        for fill in (-1, 0, 0x55555555):
-            mask &= ~differs(cut.eager(lambda n, v: run_otherwise(n, v, fill)), expected)  # noqa: B023
+        for fill in FILLS:
+            mask &= ~differs(cut.eager(functools.partial(run_otherwise, fill=fill)), expected)
     return mask if mask.any() else None
 
 

@@ -15,6 +15,8 @@ from qfuse._tools.verify.run import Run
 from qfuse._torch.compare import RAW, differs
 from qfuse._torch.trees import tree_leaves, tree_structure, tree_unflatten
 
+# The bits that are tried where eager is free to choose.
+FILLS = (-1, 0, 0x55555555)
 _EXTREMES = frozenset(f"aten.{name}" for name in ("amax", "amin", "aminmax", "max", "min"))
 
 
@@ -23,7 +25,7 @@ def unsteady_results(run: Run) -> dict[int, Tensor]:
     found: dict[int, Tensor] = {}
     usual = run.values(run.results)
     usual = {node: usual[node] for node in run.results}
-    for fill in (-1, 0, 0x55555555):
+    for fill in FILLS:
         try:
             other = run.values(run.results, functools.partial(run_otherwise, fill=fill))
         except (RuntimeError, IndexError):  # Such an integer may be an index.
