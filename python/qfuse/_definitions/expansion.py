@@ -60,7 +60,8 @@ class DefinedCall:
             return None
         gradients: Any = self._function()
         args, _ = tree_map_only(Operand, lambda x: Phantom(x.like), self._bound())
-        return op_of(Part(self.op, gradients.terms, name_of(self.op))), *gradients.summed(*args)
+        dims, dtype = gradients.summed(*args)
+        return op_of(Part(self.op, gradients.terms, name_of(self.op))), dims, dtype
 
     def _bound(self) -> Any:
         return bound(self.op.op if isinstance(self.op, Part) else self.op, self.args, self.kwargs)

@@ -49,7 +49,7 @@ class Phantom(Tensor):
     __torch_function__ = NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:
+    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise ValueError(f"it calls {op} where that can't be recorded")
 
 

@@ -77,7 +77,8 @@ def _fixed(node: Node) -> Any:
     """A definition may decide on a float, so Dynamo guards on its value while it still can."""
     value = node.meta.get("val")
     if isinstance(value, torch.SymFloat) and value.node.hint is not None:
-        return node if value.node.shape_env.frozen else float(value)
+        shapes: Any = value.node.shape_env
+        return node if shapes.frozen else float(value)
     return value if type(value) is float else node
 
 

@@ -65,7 +65,7 @@ class Speculation:
             raise Unrecordable("its backward pass reads a tensor's value", read.line)
         inputs = {storage.node: self._kept_for(storage) for storage in tape.inputs}
         curved = _dependents(tape.graph, recorder.differentiable, forward)
-        is_steered = self.state and not _STEERS_AUTOGRAD.isdisjoint(self.state.names)
+        is_steered = self.state is not None and not _STEERS_AUTOGRAD.isdisjoint(self.state.names)
         for stage in stages:
             stage.is_linear = not is_steered and all(n not in curved for _, n in stage.grads)
         return Backward(stages, inputs)

@@ -24,4 +24,4 @@ set_versions: Any = getattr(torch._C._autograd, "_unsafe_set_version_counter", N
 
 # Makes an instance of a subclass that has a layout and no memory.
 without_elements = Tensor._make_wrapper_subclass
-NO_TORCH_FUNCTION = torch._C._disabled_torch_function_impl
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qfuse._base.errors import describe
 from qfuse._base.quiet import filtered_warnings
