@@ -22,11 +22,12 @@ from qfuse._torch.ops import (
     OpOverloadPacket,
     named_arguments,
     overload_of,
+    overloads_of,
     packet_name,
     written_parameters,
 )
 from qfuse._torch.tensors import base_of, has_storage, identity_of, version_of
-from qfuse._torch.trees import tree_leaves
+from qfuse._torch.trees import tensors_in, tree_leaves
 
 _IN_PLACE_OPERATORS = frozenset(
     "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split()
@@ -69,14 +70,9 @@ def needs_recorder(module: GraphModule) -> bool:
 
 def drop_idle_dropout(module: GraphModule) -> None:
     """Eager gives back the operand, where tracing may copy it. A write would tell those apart."""
+    idle = [*filter(_is_idle_dropout, module.graph.nodes)]
     if any(True for node in module.graph.nodes for _ in _written_by(node)):
-        idle = [
-            n
-            for n in module.graph.nodes
-            if _is_idle_dropout(n) and _storage(n) == _storage(n.args[0])
-        ]
-    else:
-        idle = [*filter(_is_idle_dropout, module.graph.nodes)]
+        idle = [node for node in idle if _storage(node) == _storage(node.args[0])]
     for node in idle:
         node.replace_all_uses_with(node.args[0])
         module.graph.erase_node(node)
@@ -97,13 +93,8 @@ def written_inputs(module: GraphModule) -> list[int]:
     """Some ops write without saying so. Tracing counts those writes, unless in inference mode."""
     inputs = module.graph.find_nodes(op="placeholder")
     written = {_storage(target) for node in module.graph.nodes for target in _written_by(node)}
-    return [
-        n
-        for n, (x, storage) in enumerate(
-            zip(map(_value, inputs), map(_storage, inputs), strict=True)
-        )
-        if storage is not None and (storage in written or x.is_inference() or version_of(x))
-    ]
+    dense = ((n, x) for n, x in enumerate(map(_value, inputs)) if _storage(x) is not None)
+    return [n for n, x in dense if _storage(x) in written or x.is_inference() or version_of(x)]
 
 
 def _is_plain(graph: Graph) -> bool:
@@ -163,7 +154,7 @@ def _can_be_dropped(node: Node) -> bool:
         return not any(isinstance(_value(x), Tensor) for x in tree_leaves(node.args[1]))
     if name in _SIZES or isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
         return True
-    tensors = [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    tensors = tensors_in(value)
     name = name[1:] if name in _IN_PLACE_OPERATORS else name
     return bool(tensors) and is_harmless(name, all(x.is_floating_point() for x in tensors))
 
@@ -178,7 +169,7 @@ def _python_kernels() -> frozenset[str]:
         for packet in packets
         if isinstance(packet, OpOverloadPacket)
         and not any(part in packet.__name__ for part in _FAITHFUL)
-        and any(key in getattr(packet, n).py_kernels for n in packet.overloads() for key in keys)
+        and any(key in op.py_kernels for op in overloads_of(packet) for key in keys)
     )
 
 
@@ -247,9 +238,7 @@ def _is_plain_write(node: Node, target: Node) -> bool:
 
 def _is_no_plain_op(name: str) -> bool:
     """It changes a layout, or draws, which goes by a layout that the functional op doesn't keep."""
-    packet = getattr(torch.ops.aten, name, None)
-    ops = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    tags = {tag for op in ops for tag in op.tags}
+    tags = {tag for op in overloads_of(getattr(torch.ops.aten, name, None)) for tag in op.tags}
     is_tagged = bool(tags & {torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded})
     return is_tagged or name in ("set_", "requires_grad_")
 

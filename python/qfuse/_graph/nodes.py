@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -92,14 +93,6 @@ def traced(tensor: torch.Tensor) -> Traced:
     return Traced(tensor.dtype, tensor.device, shape, strides)
 
 
-def device_of(node: Node) -> torch.device | None:
-    """Where a node runs: where its result is, or for a check its operand. A size runs nowhere."""
-    tensors = tensors_of(node)
-    if not tensors and is_check(node):
-        tensors = tensors_of(node.all_input_nodes[0])
-    return tensors[0].device if tensors else None
-
-
 def is_check(node: Node) -> bool:
     return op_name(node) == "aten._assert_async"
 
@@ -131,3 +124,14 @@ def owner_of(node: Node) -> Node:
     while (source := viewed(node)) is not None:
         node = source
     return node
+
+
+def ancestors(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> set[Node]:
+    """The roots and what they are computed from, as far as the nodes that `stop` picks."""
+    found: set[Node] = set()
+    waiting = [*roots]
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += [] if stop(node) else node.all_input_nodes
+    return found

@@ -19,7 +19,7 @@ from qfuse._tools.logs import targets, torchscript
 from qfuse._tools.logs.devices import Placement, is_device_name
 from qfuse._tools.logs.dry_run import DryRun, NeedsGpu, TooLarge
 from qfuse._tools.logs.inputs import TensorSpec
-from qfuse._tools.logs.logged import Call, Graph, evaluate
+from qfuse._tools.logs.logged import Call, Graph, evaluate, references
 from qfuse._tools.logs.standins import stand_in
 from qfuse._torch.modes import enter_autocast, exit_autocast
 from qfuse._torch.ops import OpOverloadPacket
@@ -50,15 +50,6 @@ def _shapes_in(values: Sequence[Any]) -> Iterator[tuple[int, ...]]:
             yield tuple(value.shape)
         elif isinstance(value, list | tuple):
             yield from _shapes_in(value)
-
-
-def references(value: Any) -> Iterator[str]:
-    """The names that some arguments read."""
-    if isinstance(value, dict) and isinstance(value.get("ref"), str):
-        yield value["ref"]
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from references(item)
 
 
 def operands_of(call: Call) -> list[Any]:
@@ -92,7 +83,7 @@ def _target(call: Call, graph: Graph) -> Any:
     if graph["kind"] == "torchscript" and name in torchscript.CONVERSIONS:
         return "item"
     if graph["kind"] == "torchscript" and name in ("__getitem__", "floordiv"):
-        return torchscript.on_numbers(name)
+        return torchscript.ON_NUMBERS[name]
     return stand_in(target) or targets.resolve(target)
 
 
@@ -244,9 +235,7 @@ class Builder:
             result = self.names[call["name"]] = self._call(call, args, kwargs)
             self.holders.update(_nodes_in(result))
             self._check_type(call, result)
-        except (
-            Exception
-        ) as error:  # PyTorch raises every kind of error on arguments that it rejects.
+        except Exception as error:  # PyTorch raises every kind on arguments that it rejects.
             message = f"line {call['line']}: {call['target']}: {describe(error)}"
             operands = [*self.tracer.value_of(args), self._logged_shape(call) or ()]
             raise Stuck(message, position, operands, error) from None
@@ -263,7 +252,7 @@ class Builder:
             on_numbers = not any(isinstance(value, Tensor) for value in values)
             if target == "item" and on_numbers:
                 return args[0]
-            if on_numbers and (arithmetic := torchscript.on_numbers(target.__name__)):
+            if on_numbers and (arithmetic := torchscript.ON_NUMBERS.get(target.__name__)):
                 target = arithmetic
             elif isinstance(target, OpOverloadPacket):
                 target, args, kwargs = torchscript.match(target, args, values)

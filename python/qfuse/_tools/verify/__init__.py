@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from qfuse._base.errors import describe
 from qfuse._base.quiet import filtered_warnings
 from qfuse._base.verification import Comparison, Verification
-from qfuse._tools.measure.backends import check_backend, compiled_with, uncompiled
+from qfuse._tools.measure.backends import check_backends, compiled_with, uncompiled
 from qfuse._tools.verify import hard, steadiness
 from qfuse._tools.verify.elements import most_steps
 from qfuse._tools.verify.locate import locate
@@ -19,6 +18,7 @@ from qfuse._tools.verify.run import Call, Run
 from qfuse._torch import dynamo
 from qfuse._torch.compare import count_differing, count_elements, differs, is_alike, parts_of
 from qfuse._torch.copies import copied
+from qfuse._torch.trees import tensors_in
 
 
 def verify(
@@ -38,7 +38,7 @@ def verify(
     if not callable(fn):
         raise TypeError(f"verify takes a function or a module first, not {type(fn).__name__}")
     if isinstance(backend, str):
-        check_backend(backend)
+        check_backends(backend)
     fn, given = uncompiled(fn), (args, kwargs)
     compiled, comparisons, divergence = compiled_with(fn, backend), [], None
     located = False
@@ -88,7 +88,7 @@ def _compare(
     except Exception as error:
         return Comparison(inputs=kind, error=describe(error)), []
     differing, elements = count_differing(actual, expected), count_elements(expected)
-    ours, theirs = ([x for x in parts_of(r) if isinstance(x, Tensor)] for r in (actual, expected))
+    ours, theirs = tensors_in(parts_of(actual)), tensors_in(parts_of(expected))
     if not differing or len(ours) != len(theirs):
         return Comparison(inputs=kind, elements=elements, differing=differing), []
     excused, unsteady, steps, wrong = steadiness.unsteady_results(run), 0, [], []
