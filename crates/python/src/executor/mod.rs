@@ -35,6 +35,9 @@ struct Step {
     spent: Vec<usize>,
 }
 
+/// A call's op, that op's name, its origin, why it isn't fused, and whether PyTorch runs a kernel for it.
+type Unfused<'a> = (&'a Py<PyAny>, &'a str, usize, &'a str, bool);
+
 /// The values of one run, by their slots. The inputs come first.
 type Values<'py> = Few<Option<Bound<'py, PyAny>>>;
 
@@ -155,9 +158,7 @@ impl Executor {
         results.map(|results| PyList::new(this.py(), results)).transpose()
     }
 
-    /// For each call that isn't fused: its op, that op's name, its origin, the reason, and whether
-    /// PyTorch runs a kernel for it.
-    fn unfused_calls(&self) -> PyResult<Vec<(&Py<PyAny>, &str, usize, &str, bool)>> {
+    fn unfused_calls(&self) -> PyResult<Vec<Unfused<'_>>> {
         let Schedule { graph, unfused, .. } = &*self.schedule;
         let calls = graph.calls().filter_map(|(id, call)| Some((id, call, unfused.get(&id)?)));
         calls
