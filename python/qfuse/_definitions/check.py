@@ -1,8 +1,8 @@
 """Compares a definition with the installed op, once for each kind of call."""
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from qfuse._torch.trees import tree_leaves, tree_map_only
 
 UNCOVERED = "its definition doesn't cover these arguments"
 _KEPT = 1024
+_Answer = TypeVar("_Answer")
 # The candidate that agrees, or the reason why none does.
 _VERDICTS: dict[Hashable, Function | str] = {}
 
@@ -33,6 +34,20 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
+def remembered(
+    table: dict[Hashable, _Answer | str], key: Hashable, find: Callable[[], _Answer | str]
+) -> _Answer:
+    """Calls `find` once for each key. A string is a reason, and is raised as a `ValueError`."""
+    if (answer := table.get(key)) is None:
+        answer = find()
+        if len(table) >= _KEPT:
+            table.clear()
+        table[key] = answer
+    if isinstance(answer, str):
+        raise ValueError(answer)
+    return answer
+
+
 def trusted(
     op: Any, definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Function:
@@ -42,16 +57,12 @@ def trusted(
     """
     named = zip(schema_of(op).arguments, args, strict=False)
     kind = [_kind(arg, parameter.name in definition.varied) for parameter, arg in named]
-    key = op, definition, repr((kind, kwargs))
-    if (verdict := _VERDICTS.get(key)) is None:
+
+    def judge() -> Function | str:
         with plainly(), _keeping_random_state(args):
-            verdict = _judge(op, definition, args, kwargs)
-        if len(_VERDICTS) >= _KEPT:
-            _VERDICTS.clear()
-        _VERDICTS[key] = verdict
-    if isinstance(verdict, str):
-        raise ValueError(verdict)
-    return verdict
+            return _judge(op, definition, args, kwargs)
+
+    return remembered(_VERDICTS, (op, definition, repr((kind, kwargs))), judge)
 
 
 def _keeping_random_state(args: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:

@@ -8,7 +8,7 @@ import torch
 
 from qfuse import _native
 from qfuse._definitions import derived
-from qfuse._definitions.check import UNCOVERED, plainly, summary, trusted
+from qfuse._definitions.check import UNCOVERED, plainly, remembered, summary, trusted
 from qfuse._definitions.learnable import Gradients
 from qfuse._definitions.phantoms import Declined, Operand, Phantom, PhantomRecorder
 from qfuse._graph.nodes import is_check, name_of
@@ -16,7 +16,6 @@ from qfuse._graph.registry import Function, Part, bound, definition_of
 from qfuse._graph.typed import op_of, typed
 from qfuse._torch.trees import tree_leaves, tree_map_only
 
-_KEPT = 1024
 # Each graph or reason, by all that it depends on.
 _GRAPHS: dict[Any, _native.Graph | str] = {}
 # The ops whose definitions are being traced, one inside another.
@@ -38,20 +37,17 @@ class DefinedCall:
             raise ValueError("its definition calls the op itself")
         settings = host.fast, torch.get_default_dtype()
         key = self.op, definition_of(self.op), repr((self.args, self.kwargs)), settings
-        if (graph := _GRAPHS.get(key)) is None:
+
+        def trace() -> _native.Graph | str:
             token = _CALLERS.set((*_CALLERS.get(), self.op))
             try:
-                graph = self._traced(host)
+                return self._traced(host)
             except ValueError as reason:
-                graph = str(reason)
+                return str(reason)
             finally:
                 _CALLERS.reset(token)
-            if len(_GRAPHS) >= _KEPT:
-                _GRAPHS.clear()
-            _GRAPHS[key] = graph
-        if isinstance(graph, str):
-            raise ValueError(graph)
-        return graph
+
+        return remembered(_GRAPHS, key, trace)
 
     def terms(self) -> tuple[_native.Op, list[int], torch.dtype] | None:
         """For a learnable op's backward: all of it but its sums, their dimensions and dtype."""
