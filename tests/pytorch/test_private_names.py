@@ -354,6 +354,7 @@ CHECKS = {
     "torch._functorch._aot_autograd.graph_compile:tensorify_python_scalars": (
         is_called_through_its_global
     ),
+    "torch._functorch.aot_autograd:make_boxed_func": lambda box: box(print)._boxed_call is True,
     "torch._inductor:list_options": lambda f: "emulate_precision_casts" in f(),
     "torch._inductor:list_mode_options": lambda f: "max-autotune" in f(),
     "torch._inductor.utils:fresh_cache": lambda f: has("__enter__")(f()),
@@ -405,3 +406,19 @@ def test_every_private_name_has_a_check():
                     words += text.split()
     private = {word for word in words if re.match("_[^_]", word)} - {"_native"}
     assert private - set(re.findall(r"\w+", " ".join(CHECKS))) == set()
+
+
+def spelled_in_rules():
+    tree = ast.parse((ROOT / "python/qfuse/_jit/rules.py").read_text())
+    texts = (str(part.value) for part in ast.walk(tree) if isinstance(part, ast.Constant))
+    return sorted(set(re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z][\w.]*", " ".join(texts))))
+
+
+def test_the_rules_names_are_found():
+    assert {"torch._ops", "torch.cuda._lazy_init"} <= {*spelled_in_rules()}
+
+
+@pytest.mark.parametrize("name", spelled_in_rules())
+def test_private_name_in_a_rule(name):
+    """`jit` matches these as text. After a rename, a call that reaches one would run eagerly."""
+    assert named(name) is not None
