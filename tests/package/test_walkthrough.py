@@ -21,11 +21,13 @@ def block(opening):
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
     reason="this processor lacks avx2",
 )
-def test_the_report_and_the_tensor_graph(tmp_path, monkeypatch, capfd):
+def test_the_report_and_the_graphs(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("QFUSE_CPU", "avx2")
-    monkeypatch.setenv("QFUSE_LOG", "ir")
+    monkeypatch.setenv("QFUSE_LOG", "graph,regions,ir")
     (example := tmp_path / "example.py").write_text(block("```python"))
     runpy.run_path(str(example))
     printed = capfd.readouterr()
     assert printed.out == block("<!-- output: explain -->\n```text")
-    assert "=== qfuse: ir ===\n" + block("<!-- output: ir -->\n```text") + "\n" in printed.err
+    for stage in ("graph", "regions", "ir"):
+        shown = block(f"<!-- output: {stage} -->\n```text")
+        assert f"=== qfuse: {stage} ===\n{shown}\n" in printed.err
