@@ -3,12 +3,17 @@
 import itertools
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 from routes import DTYPES, check_hard, fallbacks_of, operands, routes
 
 import qfuse
+from qfuse._definitions import derived
+from qfuse._definitions.check import trusted
+from qfuse._graph.nodes import traced
+from qfuse._graph.registry import definition_of
 
 _LIBRARY = torch.library.Library("defined", "FRAGMENT")
 _NUMBERS = itertools.count()
@@ -179,6 +184,65 @@ def test_the_check_leaves_the_random_stream_alone(device):
         torch.manual_seed(1)
         results.append(fn(x))
     assert results[0].equal(results[1])
+
+
+def noisy(x):
+    return x + torch.rand_like(x)
+
+
+def noisy_if_it_can(x):
+    try:
+        return noisy(x)
+    except RuntimeError:
+        return x.clone()
+
+
+def reasons_for(op, *args):
+    return [each.reason for each in qfuse.explain(qfuse.jit(lambda *xs: op(*xs)), *args).fallbacks]
+
+
+def checked(op, *args):
+    """Checks the op's definition for these tensors, and calls the op for nothing else."""
+    call = [derived.Like.of(traced(x)) for x in args], {}
+    return trusted(op.default, definition_of(op.default), *derived.cut_down(call))
+
+
+@pytest.mark.parametrize(
+    ("real", "definition"),
+    [
+        (noisy, rounded),
+        (noisy_if_it_can, torch.clone),
+        (opaque(noisy), rounded),
+        (lambda x: torch.dropout(x, 0.5, True), rounded),
+        (lambda x: noisy(x) if x.isnan().any() else rounded(x), rounded),
+        (rounded, noisy),
+    ],
+)
+def test_the_check_stops_before_a_draw(real, definition):
+    op, state = opaque(real, shapes=torch.empty_like), torch.get_rng_state()
+    qfuse.define(op, definition)
+    with pytest.raises(ValueError, match="draws random numbers"):
+        checked(op, torch.ones(4, 8))
+    assert torch.get_rng_state().equal(state)
+
+
+def test_another_thread_draws_no_repeats_during_the_check():
+    drawn = []
+
+    def draw():
+        drawn.append(torch.randint(2**62, ()).item())
+
+    def interrupted(x):
+        thread = threading.Thread(target=draw)
+        thread.start()
+        thread.join()
+        return rounded(torch.dropout(x, 0.5, False))
+
+    op = opaque(interrupted, shapes=torch.empty_like)
+    qfuse.define(op, rounded)
+    assert checked(op, torch.ones(4, 8)) is rounded
+    draw()
+    assert len(set(drawn)) == len(drawn) > 1
 
 
 def test_a_check_on_values_is_kept():

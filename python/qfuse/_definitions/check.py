@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from qfuse._definitions import derived
+from qfuse._definitions import derived, watch
 from qfuse._definitions.phantoms import Phantom
 from qfuse._graph.registry import Definition, Function
 from qfuse._torch.compare import differs
@@ -59,18 +59,10 @@ def trusted(
     kind = [_kind(arg, parameter.name in definition.varied) for parameter, arg in named]
 
     def judge() -> Function | str:
-        with plainly(), _keeping_random_state(args):
+        with plainly():
             return _judge(op, definition, args, kwargs)
 
     return remembered(_VERDICTS, (op, definition, repr((kind, kwargs))), judge)
-
-
-def _keeping_random_state(args: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    """A user's op may round at random."""
-    devices = {x.device for x in tree_leaves(args) if isinstance(x, derived.Like)}
-    return torch.random.fork_rng(
-        [device for device in devices if device.type == "cuda"], enabled=bool(devices)
-    )
 
 
 def _kind(arg: Any, is_varied: bool) -> Any:
@@ -84,6 +76,8 @@ def _judge(
 ) -> Function | str:
     if definition.samples is None:
         calls = derived.calls_like(args, kwargs)
+        if any(watch.draws(op, call) for call in calls):
+            return "its definition can't be checked, since the op draws random numbers"
     else:
         calls = [(sample, kwargs) for sample in definition.samples(*args)]
     cases, refusals = [], []
@@ -97,7 +91,8 @@ def _judge(
         return f"its definition can't be checked, since the op refuses a sample ({refusals[0]})"
     reasons = []
     for candidate in definition.candidates:
-        objections = (_objection(candidate, *case) for case in cases)
+        fn = candidate if definition.samples else watch.without_draws(candidate)
+        objections = (_objection(fn, *case) for case in cases)
         if (reason := next(filter(None, objections), None)) is None:
             return candidate
         reasons.append(reason)

@@ -41,6 +41,14 @@ def composite_kernel(op: Any) -> Callable[..., Any]:
     return functools.partial(op._op_dk, DispatchKey.CompositeImplicitAutograd)
 
 
+def device_kernel(op: Any, device: str) -> Callable[..., Any] | None:
+    """The kernel that serves dense tensors on a type of device, below any dispatch mode."""
+    key = dispatch_key_of(device)
+    if is_dispatched(op.name()) and has_computed_kernel_for(op.name(), key):
+        return functools.partial(op.redispatch, torch.DispatchKeySet(getattr(DispatchKey, key)))
+    return None
+
+
 def written_parameters(op: Any) -> tuple[str, ...]:
     """The names of the parameters that an op's schema marks as written."""
     return tuple(p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
