@@ -137,6 +137,23 @@ def test_a_result_never_shares_an_argument():
         assert compiled(x).data_ptr() != x.data_ptr()
 
 
+@pytest.mark.parametrize(
+    "real",
+    [
+        lambda x: (x, x * 2),
+        lambda x: (x[1:], x * 2),
+        lambda x: (torch.from_dlpack(x), x * 2),
+        lambda x: (x * 2,) * 2,
+        lambda x: (x * 2).chunk(2),
+    ],
+)
+def test_an_op_whose_results_share_memory_is_refused(real):
+    op = opaque(real, "(Tensor x) -> (Tensor, Tensor)")
+    qfuse.define(op, real)
+    with pytest.raises(ValueError, match="results share memory"):
+        checked(op, torch.ones(4, 8))
+
+
 def refuses(x):
     raise RuntimeError("not today")
 

@@ -14,7 +14,7 @@ from qfuse._torch.compare import differs
 from qfuse._torch.dialect import really_running
 from qfuse._torch.modes import without_autocast
 from qfuse._torch.ops import schema_of
-from qfuse._torch.trees import tree_leaves, tree_map_only
+from qfuse._torch.trees import tensors_in, tree_leaves, tree_map_only
 
 UNCOVERED = "its definition doesn't cover these arguments"
 _KEPT = 1024
@@ -89,6 +89,8 @@ def _judge(
     # A derived call is a guess at what the op takes, so some may be refused.
     if refusals and (definition.samples is not None or not cases):
         return f"its definition can't be checked, since the op refuses a sample ({refusals[0]})"
+    if any(_shares_memory(*case) for case in cases):
+        return "the op's results share memory with each other or with an argument"
     reasons = []
     for candidate in definition.candidates:
         fn = candidate if definition.samples else watch.without_draws(candidate)
@@ -102,6 +104,22 @@ def _judge(
 def _run(fn: Function, call: tuple[Any, Any]) -> Any:
     args, kwargs = call
     return fn(*args, **kwargs)
+
+
+def _shares_memory(call: tuple[Any, Any], results: Any) -> bool:
+    """A definition's results never do, so a later write would tell it from the op."""
+    made, given = _spans(results), _spans(call)
+    return any(
+        max(start, other[0]) < min(end, other[1])
+        for n, (start, end) in enumerate(made)
+        for other in (*made[:n], *given)
+    )
+
+
+def _spans(tree: Any) -> list[tuple[int, int]]:
+    """By address, since two storages may have the same memory."""
+    storages = [x.untyped_storage() for x in tensors_in(tree) if x.layout == torch.strided]
+    return [(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
 
 
 def _objection(candidate: Function, call: tuple[Any, Any], expected: Any) -> str | None:
