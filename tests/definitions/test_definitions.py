@@ -108,6 +108,57 @@ def test_a_decision_on_a_size_is_guarded(device):
         assert fallbacks_of(compiled, op, operands(device, shape=shape)[0]) == []
 
 
+def zero_from_row_200(x):
+    y = x * 2
+    y[200:].zero_()
+    return y
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        lambda x: x * 2 if len(x) <= 128 else x * 3,
+        lambda x: x * 2 if len(x) <= 128 else x + 2,
+        lambda x: [x * 2, x * 3][len(x) > 128],
+        lambda x: x * torch.tensor(2.0 if len(x) <= 128 else 3.0),
+        lambda x: x * torch.where(torch.arange(len(x)) < 200, 2, 3)[:, None],
+        zero_from_row_200,
+    ],
+)
+def test_a_definition_that_is_wrong_only_for_many_rows(definition):
+    op = opaque(lambda x: x * 2)
+    qfuse.define(op, definition)
+    assert reasons_for(op, torch.ones(128, 4)) == []
+    (reason,) = reasons_for(op, torch.ones(300, 4))
+    assert "disagrees with the installed op" in reason
+
+
+@pytest.mark.parametrize(
+    ("real", "definition"),
+    [
+        (lambda x: x * 2, lambda x: x * 2 if len(x) % 256 == 0 else NotImplemented),
+        (lambda x: x * 2, lambda x: x[:, None].expand(256, 1, 4).squeeze(1) * 2),
+        (lambda x: x * 2 if len(x) == 256 else refuses(x), lambda x: x * 2),
+        (lambda x: x * (len(x) // 128), lambda x: x * 2),
+    ],
+)
+def test_a_definition_that_is_right_only_for_many_rows(real, definition):
+    op = opaque(real)
+    qfuse.define(op, definition)
+    assert reasons_for(op, torch.ones(256, 4)) == []
+
+
+@pytest.mark.parametrize("rows", [16, 300])
+@pytest.mark.parametrize("view", [lambda x: x[:, :4], lambda x: x[:1].expand_as(x)])
+def test_a_branch_on_strides_is_checked(rows, view):
+    op, x = opaque(lambda x: x * 2), view(torch.ones(rows, 8))
+    qfuse.define(op, lambda x: x * 2)
+    assert reasons_for(op, x) == []
+    qfuse.define(op, lambda x: x * 2 if x.is_contiguous() or x.t().is_contiguous() else x * 3)
+    (reason,) = reasons_for(op, x)
+    assert "disagrees with the installed op" in reason
+
+
 def test_a_definition_may_use_defined_ops_and_literals(device):
     def shifted(x):
         values = torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -8, 7)

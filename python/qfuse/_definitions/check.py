@@ -55,6 +55,37 @@ def trusted(
 
     Tensors are phantoms for a built-in definition, and `derived.Like` for a user's.
     """
+    call = args, kwargs
+    if derived.growth(call) == 1:
+        return _agreeing(op, definition, *call)
+    with plainly():
+        is_alike = all(_runs_alike(fn, call) for fn in definition.candidates)
+    if is_alike:
+        try:
+            return _agreeing(op, definition, *call)
+        except ValueError as reason:
+            # Any other reason may come from what the op does with fewer rows.
+            if str(reason) == UNCOVERED:
+                raise
+    return _agreeing(op, definition, *derived.uncut(call))
+
+
+def _runs_alike(fn: Function, call: tuple[Any, Any]) -> bool:
+    """Whether it runs the same ops on a cut call as on the real one, which is what is compiled."""
+    try:
+        cut = watch.steps_of(fn, derived.with_ones(call))
+        whole = watch.steps_of(fn, derived.with_ones(derived.uncut(call)))
+    except Exception:  # A user's function may raise anything.
+        return False
+    growth = derived.growth(call)
+    return cut.texts == whole.texts and all(
+        many in (few, few * growth) for few, many in zip(cut.rows, whole.rows, strict=True)
+    )
+
+
+def _agreeing(
+    op: Any, definition: Definition, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Function:
     named = zip(schema_of(op).arguments, args, strict=False)
     kind = [_kind(arg, parameter.name in definition.varied) for parameter, arg in named]
 

@@ -6,7 +6,8 @@ values that few ops would refuse.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from typing import Any
 
 import torch
@@ -23,27 +24,35 @@ _KINDS = ("ties", "random", "extremes", "nan")
 
 @dataclass(frozen=True)
 class Like:
-    """A dense tensor without its elements. `order` lists its dimensions, the outermost first."""
+    """A tensor without its elements."""
 
     dtype: torch.dtype
     device: torch.device
     shape: tuple[int, ...]
-    order: tuple[int, ...]
+    strides: tuple[int, ...]
+    # What it was cut from. Its spelling leaves that out, so one check serves all that cut alike.
+    whole: "Like | None" = field(default=None, repr=False)
 
     @classmethod
     def of(cls, traced: Traced) -> "Like":
-        strides = traced.strides or []
-        order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
-        return cls(traced.dtype, traced.device, tuple(traced.shape), tuple(order))
+        return cls(traced.dtype, traced.device, tuple(traced.shape), tuple(traced.strides or ()))
 
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def cut(self) -> "Like":
+        """A dense tensor with fewer rows, whose dimensions lie in the same order."""
+        shape = (_ROWS, *self.shape[1:])
+        order = sorted(range(len(shape)), key=lambda dim: -self.strides[dim])
+        inner = (order[order.index(dim) + 1 :] for dim in range(len(shape)))
+        strides = tuple(math.prod(shape[dim] for dim in dims) for dims in inner)
+        return replace(self, shape=shape, strides=strides, whole=self)
+
     def holding(self, values: Tensor) -> Tensor:
-        values = values[: self.numel()].to(self.dtype).to(self.device)
-        flat = values.repeat(-(-self.numel() // max(len(values), 1)))[: self.numel()]
-        nested = flat.view([self.shape[dim] for dim in self.order])
-        return nested.permute([self.order.index(dim) for dim in range(len(self.order))])
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        span = last + 1 if self.numel() else 0
+        values = values[:span].to(self.dtype).to(self.device)
+        return values.repeat(-(-span // max(len(values), 1))).as_strided(self.shape, self.strides)
 
 
 def cut_down(call: Any) -> Any:
@@ -58,9 +67,21 @@ def cut_down(call: Any) -> Any:
         return call
     if (rows := firsts.pop()) <= _ROWS or rows in others:
         return call
-    return tree_map_only(
-        Like, lambda x: x if x.numel() == 1 else replace(x, shape=(_ROWS, *x.shape[1:])), call
-    )
+    return tree_map_only(Like, lambda x: x if x.numel() == 1 else x.cut(), call)
+
+
+def uncut(call: Any) -> Any:
+    return tree_map_only(Like, lambda x: x.whole or x, call)
+
+
+def growth(call: Any) -> Fraction:
+    """How many times more rows the call had before it was cut."""
+    wholes = (x.whole for x in tree_leaves(call) if isinstance(x, Like) and x.whole)
+    return next((Fraction(x.shape[0], _ROWS) for x in wholes), Fraction(1))
+
+
+def with_ones(call: Any) -> Any:
+    return tree_map_only(Like, lambda x: x.holding(torch.ones(_PERIOD, device="cpu")), call)
 
 
 def calls_like(args: Sequence[Any], kwargs: dict[str, Any]) -> list[tuple[Any, Any]]:
@@ -98,7 +119,10 @@ def _on_scaled_ties(call: Any, largest: int) -> Any:
             return x
         halves = torch.arange(x.numel(), dtype=torch.float64, device="cpu") * 7 % 61 - 30.5
         steps = halves.view(x.shape)
-        return x.copy_(steps if scale is None else steps * _spread(scale, x.shape))
+        # An expanded dimension has one element to write.
+        own = tuple(slice(None if step else 1) for step in x.stride())
+        x[own].copy_((steps if scale is None else steps * _spread(scale, x.shape))[own])
+        return x
 
     return tree_map_only(Tensor, tied, call)
 

@@ -5,11 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qfuse._graph.registry import Function
 from qfuse._torch.modes import TorchDispatchMode
-from qfuse._torch.ops import OpOverload, device_kernel, has_kernel_for, is_dispatched
-from qfuse._torch.trees import tensors_in
+from qfuse._torch.ops import (
+    OpOverload,
+    device_kernel,
+    has_kernel_for,
+    is_dispatched,
+    named_arguments,
+)
+from qfuse._torch.trees import tensors_in, tree_map_only
 
 
 class WithoutDraws(TorchDispatchMode):
@@ -71,3 +78,45 @@ def without_draws(fn: Function) -> Function:
             return fn(*args, **kwargs)
 
     return run
+
+
+class Steps(WithoutDraws):
+    """Spells out each op, apart from the first size of each result, which goes in `rows`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.texts: list[str] = []
+        self.rows: list[int] = []
+        # Each tensor's number, by its `id`. A new tensor takes over that of one which has died.
+        self._numbers: dict[int, int] = {}
+
+    def __torch_dispatch__(
+        self, op: Any, _types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        given = named_arguments(op, args, kwargs or {})
+        # The result's shape stands for this.
+        given.pop("size", None)
+        is_literal = op is torch.ops.aten.lift_fresh.default
+        self.reads(op, args[0].tolist() if is_literal else given)
+        result = super().__torch_dispatch__(op, _types, args, kwargs)
+        self.makes(result)
+        return result
+
+    def reads(self, op: Any, values: Any) -> None:
+        numbered = tree_map_only(Tensor, lambda x: f"%{self._numbers.get(id(x))}", values)
+        self.texts.append(f"{op} {numbered!r}")
+
+    def makes(self, values: Any) -> None:
+        for x in tensors_in(values):
+            self._numbers[id(x)] = len(self.texts)
+            self.texts.append(f"{x.dtype} {x.shape[1:]}")
+            self.rows.append(x.shape[0] if x.ndim else -1)
+
+
+def steps_of(fn: Function, call: tuple[Any, Any]) -> Steps:
+    (args, kwargs), steps = call, Steps()
+    steps.makes(call)
+    with steps:
+        results = fn(*args, **kwargs)
+    steps.reads("return", results)
+    return steps
