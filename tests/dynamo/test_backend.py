@@ -105,6 +105,32 @@ def test_a_python_float_that_varies_stays_a_number(device, dtype, dynamic):
         assert_identical(call_fused(compiled, x, step), fn(x, step))
 
 
+@torch.library.custom_op("qfuse_tests::scaled", mutates_args=())
+def scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
+    return x * factor
+
+
+scaled.register_fake(lambda x, factor: torch.empty_like(x))
+
+
+@pytest.mark.parametrize("zeros", [(0.0, -0.0), (-0.0, 0.0)])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, a: scaled(x + 1, a),
+        lambda x, a: scaled(x + 1, -a),
+        lambda x, a: scaled(x + 1, a * a * a),
+        lambda x, a: F.leaky_relu(-x, a),
+        lambda x, a: torch.full_like(x, a),
+        lambda x, a: x * a,
+    ],
+)
+def test_a_float_that_varies_keeps_the_sign_of_zero(fn, zeros):
+    compiled, x = torch.compile(fn, backend="qfuse"), torch.ones(4)
+    for a in (0.3, *zeros, 0.7, *zeros):
+        assert_identical(compiled(x, a), fn(x, a))
+
+
 def test_a_float_that_tracing_reads_is_guarded(device):
     def fn(x, slope):
         return F.leaky_relu(x * slope, slope) + torch.full_like(x, slope) + (1 if slope > 1 else 2)

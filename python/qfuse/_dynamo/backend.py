@@ -47,6 +47,8 @@ def compile_graph(
     if routing.needs_recorder(module):
         return recorded()
     compiled, writes = _through_aot(module, example_inputs, mode, breaks)
+    if routing.has_fixed_zero(module):
+        return recorded()
     tensors = [n for n, x in enumerate(example_inputs) if _has_memory(x)]
     written = [n for n in routing.written_inputs(module) if writes and n in tensors]
     trained = [n for n, x in enumerate(example_inputs) if getattr(x, "requires_grad", False)]

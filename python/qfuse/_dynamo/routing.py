@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from qfuse._graph.harmless import is_harmless
-from qfuse._graph.nodes import traced
+from qfuse._graph.nodes import hint, traced
 from qfuse._torch.ops import (
     DispatchKey,
     OpOverload,
@@ -66,6 +67,17 @@ _FAITHFUL = ("empty", "broadcast_tensors", "split", "chunk")
 def needs_recorder(module: GraphModule) -> bool:
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
     return not all(map(_is_plain, graphs))
+
+
+def has_fixed_zero(module: GraphModule) -> bool:
+    """Whether tracing has replaced a float that varies with zero, which has lost its sign.
+
+    Its guard can't tell the signs apart either. AOTAutograd may add one, so this is asked after it.
+    """
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    values = (_value(node) for graph in graphs for node in graph.nodes)
+    floats = (x for x in values if isinstance(x, float | torch.SymFloat))
+    return any(hint(x) == 0 and statically_known_true(x == 0.0) for x in floats)
 
 
 def drop_idle_dropout(module: GraphModule) -> None:
