@@ -188,6 +188,16 @@ def test_a_result_never_shares_an_argument():
         assert compiled(x).data_ptr() != x.data_ptr()
 
 
+def test_results_never_share_each_other():
+    op = opaque(lambda x: (x * 2, x * 2), "(Tensor x) -> (Tensor, Tensor)")
+    qfuse.define(op, lambda x: (x * 2,) * 2)
+    x = operands("cpu")[0]
+    for compiled in routes(lambda x: op(x), x):
+        assert fallbacks_of(compiled, op, x) == []
+        first, second = compiled(x)
+        assert first.data_ptr() != second.data_ptr()
+
+
 @pytest.mark.parametrize(
     "real",
     [

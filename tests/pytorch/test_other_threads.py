@@ -10,7 +10,6 @@ import torch
 
 from qfuse._base.quiet import filtered_warnings, silenced
 from qfuse._dynamo import backend
-from qfuse._runtime import program
 from qfuse._torch import dynamo
 
 
@@ -52,8 +51,8 @@ def test_floats_stay_numbers_for_qfuse_alone(monkeypatch):
         theirs.append(str(module.graph))
         return module
 
-    ours, theirs, build = [], [], program.Program
-    monkeypatch.setattr(program, "Program", note)
+    ours, theirs, build = [], [], backend.Program
+    monkeypatch.setattr(backend, "Program", note)
     for each in ("qfuse", dynamo.aot_autograd(fw_compiler=other)):
         torch.compile(lambda x, scale: x * scale, backend=each, dynamic=True)(torch.rand(8), 0.3)
     assert ours[-1][1] is None

@@ -1,9 +1,9 @@
 //! Spells a region as the calls that are lowered, with each defined op replaced by its definition.
 
 use qfuse_aten::{self as aten, Described, Dialect, Number, Operand};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Arg, Call, Device, Graph, Group, Host, Id, Kind, StandIn, Stop};
+use crate::{Arg, Call, Device, Graph, Group, Host, Id, StandIn, Stop};
 
 /// These say where a result goes or how it is tracked. The survey looks at the result itself.
 const PLACEMENT: [&str; 5] = ["device", "layout", "pin_memory", "non_blocking", "implicit"];
@@ -112,20 +112,26 @@ impl Writer<'_> {
         for (inner, _) in body.calls() {
             places.insert(inner, self.node(&body, inner, &places)?);
         }
-        let result = self.fresh(&body, body.results(), &places)?;
+        let result = self.fresh(&body, body.results(), &places, &mut body.inputs().collect())?;
         Ok(self.push("operator.pos", vec![("self", result)]))
     }
 
-    /// An op's result never shares an argument's storage.
-    fn fresh(&mut self, body: &Graph, result: &Arg, places: &Places) -> Result<aten::Arg, Stop> {
+    /// An op's result never shares a storage that is `taken` by an argument or another result.
+    fn fresh(
+        &mut self,
+        body: &Graph,
+        result: &Arg,
+        places: &Places,
+        taken: &mut FxHashSet<Id>,
+    ) -> Result<aten::Arg, Stop> {
         Ok(match result {
             Arg::Group(_, items) => aten::Arg::List(
                 items
                     .iter()
-                    .map(|item| self.fresh(body, item, places))
+                    .map(|item| self.fresh(body, item, places, taken))
                     .collect::<Result<_, _>>()?,
             ),
-            Arg::Node(id) if is_on_an_input(body, *id) => aten::Arg::Value(
+            Arg::Node(id) if !taken.insert(owner(body, *id)) => aten::Arg::Value(
                 self.push("aten.clone", vec![("self", aten::Arg::Value(places[id]))]),
             ),
             other => lowered(other, places)?,
@@ -133,9 +139,8 @@ impl Writer<'_> {
     }
 }
 
-fn is_on_an_input(graph: &Graph, id: Id) -> bool {
-    let owner = std::iter::successors(Some(id), |&id| graph.viewed(id)).last().unwrap_or(id);
-    matches!(graph[owner].kind, Kind::Input)
+fn owner(graph: &Graph, id: Id) -> Id {
+    std::iter::successors(Some(id), |&id| graph.viewed(id)).last().unwrap_or(id)
 }
 
 /// A call's arguments by their parameters' names, with the defaults.

@@ -42,10 +42,6 @@ pub enum Limit {
 }
 
 impl Limit {
-    /// Every limit.
-    pub const ALL: [Self; 5] =
-        [Self::LineBytes, Self::Nesting, Self::StatementItems, Self::GraphBytes, Self::GraphCalls];
-
     /// The most that is allowed.
     pub const fn value(self) -> usize {
         match self {

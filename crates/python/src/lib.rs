@@ -32,9 +32,9 @@ mod _native {
     use crate::logs::{LogError, LogReader, extract_torchscript, read_log_text};
 
     #[pymodule_init]
-    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::faults::quieten_panics();
-        module.add("LOG_LIMITS", crate::logs::limits())
+        Ok(())
     }
 
     /// The name of each op that has a lowering.

@@ -1,13 +1,12 @@
 //! The log readers. Graphs cross as JSON, and reading releases the interpreter.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use qfuse_logs::{Error, Limit, Reader};
+use qfuse_logs::{Error, Reader};
 
 pyo3::create_exception!(qfuse._native, LogError, PyValueError, "A log can't be read.");
 
@@ -92,9 +91,4 @@ pub fn read_log_text(
 #[pyfunction]
 pub fn extract_torchscript(py: Python<'_>, path: PathBuf) -> PyResult<Vec<String>> {
     interruptibly(py, |proceed| qfuse_logs::torchscript_exports(path, proceed))
-}
-
-/// The value of each limit, by the name that messages use.
-pub fn limits() -> HashMap<&'static str, usize> {
-    Limit::ALL.into_iter().map(|limit| (limit.name(), limit.value())).collect()
 }

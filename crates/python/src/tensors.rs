@@ -202,7 +202,9 @@ impl<'py> Metadata<'py> {
                 || metadata.shape().contains(&0);
             Ok::<_, PyErr>((has_memory && !is_lazy).then_some(metadata))
         };
-        read().ok().flatten().ok_or("a tensor's values aren't in strided memory on a CPU or a GPU")
+        read().ok().flatten().ok_or(
+            "a tensor's values aren't in strided memory on a CPU or a GPU, or are lazily negated or conjugated",
+        )
     }
 
     pub fn shape(&self) -> &[i64] {

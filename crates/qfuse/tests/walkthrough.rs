@@ -37,21 +37,7 @@ fn lowered(device: Device) -> Result<Graph, Failed> {
         Device::Cuda => (Division::ByReciprocal(DType::F64), 16),
     };
     // The example asks nothing else of the dialect.
-    let dialect = Dialect {
-        device,
-        default_float: DType::F32,
-        division: Some(division),
-        e4m3_saturates: None,
-        e8m0_rounds_subnormals_up: None,
-        other_casts_are_standard: true,
-        f64_rounds_once: None,
-        wide_clamp_bounds: false,
-        clamp_tie: None,
-        extreme_tie: None,
-        add_contracts: None,
-        lerp_contracts: None,
-        fast: false,
-    };
+    let dialect = Dialect { division: Some(division), ..Dialect::unknown(device, DType::F32) };
     let (layout, residence) = (Layout::contiguous(&[64, 256]), Residence::Device { align });
     let x = Operand::Tensor(TensorType { dtype: DType::F32, layout, residence });
     Ok(region().lower(&[x], &dialect)?.graph)
