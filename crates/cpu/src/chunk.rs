@@ -3,12 +3,14 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use qfuse_plan::{Access, AxisSet, Effect, Kernel, Sink};
+use qfuse_plan::{Access, Axis, AxisSet, Effect, Expr, Kernel, Sink};
 
 use crate::{FailedCheck, threads};
 
 /// A chunk has at least this many elements, to pay for the calls that run it.
 const LEAST: i64 = 1 << 13;
+/// A loop goes over its chunk many times, which had best stay in the first-level cache.
+const LEAST_IN_A_LOOP: i64 = 1 << 12;
 /// A chunk grows up to this many elements to have long runs in memory.
 const MOST: i64 = 1 << 17;
 /// The runs, in bytes, that the hardware prefetcher follows well, and those that fill cache lines.
@@ -25,15 +27,32 @@ const BATCH: i64 = 1 << 21;
 /// reading each line before it is written.
 const STREAMED: i64 = 32 << 20;
 
-/// A box in a kernel's domain.
+/// A fold's pass with fewer results side by side wastes most of a vector.
+pub const NARROW: i64 = 8;
+/// The rows that a chunk has, if it can, for a fold that takes each row's elements one by one.
+const ABREAST: i64 = 32;
+
+/// A box in a kernel's domain. Along a serial axis it has one step.
+#[derive(Clone)]
 pub struct Chunk {
     /// The position of its first element.
     pub start: Vec<i64>,
     /// Its extent along each axis.
     pub shape: Vec<i64>,
+    /// The axis of the loop that it is in, if that is at an odd step.
+    pub odd: Option<Axis>,
 }
 
 impl Chunk {
+    /// Calls `work` on the chunk at each step of a loop.
+    pub fn each_step<E>(&self, axis: Axis, steps: i64, mut work: impl FnMut(&Chunk) -> Result<(), E>) -> Result<(), E> {
+        let mut chunk = self.clone();
+        (0..steps).try_for_each(|step| {
+            (chunk.start[axis], chunk.odd) = (step, (step % 2 == 1).then_some(axis));
+            work(&chunk)
+        })
+    }
+
     /// Whether the chunk is the first along these axes. Only that one does what doesn't depend on them.
     pub fn leads(&self, axes: AxisSet) -> bool {
         axes.iter().all(|axis| self.start[axis] == 0)
@@ -87,13 +106,16 @@ pub struct Chunks {
     extents: Vec<i64>,
     shape: Vec<i64>,
     backwards: bool,
+    pub serial: AxisSet,
+    /// How many times over its loops work on each element.
+    repeats: i64,
 }
 
 impl Chunks {
     pub fn new(kernel: &Kernel) -> Chunks {
-        let (extents, tile, all) = (&kernel.extents, kernel.tile(), kernel.axes());
-        let mut shape: Vec<i64> = all
-            .iter()
+        let (mut extents, tile, all) = (kernel.extents.clone(), kernel.tile(), kernel.axes());
+        kernel.serial.iter().for_each(|axis| extents[axis] = 1);
+        let mut shape: Vec<i64> = (0..extents.len())
             .map(|axis| if tile.has(axis) { kernel.tile_extents()[axis] } else { 1 })
             .collect();
         let grow = |shape: &mut Vec<i64>, axis: usize, factor: i64| {
@@ -107,7 +129,7 @@ impl Chunks {
         let large: Vec<&Access> = large.map(|entry| entry.1).collect();
         for wanted in [SHORT_RUN, LONG_RUN] {
             for access in large.iter().filter(|access| {
-                wanted == SHORT_RUN || access.at.fastest().is_some_and(|t| t.0 + 1 == extents.len())
+                wanted == SHORT_RUN || access.at.fastest().is_some_and(|t| Some(t.0) == all.iter().next_back())
             }) {
                 let mut terms = access.at.terms().to_vec();
                 terms.sort_by_key(|term| term.1);
@@ -117,11 +139,20 @@ impl Chunks {
                 }
             }
         }
+        let is_narrow = |value: &qfuse_plan::Value| {
+            matches!(&value.expr, Expr::Fold(fold, ..) if qfuse_ir::fold::results(&fold.order.levels[0]) < NARROW)
+        };
+        let least = match kernel.serial.is_empty() {
+            _ if kernel.values.iter().any(is_narrow) => LEAST.max(tile.volume(&shape) * ABREAST),
+            true => LEAST,
+            false => LEAST_IN_A_LOOP,
+        };
         for axis in all.iter().rev() {
-            let factor = ((LEAST - 1) / all.volume(&shape) + 1) as u64;
+            let factor = ((least - 1) / all.volume(&shape) + 1) as u64;
             grow(&mut shape, axis, factor.next_power_of_two() as i64);
         }
-        Chunks { extents: extents.clone(), shape, backwards: kernel.backwards }
+        let repeats = kernel.serial.iter().map(|axis| kernel.extents[axis]).sum::<i64>().max(1);
+Chunks { extents, shape, backwards: kernel.backwards, serial: kernel.serial, repeats }
     }
 
     /// The chunks that the kernel would have with a long outermost axis. A choice that is made from
@@ -181,14 +212,14 @@ impl Chunks {
         work: &(dyn Fn(&Chunk) -> Result<(), FailedCheck> + Sync),
     ) -> Result<(), FailedCheck> {
         let count: i64 = self.cut().iter().map(|axis| self.count_along(axis)).product();
-        let elements: i64 = self.extents.iter().product();
+        let elements: i64 = self.extents.iter().product::<i64>().saturating_mul(self.repeats);
         let threads = (elements / PER_THREAD).min(count).clamp(1, team.max(1) as i64);
         // Batches are long enough that threads seldom fault on the same huge page, and short
         // enough that a slow thread doesn't hold up the rest.
         let batch = (count - 1) / (threads * (elements / threads / BATCH).clamp(1, 4)) + 1;
         let (next, failure) = (AtomicI64::new(0), OnceLock::new());
         threads::run(team, threads as usize, &|| {
-            let mut chunk = Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone() };
+            let mut chunk = Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone(), odd: None };
             loop {
                 let first = next.fetch_add(batch, Ordering::Relaxed);
                 if first >= count || failure.get().is_some() {

@@ -6,8 +6,10 @@
 
 mod chunk;
 mod forks;
+mod library;
 mod pages;
 mod portable;
+mod power;
 #[cfg(all(target_arch = "x86_64", unix))]
 mod schedule;
 mod subnormals;
@@ -31,12 +33,15 @@ pub use threads::swap_parallel_levels;
 /// neither do results.
 pub const LIMITS: Limits = Limits {
     tile: 1 << 17,
+    folded_bytes: 1 << 20,
     line: 64,
     piece: 1 << 16,
     least_piece: 1 << 16,
     enough_pieces: 1,
     piece_line: 1024,
 };
+
+const SHORT_TILE: i64 = 256;
 
 static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
 
@@ -66,6 +71,9 @@ pub enum Error {
     /// An instruction set that this processor lacks.
     #[error("this processor can't run {0} code")]
     Unavailable(Isa),
+    /// A function of a library that this process hasn't loaded.
+    #[error("this process has no routine for {0}")]
+    Function(String),
     /// The system refused memory for the code.
     #[error("can't map executable memory ({0}); QFUSE_CPU=portable needs none")]
     ExecutableMemory(#[from] std::io::Error),
@@ -132,9 +140,13 @@ pub struct Executable {
 impl Executable {
     /// Compiles a kernel that was planned within [`LIMITS`].
     pub fn new(kernel: &Kernel, isa: Isa) -> Result<Executable, Error> {
+        // A short tile that a loop works on again and again is transposed once, to one in each lane.
+        let is_short = (2..=SHORT_TILE).contains(&kernel.tile().volume(&kernel.extents));
+        let transposed = (is_short && !kernel.serial.is_empty()).then(|| kernel.with_tile_first());
+        let kernel = transposed.as_ref().unwrap_or(kernel);
         let chunks = Chunks::new(kernel);
         let engine: Box<dyn Engine> = match isa {
-            Isa::Portable => Box::new(portable::Interpreter::new(kernel)),
+            Isa::Portable => Box::new(portable::Interpreter::new(kernel)?),
             #[cfg(all(target_arch = "x86_64", unix))]
             _ if isa.is_available() => schedule::engine(kernel, &chunks, isa)?,
             _ => return Err(Error::Unavailable(isa)),

@@ -23,19 +23,8 @@ static OPENMP: LazyLock<Option<GompParallel>> = LazyLock::new(|| {
     in_openmp(c"GOMP_parallel").map(|symbol| unsafe { transmute::<Symbol, GompParallel>(symbol) })
 });
 
-#[cfg(target_os = "linux")]
 fn in_openmp(name: &CStr) -> Option<Symbol> {
-    // SAFETY: the names are C strings, and `RTLD_NOLOAD` runs no initialiser.
-    unsafe {
-        let loaded = libc::dlopen(c"libgomp.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        let mut places = [libc::RTLD_DEFAULT, loaded].into_iter();
-        places.find_map(|place| NonNull::new(libc::dlsym(place, name.as_ptr())))
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn in_openmp(_name: &CStr) -> Option<Symbol> {
-    None
+    crate::library::symbol(c"libgomp.so.1", name)
 }
 
 /// Sets how deeply OpenMP regions may nest and still have a team, and gives the old limit. At 0

@@ -1,7 +1,10 @@
 //! The graph, and the verifier that every new node passes through.
 
 use std::ops::Index;
+use std::sync::Arc;
 
+use crate::fold::Order;
+use crate::typing::rule;
 use crate::{DType, Layout, Op, scalar};
 
 /// The most dimensions that a tensor may have.
@@ -25,7 +28,7 @@ impl NodeId {
 pub struct Origin(pub u32);
 
 /// What a node computes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     /// The input at this position.
     Input(usize),
@@ -51,19 +54,58 @@ pub enum Kind {
     /// The elements of a table at `I32` positions along its first dimension. One that is outside it
     /// gives the last. Its other dimensions are the last ones of the positions.
     Take([NodeId; 2]),
+    /// A vector with these bits.
+    Constants(Arc<[u64]>),
+    /// This part of what is left when the last dimension but one is reduced in a stated order.
+    /// The operands are the parts of its elements.
+    Fold(Arc<Order>, Vec<NodeId>, usize),
+    /// The dimension `dim` becomes one for each stride, which together step through it from `start`.
+    #[allow(missing_docs)]
+    Strided { source: NodeId, dim: usize, start: i64, strides: Vec<i64> },
+    /// What a loop has at the start of each step, along a new first dimension. The operand is what
+    /// it has at the first. A [`Kind::Last`] says what follows.
+    Carried(NodeId),
+    /// Pairs of a [`Kind::Carried`] and what it is after each step, for all that a loop carries.
+    /// This is the first of them after the last step.
+    Last(Vec<NodeId>),
 }
 
 impl Kind {
+    /// The same kind of node, with these operands.
+    pub fn with_operands(&self, new: &[NodeId]) -> Kind {
+        let mut kind = self.clone();
+        match &mut kind {
+            Kind::Input(_) | Kind::Const(_) | Kind::Iota | Kind::Constants(_) => {}
+            Kind::Apply(_, old) | Kind::Concat(old, _) | Kind::Fold(_, old, _) | Kind::Last(old) => {
+                *old = new.to_vec()
+            }
+            Kind::Take(old) => old.copy_from_slice(new),
+            Kind::Reduce(_, source)
+            | Kind::Reshape(source)
+            | Kind::Permute(source, _)
+            | Kind::Expand(source)
+            | Kind::Carried(source)
+            | Kind::Strided { source, .. }
+            | Kind::Slice { source, .. } => *source = new[0],
+        }
+        kind
+    }
+
     /// The nodes that this one reads.
     pub fn operands(&self) -> &[NodeId] {
         match self {
-            Kind::Input(_) | Kind::Const(_) | Kind::Iota => &[],
-            Kind::Apply(_, operands) | Kind::Concat(operands, _) => operands,
+            Kind::Input(_) | Kind::Const(_) | Kind::Iota | Kind::Constants(_) => &[],
+            Kind::Apply(_, operands)
+            | Kind::Concat(operands, _)
+            | Kind::Fold(_, operands, _)
+            | Kind::Last(operands) => operands,
             Kind::Take(operands) => operands,
             Kind::Reduce(_, source)
             | Kind::Reshape(source)
             | Kind::Permute(source, _)
             | Kind::Expand(source)
+            | Kind::Carried(source)
+            | Kind::Strided { source, .. }
             | Kind::Slice { source, .. } => std::slice::from_ref(source),
         }
     }
@@ -268,93 +310,4 @@ impl Graph {
         self.nodes.push(Node { kind, dtype, shape, origin: self.origin });
         NodeId(self.nodes.len() as u32 - 1)
     }
-}
-
-/// The name of a kind, its typing rule in words, and whether a node keeps that rule.
-fn rule(
-    kind: &Kind,
-    operands: &[&Node],
-    dtype: DType,
-    shape: &[i64],
-) -> (String, &'static str, bool) {
-    let same_dtype = operands.iter().all(|node| node.dtype == dtype);
-    let from = operands.first().map_or(&[][..], |node| &node.shape);
-    let dims = |from: &[i64], fits: &dyn Fn(usize, i64, i64) -> bool| {
-        same_dtype
-            && from.len() == shape.len()
-            && (0..shape.len()).all(|d| fits(d, from[d], shape[d]))
-    };
-    let (name, rule, holds) = match kind {
-        Kind::Input(_) => ("input", "inputs are added on their own", false),
-        Kind::Const(bits) => {
-            let greatest = if dtype == DType::Bool { 1 } else { dtype.mask() };
-            ("const", "the bits must fit the dtype", *bits <= greatest)
-        }
-        Kind::Iota => {
-            let fits = matches!(shape, [size] if *size <= i32::MAX as i64);
-            ("iota", "it is a vector of i32", dtype == DType::I32 && fits)
-        }
-        Kind::Apply(op, _) => {
-            let dtypes: Vec<DType> = operands.iter().map(|node| node.dtype).collect();
-            let holds =
-                op.result(&dtypes) == Some(dtype) && operands.iter().all(|n| n.shape == shape);
-            let rule =
-                "operands have the result's shape, and storage types are cast before arithmetic";
-            return (op.to_string(), rule, holds);
-        }
-        Kind::Reduce(op, _) => (
-            "reduce",
-            "it adds or takes an extreme, and each dimension keeps its size or becomes 1",
-            op.identity(dtype).is_some() && dims(from, &|_, from, to| to == from || to == 1),
-        ),
-        Kind::Reshape(_) => (
-            "reshape",
-            "it keeps the dtype and the number of elements",
-            same_dtype && operands[0].numel() == shape.iter().product::<i64>(),
-        ),
-        Kind::Permute(_, order) => {
-            let complete = order.len() == from.len() && (0..from.len()).all(|d| order.contains(&d));
-            (
-                "permute",
-                "it names each dimension once",
-                complete && dims(from, &|d, _, to| to == from[order[d]]),
-            )
-        }
-        Kind::Expand(_) => (
-            "expand",
-            "only dimensions of size 1 grow",
-            dims(from, &|_, from, to| to == from || from == 1),
-        ),
-        &Kind::Slice { dim, start, step, .. } => {
-            let inside = |from, to: i64| {
-                to == 0 || (to - 1).saturating_mul(step).saturating_add(start) < from
-            };
-            let fits = |d, from, to| if d == dim { inside(from, to) } else { from == to };
-            let forwards = dim < shape.len() && start >= 0 && step > 0;
-            ("slice", "it steps forwards inside one dimension", forwards && dims(from, &fits))
-        }
-        Kind::Take(_) => {
-            let addressable = from.split_first().is_some_and(|(size, row)| {
-                (1..=i32::MAX as i64).contains(size) && shape.ends_with(row)
-            });
-            let positions = operands[1].dtype == DType::I32 && operands[1].shape == shape;
-            let holds = addressable && positions && operands[0].dtype == dtype;
-            (
-                "take",
-                "it reads 1 to 2^31 - 1 rows at i32 positions that end in a row's shape",
-                holds,
-            )
-        }
-        &Kind::Concat(_, dim) => {
-            let aligned = operands
-                .iter()
-                .all(|node| dims(&node.shape, &|d, from, to| d == dim || from == to));
-            let total =
-                || operands.iter().fold(0i64, |sum, node| sum.saturating_add(node.shape[dim]));
-            let holds =
-                !operands.is_empty() && dim < shape.len() && aligned && total() == shape[dim];
-            ("concat", "sizes add up along one dimension and match along the rest", holds)
-        }
-    };
-    (name.into(), rule, holds)
 }

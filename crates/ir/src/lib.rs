@@ -4,16 +4,20 @@
 //! as it is built, prints as text, and parses back. Nothing here knows about PyTorch or a target.
 
 mod dtype;
+pub mod fold;
 mod graph;
 mod layout;
 mod minifloat;
 mod op;
+mod rule;
 pub mod scalar;
 mod text;
+mod typing;
 
 pub use dtype::DType;
 pub use graph::{Check, Graph, Input, Invalid, Kind, Node, NodeId, Origin, Output, Residence};
 pub use layout::Layout;
 pub use minifloat::{Minifloat, Specials};
-pub use op::{Math, Op};
+pub use op::{Library, Math, Op};
+pub use rule::{Rule, Term};
 pub use text::ParseError;

@@ -17,6 +17,39 @@ pub enum Math {
     Erf,
     Sin,
     Cos,
+    Log1p,
+    Expm1,
+    Pow,
+    /// Only as a [`Library`] has it, which may be another value than [`Op::Sqrt`].
+    Sqrt,
+}
+
+/// Whose bits a function has. Only a CPU has these, in a process that has loaded the library.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Library {
+    /// Intel's vector mathematics, at high accuracy.
+    Mkl,
+    /// Sleef's vector routines that are within one unit in the last place.
+    Sleef,
+    /// The C library. A NaN first operand gives NaN, and costs no call.
+    C,
+    /// The C library's `F64` power of an `F32` to an `F64`, rounded to `F32`.
+    Rounded,
+}
+
+const LIBRARIES: [(Library, &str); 4] = [
+    (Library::Mkl, "mkl"),
+    (Library::Sleef, "sleef"),
+    (Library::C, "c"),
+    (Library::Rounded, "rounded"),
+];
+
+impl Math {
+    /// Its name in the C library.
+    pub fn name(self) -> &'static str {
+        let op = if self == Math::Sqrt { Op::Sqrt } else { Op::Math(self) };
+        OPS.iter().find(|entry| entry.0 == op).map_or("", |entry| entry.1)
+    }
 }
 
 /// An elementwise op. Floats round to nearest even and keep subnormals; integers wrap.
@@ -38,6 +71,7 @@ pub enum Op {
     Trunc,
     Sqrt,
     Math(Math),
+    Library(Library, Math),
     Add,
     Sub,
     Mul,
@@ -86,7 +120,7 @@ enum Domain {
 
 use Domain::*;
 
-const OPS: [(Op, &str, usize, Domain); 40] = [
+const OPS: [(Op, &str, usize, Domain); 43] = [
     (Op::Neg, "neg", 1, Number),
     (Op::Abs, "abs", 1, Number),
     (Op::Not, "not", 1, Bits),
@@ -104,6 +138,9 @@ const OPS: [(Op, &str, usize, Domain); 40] = [
     (Op::Math(Math::Erf), "erf", 1, Float),
     (Op::Math(Math::Sin), "sin", 1, Float),
     (Op::Math(Math::Cos), "cos", 1, Float),
+    (Op::Math(Math::Log1p), "log1p", 1, Float),
+    (Op::Math(Math::Expm1), "expm1", 1, Float),
+    (Op::Math(Math::Pow), "pow", 2, Float),
     (Op::Add, "add", 2, Number),
     (Op::Sub, "sub", 2, Number),
     (Op::Mul, "mul", 2, Number),
@@ -146,7 +183,10 @@ impl Op {
                 (from.size() == to.size() && from != DType::Bool && to != DType::Bool).then_some(to)
             }
             (Op::Select, &[DType::Bool, a, b]) => (a == b && a == a.widened()).then_some(a),
-            (Op::Cast(_) | Op::Bitcast(_) | Op::Select, _) => None,
+            (Op::Library(Library::Rounded, Math::Pow), [DType::F32, DType::F64]) => Some(DType::F32),
+            (Op::Cast(_) | Op::Bitcast(_) | Op::Select | Op::Library(Library::Rounded, _), _) => None,
+            (Op::Library(_, Math::Sqrt), _) => Op::Sqrt.result(args),
+            (Op::Library(_, function), _) => Op::Math(function).result(args),
             _ => {
                 let &(_, _, arity, domain) = OPS.iter().find(|entry| entry.0 == self)?;
                 let dtype = *args.first()?;
@@ -189,11 +229,19 @@ impl Op {
         match name {
             "cast" => Some(Op::Cast(result)),
             "bitcast" => Some(Op::Bitcast(result)),
+            _ if let Some((library, function)) = name.split_once('.') => {
+                let library = LIBRARIES.iter().find(|entry| entry.1 == library)?.0;
+                match Op::from_name(function, result)? {
+                    Op::Math(function) => Some(Op::Library(library, function)),
+                    Op::Sqrt => Some(Op::Library(library, Math::Sqrt)),
+                    _ => None,
+                }
+            }
             _ => OPS.iter().find(|entry| entry.1 == name).map(|entry| entry.0),
         }
     }
 
-    /// Every op but the conversions, with its number of operands.
+    /// Every op but the conversions and a library's, with its number of operands.
     pub fn all() -> impl Iterator<Item = (Op, usize)> {
         OPS.iter().map(|entry| (entry.0, entry.2))
     }
@@ -201,6 +249,9 @@ impl Op {
 
 impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Op::Library(library, function) = self {
+            return write!(f, "{}.{}", LIBRARIES[*library as usize].1, function.name());
+        }
         f.write_str(match OPS.iter().find(|entry| entry.0 == *self) {
             Some(entry) => entry.1,
             None if matches!(self, Op::Cast(_)) => "cast",

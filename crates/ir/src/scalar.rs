@@ -3,7 +3,7 @@
 //!
 //! A scalar is its raw bits, zero-extended to a `u64`.
 
-use crate::{DType, Math, Op};
+use crate::{DType, Library, Math, Op};
 
 /// The value of an integer or a `Bool`.
 #[inline(always)]
@@ -74,8 +74,12 @@ fn cast(from: DType, to: DType, bits: u64) -> u64 {
     }
 }
 
-fn math(function: Math, x: f64) -> f64 {
+fn math(function: Math, x: f64, y: f64) -> f64 {
     match function {
+Math::Log1p => libm::log1p(x),
+Math::Expm1 => libm::expm1(x),
+Math::Pow => libm::pow(x, y),
+Math::Sqrt => x.sqrt(),
         Math::Rsqrt => 1.0 / x.sqrt(),
         Math::Exp => libm::exp(x),
         Math::Exp2 => libm::exp2(x),
@@ -110,7 +114,9 @@ macro_rules! float_ops {
                 Op::Ceil => a.ceil(),
                 Op::Trunc => a.trunc(),
                 Op::Sqrt => a.sqrt(),
-                Op::Math(function) => math(function, a as f64) as $float,
+                Op::Math(function) | Op::Library(_, function) => {
+math(function, a as f64, b as f64) as $float
+}
                 Op::Add => a + b,
                 Op::Sub => a - b,
                 Op::Mul => a * b,
@@ -173,6 +179,9 @@ pub fn eval(op: Op, dtype: DType, args: [u64; 3]) -> u64 {
     match (op, dtype) {
         (Op::Cast(to), _) => cast(dtype, to, args[0]),
         (Op::Bitcast(_), _) => args[0],
+        (Op::Library(Library::Rounded, _), _) => {
+            from_f64(dtype, libm::pow(to_f64(dtype, args[0]), f64::from_bits(args[1])))
+        }
         (Op::Select, _) => args[if args[0] != 0 { 1 } else { 2 }],
         (_, DType::F32) => eval_f32(op, args),
         (_, DType::F64) => eval_f64(op, args),

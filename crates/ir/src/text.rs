@@ -11,6 +11,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
+use crate::fold::Order;
 use crate::{DType, Graph, Kind, Layout, NodeId, Op, Origin, Residence, scalar};
 
 /// What is wrong with a graph's text, and where.
@@ -54,6 +55,16 @@ impl fmt::Display for Graph {
                 }
                 Kind::Concat(_, dim) => writeln!(f, "concat{names} dim={dim}"),
                 Kind::Take(_) => writeln!(f, "take{names}"),
+                Kind::Constants(bits) => {
+                    let numbers: Vec<_> = bits.iter().map(|&n| scalar::show(node.dtype, n)).collect();
+                    writeln!(f, "constants {}", list(&numbers))
+                }
+                Kind::Fold(order, _, part) => writeln!(f, "fold{names} part={part} order={order}"),
+                Kind::Strided { dim, start, strides, .. } => {
+                    writeln!(f, "strided{names} dim={dim} start={start} strides={}", list(strides))
+                }
+                Kind::Carried(_) => writeln!(f, "carried{names}"),
+                Kind::Last(_) => writeln!(f, "last{names}"),
             }?;
         }
         for check in self.checks() {
@@ -188,6 +199,24 @@ impl<'a> Parser<'a> {
                 )
             }
             "iota" => Kind::Iota,
+            "constants" => {
+                let numbers: Vec<String> = parse_list(words.next("a list")?)?;
+                let bits = numbers.iter().map(|text| scalar::parse(dtype, text));
+                Kind::Constants(bits.collect::<Option<_>>().ok_or(format!("a number is no {dtype}"))?)
+            }
+            "fold" => {
+                let order = words.take("order=").and_then(Order::parse);
+                let order = order.ok_or("expected `order=` and an order")?.into();
+                Kind::Fold(order, self.operands(words)?, words.number("part=", Some(0))?)
+            }
+            "strided" => Kind::Strided {
+                source: self.operand(words)?,
+                dim: words.number("dim=", None)?,
+                start: words.number("start=", Some(0))?,
+                strides: parse_list(words.take("strides=").ok_or("expected `strides=`")?)?,
+            },
+            "carried" => Kind::Carried(self.operand(words)?),
+            "last" => Kind::Last(self.operands(words)?),
             "reduce" => Kind::Reduce(op(words.next("an op")?)?, self.operand(words)?),
             "reshape" => Kind::Reshape(self.operand(words)?),
             "expand" => Kind::Expand(self.operand(words)?),

@@ -2,12 +2,13 @@
 //! exact rewrites. Operands must be well typed: they come from a verified graph.
 
 use std::ops::Index;
+use std::sync::Arc;
 
 use qfuse_ir::{DType, Op, scalar};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Access, Affine, Axis, AxisSet, Effect, Expr, Facts, Kernel, Rewrite, Sink, Switches, Table,
+    Access, Affine, Axis, AxisSet, Carry, Effect, Expr, Facts, Fold, Kernel, Rewrite, Sink, Switches, Table,
     Value, ValueId, rewrite,
 };
 
@@ -30,6 +31,7 @@ impl Builder {
     pub fn like(model: &Kernel) -> Builder {
         let kernel = Kernel {
             extents: model.extents.clone(),
+            serial: AxisSet::EMPTY,
             values: Vec::new(),
             effects: Vec::new(),
             pieces: model.pieces.clone(),
@@ -103,6 +105,32 @@ impl Builder {
             return self.bits(DType::I32, at.offset as u64);
         }
         self.intern(Expr::Index(at), DType::I32)
+    }
+
+    /// The bits at a position in a list.
+    pub fn constants(&mut self, dtype: DType, bits: Arc<[u64]>, at: Affine) -> ValueId {
+        if at.terms().is_empty() || bits.iter().all(|&each| each == bits[0]) {
+            return self.bits(dtype, bits[at.offset as usize]);
+        }
+        self.intern(Expr::Constants(bits, at), dtype)
+    }
+
+    pub(crate) fn fold(&mut self, fold: Fold, operands: Vec<ValueId>, part: usize) -> ValueId {
+        let dtype = self[operands[0]].dtype;
+        self.intern(Expr::Fold(fold, operands, part), dtype)
+    }
+
+    pub(crate) fn carried(&mut self, carry: Carry, first: ValueId) -> ValueId {
+        self.kernel.serial = self.kernel.serial | AxisSet::of(carry.steps);
+        self.intern(Expr::Carried(carry, first), self[first].dtype)
+    }
+
+    /// The first carried value of these pairs, after the last step.
+    pub(crate) fn last(&mut self, pairs: &[ValueId]) -> ValueId {
+        let mut others: Vec<&[ValueId]> = pairs.chunks(2).filter(|pair| pair[0] != pairs[0]).collect();
+        others.sort_unstable();
+        others.dedup_by_key(|pair| pair[0]);
+        self.intern(Expr::Last([&pairs[..2], &others.concat()].concat()), self[pairs[0]].dtype)
     }
 
     /// An element of memory.
@@ -204,6 +232,7 @@ impl Builder {
         moved: impl Fn(&Affine) -> Affine,
     ) -> ValueId {
         let place = |access: &Access| Access { at: moved(&access.at), ..*access };
+        let operands = || value.expr.operands().iter().map(|id| images[id.index()]).collect::<Vec<_>>();
         match &value.expr {
             Expr::Const(bits) => self.bits(value.dtype, *bits),
             Expr::Index(at) => self.index(moved(at)),
@@ -212,10 +241,16 @@ impl Builder {
                 let table = Table { first: place(&table.first), ..*table };
                 self.lookup(table, images[position.index()], value.dtype)
             }
-            Expr::Apply(op, operands) => {
-                let operands: Vec<ValueId> = operands.iter().map(|id| images[id.index()]).collect();
-                self.apply(*op, &operands)
+            Expr::Apply(op, _) => self.apply(*op, &operands()),
+            Expr::Constants(bits, at) => self.constants(value.dtype, bits.clone(), moved(at)),
+            Expr::Fold(Fold { order, at }, _, part) => {
+                self.fold(Fold { order: order.clone(), at: moved(at) }, operands(), *part)
             }
+            Expr::Carried(carry, first) => {
+                let steps = moved(&Affine::axis(carry.steps)).terms()[0].0;
+                self.carried(Carry { steps, at: moved(&carry.at), ..*carry }, images[first.index()])
+            }
+            Expr::Last(_) => self.last(&operands()),
             Expr::Reduce(op, operand, axes) => self.reduce(*op, images[operand.index()], *axes),
         }
     }
@@ -242,19 +277,13 @@ impl Builder {
         let mut images = Vec::with_capacity(live.len());
         for (mut value, live) in std::mem::take(&mut kernel.values).into_iter().zip(live) {
             images.push(ValueId(kernel.values.len() as u32));
-            match &mut value.expr {
-                _ if !live => continue,
-                Expr::Apply(_, operands) => {
-                    operands.iter_mut().for_each(|id| *id = images[id.index()])
-                }
-                Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) => {
-                    *operand = images[operand.index()]
-                }
-                _ => {}
+            if live {
+                value.expr.operands_mut().iter_mut().for_each(|id| *id = images[id.index()]);
+                kernel.values.push(value);
             }
-            kernel.values.push(value);
         }
         kernel.effects.iter_mut().for_each(|effect| effect.value = images[effect.value.index()]);
+        kernel.find_serial();
         if cfg!(debug_assertions)
             && let Err(fault) = kernel.verify()
         {

@@ -90,6 +90,12 @@ impl Facts {
         }
     }
 
+    /// What holds for each of some constants.
+    pub(crate) fn constants(dtype: DType, bits: &[u64]) -> Facts {
+        let each = bits.iter().map(|&bits| Facts::constant(dtype, bits));
+        each.reduce(|all, next| all.either(&next)).unwrap_or(Facts::of(dtype))
+    }
+
     /// What the dtype says, narrowed to `lo..=hi` if those bounds are sound for it.
     pub(crate) fn between(dtype: DType, lo: f64, hi: f64) -> Facts {
         let any = Facts::of(dtype);
@@ -320,7 +326,7 @@ fn float(op: Op, dtype: DType, args: &[Facts]) -> Facts {
         }
         Op::Math(Math::Exp | Math::Exp2) => Facts { lo: 0.0, negative_zero: false, ..any },
         Op::Math(Math::Rsqrt) => any,
-        Op::Math(_) | Op::Rem => Facts::of(dtype),
+        Op::Math(_) | Op::Library(..) | Op::Rem => Facts::of(dtype),
         _ => any,
     }
 }

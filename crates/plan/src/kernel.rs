@@ -3,13 +3,16 @@
 //! A value is an array over the axes that it depends on, and is broadcast along the others. The
 //! axes that some reduction's result lacks form the *tile*; the rest are parallel. In a finished
 //! kernel the axes are ordered from slowest to fastest in memory, and every extent is at least 2.
+//! The *serial* axes, which count the steps of loops, come last, and are neither tile nor parallel.
 
 use std::collections::BTreeSet;
 use std::ops::Index;
+use std::sync::Arc;
 
+use qfuse_ir::fold::Order;
 use qfuse_ir::{DType, Op, Origin};
 
-use crate::{Affine, AxisSet, Facts, Rewrite, Switches};
+use crate::{Affine, AxisSet, Carry, Facts, Rewrite, Switches};
 
 /// The most that [`Kernel::leaves`] returns.
 const MOST_LEAVES: usize = 16;
@@ -56,6 +59,15 @@ pub struct Table {
     pub length: i64,
 }
 
+/// A reduction in a stated order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Fold {
+    /// The order.
+    pub order: Arc<Order>,
+    /// An element's place in its first array. These are the axes that are reduced.
+    pub at: Affine,
+}
+
 /// How a value is computed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Expr {
@@ -71,15 +83,56 @@ pub enum Expr {
     Apply(Op, Vec<ValueId>),
     /// Combines a value along some of the axes that it depends on.
     Reduce(Op, ValueId, AxisSet),
+    /// This part of the result of a fold, whose elements have these parts.
+    Fold(Fold, Vec<ValueId>, usize),
+    /// The bits at a position in a list.
+    Constants(Arc<[u64]>, Affine),
+    /// What a loop has at the start of a step. At the first, that is the operand.
+    Carried(Carry, ValueId),
+    /// Pairs of a carried value and what it is after each step. This is the first of them after
+    /// the last step, and the rest are those that it needs.
+    Last(Vec<ValueId>),
 }
 
 impl Expr {
     /// The values that this one reads.
     pub fn operands(&self) -> &[ValueId] {
         match self {
-            Expr::Apply(_, operands) => operands,
-            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) => std::slice::from_ref(operand),
+            Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => operands,
+            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Carried(_, operand) => {
+                std::slice::from_ref(operand)
+            }
             _ => &[],
+        }
+    }
+
+    pub(crate) fn operands_mut(&mut self) -> &mut [ValueId] {
+        match self {
+            Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => operands,
+            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Carried(_, operand) => {
+                std::slice::from_mut(operand)
+            }
+            _ => &mut [],
+        }
+    }
+
+    /// Its function of the axes, where that isn't a place in a buffer.
+    pub fn position(&self) -> Option<&Affine> {
+        match self {
+            Expr::Index(at)
+            | Expr::Constants(_, at)
+            | Expr::Fold(Fold { at, .. }, ..)
+            | Expr::Carried(Carry { at, .. }, _) => Some(at),
+            _ => None,
+        }
+    }
+
+    /// The axes that it reduces.
+    pub fn reduced(&self) -> Option<AxisSet> {
+        match self {
+            Expr::Reduce(_, _, axes) => Some(*axes),
+            Expr::Fold(fold, ..) => Some(fold.at.axes()),
+            _ => None,
         }
     }
 }
@@ -157,6 +210,8 @@ pub struct Plan {
 pub struct Kernel {
     /// The extent of each axis.
     pub extents: Vec<i64>,
+    /// The axes of its loops.
+    pub serial: AxisSet,
     /// Every value, operands before users.
     pub values: Vec<Value>,
     /// The stores and checks.
@@ -181,9 +236,9 @@ impl Index<ValueId> for Kernel {
 }
 
 impl Kernel {
-    /// Every axis.
+    /// Every axis but the serial ones.
     pub fn axes(&self) -> AxisSet {
-        (0..self.extents.len()).collect()
+        (0..self.extents.len()).collect::<AxisSet>() - self.serial
     }
 
     /// Every value with its id.
@@ -197,9 +252,12 @@ impl Kernel {
         let inherited = operands().fold(AxisSet::EMPTY, |axes, operand| axes | operand.axes);
         let phase = operands().map(|operand| operand.phase).max().unwrap_or(0);
         match expr {
-            Expr::Index(at) | Expr::Load(Access { at, .. }) => (at.axes(), 0),
+            Expr::Index(at) | Expr::Constants(_, at) | Expr::Load(Access { at, .. }) => (at.axes(), 0),
             Expr::Lookup(table, _) => (inherited | table.first.at.axes(), phase),
             Expr::Reduce(_, _, reduced) => (inherited - *reduced, phase + 1),
+            Expr::Fold(fold, ..) => (inherited - fold.at.axes(), phase + 1),
+            Expr::Carried(carry, _) => (inherited | carry.at.axes() | AxisSet::of(carry.steps), phase),
+            Expr::Last(pairs) => (self.spread(pairs[0]), phase + 1),
             _ => (inherited, phase),
         }
     }
@@ -211,7 +269,13 @@ impl Kernel {
             Expr::Index(at) => {
                 Facts::between(dtype, at.offset as f64, at.max(&self.extents) as f64)
             }
-            Expr::Load(_) | Expr::Lookup(..) => Facts::of(dtype),
+            Expr::Load(_) | Expr::Lookup(..) | Expr::Carried(..) => Facts::of(dtype),
+            Expr::Constants(bits, _) => Facts::constants(dtype, bits),
+            Expr::Last(pairs) => self[pairs[1]].facts,
+            Expr::Fold(fold, operands, _) if fold.order.only_adds() => {
+                Facts::reduce(Op::Add, dtype, &self[operands[0]].facts, fold.order.length)
+            }
+            Expr::Fold(..) => Facts::of(dtype),
             Expr::Apply(op, operands) => {
                 let known: Vec<Facts> = operands.iter().map(|&id| self[id].facts).collect();
                 Facts::apply(*op, self[operands[0]].dtype, dtype, &known)
@@ -234,10 +298,18 @@ impl Kernel {
 
     /// Each reduction with the axes that it reduces.
     pub fn reductions(&self) -> impl Iterator<Item = (ValueId, AxisSet)> {
-        self.iter().filter_map(|(id, value)| match value.expr {
-            Expr::Reduce(_, _, axes) => Some((id, axes)),
-            _ => None,
-        })
+        self.iter().filter_map(|(id, value)| Some((id, value.expr.reduced()?)))
+    }
+
+    /// The bytes that a fold's arrays take for each element of the tile, at the most.
+    pub fn folded_bytes(&self) -> i64 {
+        let bytes = |value: &Value| match &value.expr {
+            Expr::Fold(Fold { order, .. }, operands, _) => {
+                (order.footprint(operands.len()) * value.dtype.size() - 1) / order.length + 1
+            }
+            _ => 0,
+        };
+        self.values.iter().map(bytes).max().unwrap_or(0)
     }
 
     /// How many times ops and effects use each value.

@@ -17,6 +17,7 @@ type Rule = fn(&mut Builder, &Proposal) -> Option<ValueId>;
 
 const RULES: &[(Rewrite, Rule)] = &[
     (Rewrite::FoldConstants, fold_constants),
+    (Rewrite::FoldConstants, fold_lists),
     (Rewrite::DropNeutralOperand, drop_neutral_operand),
     (Rewrite::DropIdleOp, drop_idle_op),
     (Rewrite::DecideComparison, decide_comparison),
@@ -39,7 +40,7 @@ pub(crate) fn simplify(builder: &mut Builder, proposal: &Proposal) -> Option<Val
 
 /// Every operand is a constant. Library functions stay, since their bits belong to the target.
 fn fold_constants(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
-    if matches!(p.op, Op::Math(_)) {
+    if matches!(p.op, Op::Math(_) | Op::Library(..)) {
         return None;
     }
     let mut args = [0; 3];
@@ -47,6 +48,26 @@ fn fold_constants(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
         *arg = b.as_bits(operand)?;
     }
     Some(b.bits(p.dtype, scalar::eval(p.op, b[p.operands[0]].dtype, args)))
+}
+
+/// The same, where some are lists of constants that are read at one position.
+fn fold_lists(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
+    let (length, at) = p.operands.iter().find_map(|&id| match &b[id].expr {
+        Expr::Constants(bits, at) if !matches!(p.op, Op::Math(_) | Op::Library(..)) => Some((bits.len(), at.clone())),
+        _ => None,
+    })?;
+    let each = |n: usize| {
+        let mut args = [0; 3];
+        for (arg, &operand) in args.iter_mut().zip(p.operands) {
+            *arg = match &b[operand].expr {
+                Expr::Constants(bits, own) if (bits.len(), own) == (length, &at) => bits[n],
+                _ => b.as_bits(operand)?,
+            };
+        }
+        Some(scalar::eval(p.op, b[p.operands[0]].dtype, args))
+    };
+    let bits = (0..length).map(each).collect::<Option<_>>()?;
+    Some(b.constants(p.dtype, bits, at))
 }
 
 /// A constant operand leaves the other as it is, or alone decides the result.

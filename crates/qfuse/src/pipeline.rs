@@ -1,5 +1,6 @@
 //! The compiler's passes in order, from a tensor graph to code.
 
+use qfuse_ir::Kind;
 use qfuse_plan::{Plan, Switches, fuse};
 
 use crate::log::{self, Stage};
@@ -21,6 +22,9 @@ impl Code {
 }
 
 pub fn run(graph: &Graph, target: Target) -> Result<(Plan, Code), Error> {
+    if graph.nodes().any(|(_, node)| matches!(node.kind, Kind::Carried(_))) {
+        return Err(Error::Arguments("a graph has no loops: the compiler makes them from repeated steps".into()));
+    }
     let switches =
         Switches::from_environment().map_err(|cause| Error::Arguments(cause.to_string()))?;
     // Constants and ranges are worked out with this thread's arithmetic.
@@ -32,7 +36,8 @@ fn pipeline(graph: &Graph, target: Target, switches: Switches) -> Result<(Plan, 
 
     // Fuse: the same for every target, within its limits. Each new value is simplified as it is built.
     let limits = &target.limits();
-    let plan = verified(graph, fuse::trace_outputs(graph, limits, switches));
+    let shortened = fuse::shorten_folds(graph, limits);
+    let plan = verified(graph, fuse::trace_outputs(shortened.as_ref().unwrap_or(graph), limits, switches));
     let plan = verified(graph, fuse::merge_kernels(plan, limits));
     let plan = verified(graph, fuse::split_reductions(plan, limits));
     let plan = verified(graph, fuse::choose_directions(plan));

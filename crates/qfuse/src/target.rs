@@ -33,7 +33,7 @@ impl Target {
     pub(crate) fn limits(self) -> Limits {
         match self {
             Target::Cpu(_) => qfuse_cpu::LIMITS,
-            Target::Cuda(_) => qfuse_cuda::LIMITS,
+            Target::Cuda(architecture) => qfuse_cuda::limits(architecture),
         }
     }
 }

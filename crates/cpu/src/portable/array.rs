@@ -3,6 +3,7 @@
 use qfuse_ir::{DType, Math, Op, scalar};
 
 /// The bits of some scalars, in 32-bit lanes wherever the dtype fits one.
+#[derive(Clone)]
 pub enum Array {
     Narrow(Vec<u32>),
     Wide(Vec<u64>),

@@ -3,24 +3,30 @@
 //! It takes each exact op's meaning straight from `qfuse_ir::scalar`.
 
 mod array;
+mod folds;
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::expand::extremes;
-use qfuse_plan::{Access, Affine, AxisSet, Expr, Kernel, Sink, ValueId};
+use qfuse_plan::{Access, Affine, AxisSet, Expr, Fold, Kernel, Section, Sink, ValueId};
+use rustc_hash::FxHashMap;
 
 use crate::chunk::{Chunk, Destination};
-use crate::{Addresses, Engine, FailedCheck};
+use crate::library::{Elements, Function};
+use crate::{Addresses, Engine, Error, FailedCheck};
 use array::{Array, Lane, with_lane};
 
 pub struct Interpreter {
     kernel: Kernel,
     destinations: Vec<Option<Destination>>,
-    /// For each value, the position of the last one that reads it.
+    /// For each value, the position of the last one that reads it, if only its own section does.
     last_use: Vec<usize>,
+    sections: Vec<Section>,
+    functions: FxHashMap<ValueId, Function>,
 }
 
 /// The offsets that `at` steps through over `axes` of a chunk, in row-major order, a row at a time.
 fn for_each_row(at: &Affine, axes: AxisSet, shape: &[i64], mut visit: impl FnMut(i64, i64, usize)) {
+    let axes: AxisSet = axes.iter().filter(|&axis| shape[axis] > 1).collect();
     let outer: Vec<usize> = axes.iter().rev().skip(1).collect();
     let (step, length) =
         axes.iter().next_back().map_or((0, 1), |axis| (at.step(axis), shape[axis]));
@@ -40,7 +46,7 @@ fn for_each_row(at: &Affine, axes: AxisSet, shape: &[i64], mut visit: impl FnMut
 }
 
 impl Interpreter {
-    pub fn new(kernel: &Kernel) -> Interpreter {
+    pub fn new(kernel: &Kernel) -> Result<Interpreter, Error> {
         let kernel = kernel.map(|b, value, images| match value.expr {
             // The Rust compiler vectorises a reduction of integers, and not one of floats.
             Expr::Reduce(op @ (Op::Minimum | Op::Maximum), operand, axes) => {
@@ -54,14 +60,21 @@ impl Interpreter {
             }
             _ => None,
         });
-        let mut last_use = vec![0; kernel.values.len()];
+        let (mut last_use, sections) = (vec![0; kernel.values.len()], kernel.sections());
+        let mut functions = FxHashMap::default();
         for (id, value) in kernel.iter() {
-            value.expr.operands().iter().for_each(|operand| last_use[operand.index()] = id.index());
+            for operand in value.expr.operands().iter().map(|id| id.index()) {
+                let is_near = sections[operand] == sections[id.index()];
+                last_use[operand] = last_use[operand].max(if is_near { id.index() } else { usize::MAX });
+            }
+            if let Expr::Apply(Op::Library(library, function), _) = value.expr {
+                functions.insert(id, Function::find(library, function, value.dtype)?);
+            }
         }
         kernel.effects.iter().for_each(|effect| last_use[effect.value.index()] = usize::MAX);
         let destinations =
             kernel.effects.iter().map(|effect| Destination::of(&kernel, effect)).collect();
-        Interpreter { kernel, destinations, last_use }
+        Ok(Interpreter { kernel, destinations, last_use, sections, functions })
     }
 
     /// The elements of a value for each position of `axes`, if that takes repeating them.
@@ -87,6 +100,49 @@ impl Interpreter {
             .then(|| with_lane!(L = value.dtype, repeat(L::of(array), value.axes, axes, shape)))
     }
 
+    /// The same, as an array of its own.
+    fn spread(&self, arrays: &[Array], id: ValueId, axes: AxisSet, shape: &[i64]) -> Array {
+        self.broadcast(arrays, id, axes, shape).unwrap_or_else(|| arrays[id.index()].clone())
+    }
+
+    fn fold<L: Lane>(&self, arrays: &[Array], id: ValueId, fold: &Fold, shape: &[i64]) -> Vec<Vec<L>> {
+        let value = &self.kernel[id];
+        let (all, columns) = (value.axes | fold.at.axes(), value.axes.volume(shape));
+        let mut at = Affine::dense(value.axes, shape, 1);
+        at.add_scaled(&fold.at, columns);
+        let laid_out = |&operand: &ValueId| {
+            let array = self.spread(arrays, operand, all, shape);
+            let (mut laid, mut elements) = (L::of(&array).to_vec(), L::of(&array).iter());
+            for_each_row(&at, all, shape, |offset, step, length| {
+                let places = (0..length as i64).map(|col| (offset + col * step) as usize);
+                places.zip(&mut elements).for_each(|(place, &element)| laid[place] = element);
+            });
+            laid
+        };
+        folds::fold(&fold.order, value.dtype, value.expr.operands().iter().map(laid_out).collect(), columns as usize)
+    }
+
+    /// Computes the values of one section, and makes the checks on them.
+    ///
+    /// # Safety
+    /// The addresses cover the kernel's loads and lookups.
+    unsafe fn section(&self, section: Section, arrays: &mut [Array], chunk: &Chunk, addresses: Addresses) -> Result<(), FailedCheck> {
+        let is_here = |id: ValueId| self.sections[id.index()] == section;
+        for (id, value) in self.kernel.iter().filter(|(id, value)| is_here(*id) && !matches!(value.expr, Expr::Carried(..))) {
+            // SAFETY: the caller vouches for the buffers.
+            arrays[id.index()] = unsafe { with_lane!(L = value.dtype, self.compute::<L>(arrays, id, chunk, addresses)) };
+            let is_spent = |operand: &&ValueId| self.last_use[operand.index()] == id.index();
+            for operand in value.expr.operands().iter().filter(is_spent) {
+                arrays[operand.index()] = Array::Narrow(Vec::new());
+            }
+        }
+        let failed = self.kernel.effects.iter().find_map(|effect| match effect.sink {
+            Sink::Check(check) if is_here(effect.value) => u32::of(&arrays[effect.value.index()]).contains(&0).then_some(check),
+            _ => None,
+        });
+        failed.map_or(Ok(()), |check| Err(FailedCheck(check)))
+    }
+
     /// The elements of a value, in row-major order over its axes.
     ///
     /// # Safety
@@ -107,6 +163,25 @@ impl Interpreter {
                 let first = at.at(&chunk.start) + offset;
                 out.extend((0..length as i64).map(|col| L::from_bits((first + col * step) as u64)));
             }),
+            Expr::Constants(bits, at) => for_each_row(at, value.axes, shape, |offset, step, length| {
+                let first = at.at(&chunk.start) + offset;
+                out.extend((0..length as i64).map(|col| L::from_bits(bits[(first + col * step) as usize])));
+            }),
+            Expr::Fold(fold, _, part) => out = self.fold(arrays, id, fold, shape).swap_remove(*part),
+            Expr::Carried(..) => return arrays[id.index()].clone(),
+            Expr::Last(pairs) => return arrays[pairs[0].index()].clone(),
+            Expr::Apply(Op::Library(..), operands) => {
+                let is_single = |n: usize| n > 0 && self.kernel[operands[n]].axes.volume(shape) == 1;
+                let axes = |n: usize| if is_single(n) { self.kernel[operands[n]].axes } else { value.axes };
+                let all: Vec<Array> = (0..operands.len()).map(|n| self.spread(arrays, operands[n], axes(n), shape)).collect();
+                let elements = |n: usize| match &all[n] {
+                    Array::Narrow(lanes) => Elements(lanes.as_ptr().cast(), if is_single(n) { 0 } else { 4 }),
+                    Array::Wide(lanes) => Elements(lanes.as_ptr().cast(), if is_single(n) { 0 } else { 8 }),
+                };
+                out.resize(count, L::from_bits(0));
+                // SAFETY: each array has an element of its dtype for each result, or one for all.
+                unsafe { self.functions[&id].apply(out.as_mut_ptr().cast(), [elements(0), elements(all.len() - 1)], count) };
+            }
             Expr::Load(access) => {
                 let base = addresses(access.buffer) as i64 + access.at.at(&chunk.start);
                 out.reserve(count);
@@ -200,26 +275,29 @@ unsafe fn write<L: Lane>(elements: &[L], places: impl Iterator<Item = i64>, dtyp
 
 impl Engine for Interpreter {
     unsafe fn run(&self, chunk: &Chunk, addresses: Addresses) -> Result<(), FailedCheck> {
-        let mut arrays: Vec<Array> = Vec::with_capacity(self.kernel.values.len());
-        for (id, value) in self.kernel.iter() {
+        let kernel = &self.kernel;
+        let mut arrays = vec![Array::Narrow(Vec::new()); kernel.values.len()];
+        for section in 0..=2 * kernel.loops().len() {
             // SAFETY: the caller vouches for the buffers.
-            arrays.push(unsafe {
-                with_lane!(L = value.dtype, self.compute::<L>(&arrays, id, chunk, addresses))
-            });
-            let is_spent = |operand: &&ValueId| self.last_use[operand.index()] == id.index();
-            for operand in value.expr.operands().iter().filter(is_spent) {
-                arrays[operand.index()] = Array::Narrow(Vec::new());
-            }
+            let run = |arrays: &mut [Array], chunk: &Chunk| unsafe { self.section(section, arrays, chunk, addresses) };
+            let Some(axis) = kernel.steps_of(section) else {
+                run(&mut arrays, chunk)?;
+                continue;
+            };
+            let carries = kernel.carries(axis);
+            let carry = |arrays: &mut [Array], from: usize| {
+                let each = |ids: &[ValueId; 3]| self.spread(arrays, ids[from], kernel[ids[0]].axes, &chunk.shape);
+                let values: Vec<Array> = carries.iter().map(each).collect();
+                carries.iter().zip(values).for_each(|(ids, value)| arrays[ids[0].index()] = value);
+            };
+            carry(&mut arrays, 1);
+            chunk.each_step(axis, kernel.extents[axis], |chunk| run(&mut arrays, chunk).map(|()| carry(&mut arrays, 2)))?;
         }
         for (effect, destination) in self.kernel.effects.iter().zip(&self.destinations) {
             let (axes, dtype) = (self.kernel.effect_axes(effect), self.kernel[effect.value].dtype);
             let repeated = self.broadcast(&arrays, effect.value, axes, &chunk.shape);
             let array = repeated.as_ref().unwrap_or(&arrays[effect.value.index()]);
-            match (&effect.sink, destination) {
-                (Sink::Check(check), _) if u32::of(array).contains(&0) => {
-                    return Err(FailedCheck(*check));
-                }
-                (_, Some(to)) if chunk.leads(to.repeated) => {
+            if let Some(to) = destination && chunk.leads(to.repeated) {
                     let (base, mut done) =
                         (addresses(to.access.buffer) as i64 + to.offset(chunk), 0);
                     for_each_row(&to.access.at, axes, &chunk.shape, |offset, step, length| {
@@ -230,8 +308,6 @@ impl Engine for Interpreter {
                         };
                         done += length;
                     });
-                }
-                _ => {}
             }
         }
         Ok(())

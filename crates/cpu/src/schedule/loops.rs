@@ -1,5 +1,8 @@
 //! Loop nests over a chunk, and the memory that they step through.
 
+use std::sync::Arc;
+
+use qfuse_ir::DType;
 use qfuse_plan::{Access, Affine, Axis, AxisSet};
 
 use super::copy::LARGEST;
@@ -10,8 +13,11 @@ use crate::chunk::{Chunk, Chunks, Destination};
 pub enum Memory {
     /// Part of a buffer, which moves with the chunk.
     Buffer(Destination),
-    /// Offsets into scratch memory, from the chunk's first position.
+    /// Offsets into scratch memory, from the chunk's first position. A serial axis counts only
+    /// whether its step is odd, so that a loop takes turns between two arrays.
     Scratch(Affine),
+    /// Offsets into bytes that the schedule holds.
+    Constants(Arc<[u8]>, Affine),
 }
 
 impl Memory {
@@ -19,12 +25,20 @@ impl Memory {
         Memory::Buffer(Destination::plain(access))
     }
 
+    /// A list of constants, at a position that counts them.
+    pub fn constants(dtype: DType, bits: &[u64], position: Affine) -> Memory {
+        let bytes = bits.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size() as usize));
+        let mut at = Affine::default();
+        at.add_scaled(&position, dtype.size());
+        Memory::Constants(bytes.collect(), at)
+    }
+
     /// The memory `bytes` further on.
     pub fn shifted(&self, bytes: i64) -> Memory {
         let mut memory = self.clone();
         match &mut memory {
             Memory::Buffer(destination) => destination.access.at.offset += bytes,
-            Memory::Scratch(at) => at.offset += bytes,
+            Memory::Scratch(at) | Memory::Constants(_, at) => at.offset += bytes,
         }
         memory
     }
@@ -36,7 +50,7 @@ impl Memory {
     pub fn at(&self) -> &Affine {
         match self {
             Memory::Buffer(destination) => &destination.access.at,
-            Memory::Scratch(at) => at,
+            Memory::Scratch(at) | Memory::Constants(_, at) => at,
         }
     }
 }

@@ -5,10 +5,12 @@
 //! scratch memory, which stays in the cache. So each scale is computed once, many to a vector.
 
 mod copy;
+mod folds;
 mod homes;
 mod loops;
 mod low_bits;
 mod picks;
+mod placed;
 mod prepare;
 mod reciprocals;
 pub mod routine;
@@ -19,7 +21,7 @@ mod vectorize;
 
 use std::cell::RefCell;
 
-use qfuse_plan::Kernel;
+use qfuse_plan::{Axis, Kernel};
 
 use crate::chunk::{Chunk, Chunks};
 use crate::{Addresses, Engine, Error, FailedCheck, Isa};
@@ -39,8 +41,14 @@ pub fn engine(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Box<dyn Engi
     })
 }
 
-struct Schedule {
+/// Steps that run once, or for each position along a serial axis of some extent.
+struct Section {
+    serial: Option<(Axis, i64)>,
     steps: Vec<Step>,
+}
+
+struct Schedule {
+    sections: Vec<Section>,
     scratch_bytes: usize,
 }
 
@@ -55,12 +63,25 @@ impl Engine for Schedule {
         thread_local!(static FRAME: RefCell<Frame> = RefCell::default());
         FRAME.with_borrow_mut(|frame| {
             frame.reserve(self.scratch_bytes);
-            // SAFETY: the caller vouches for the buffers, and the frame has the scratch memory.
-            self.steps.iter().try_for_each(|step| unsafe { step.run(chunk, addresses, frame) })
+            self.sections.iter().try_for_each(|Section { serial, steps }| {
+                // SAFETY: the caller vouches for the buffers, and the frame has the scratch memory.
+                let mut run = |chunk: &Chunk| steps.iter().try_for_each(|step| unsafe { step.run(chunk, addresses, frame) });
+                match *serial {
+                    Some((axis, extent)) => chunk.each_step(axis, extent, run),
+                    None => run(chunk),
+                }
+            })
         })
     }
 
     fn listing(&self) -> String {
-        self.steps.iter().map(Step::to_string).collect()
+        let section = |Section { serial, steps }: &Section| {
+            let steps: String = steps.iter().map(Step::to_string).collect();
+            match serial {
+                Some((axis, extent)) => format!("; for each of the {extent} steps along a{axis}\n{steps}; end of the step\n"),
+                None => steps,
+            }
+        };
+        self.sections.iter().map(section).collect()
     }
 }

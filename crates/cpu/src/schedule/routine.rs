@@ -17,6 +17,8 @@ pub enum Pattern {
     Uniform,
     /// One element for each column.
     Contiguous,
+    /// The same for each phase, and each lies this many bytes after the one before.
+    Spaced(i64),
     /// This many adjacent elements for each column, told apart by their phase.
     Interleaved(i64),
     /// One element for this many adjacent columns.
@@ -46,7 +48,7 @@ impl Operand {
     pub fn advance(&self, cols: i64) -> i64 {
         match self.pattern {
             Pattern::Uniform | Pattern::Lanes | Pattern::Table(_) => 0,
-            Pattern::Contiguous => cols * self.dtype.size(),
+            Pattern::Contiguous | Pattern::Spaced(_) => cols * self.dtype.size(),
             Pattern::Interleaved(count) | Pattern::Folded(count, _) => {
                 cols * count * self.dtype.size()
             }

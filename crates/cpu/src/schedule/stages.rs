@@ -9,15 +9,16 @@ use qfuse_ir::{DType, Op};
 use qfuse_plan::{Access, Affine, AxisSet, Effect, Expr, Kernel, Sink, Table, ValueId};
 use rustc_hash::FxHashMap;
 
-use super::Schedule;
 use super::copy::LARGEST;
-use super::homes::{Key, costs, homes, key};
+use super::homes::{Key, costs, homes};
 use super::loops::Memory;
 use super::picks::Pick;
+use super::placed::is_placed;
 use super::prepare::{interleaving, read_interleaving};
 use super::routine::{Node, SHORT_TABLE};
 use super::step::{Action, Step};
 use super::vectorize::{Port, Role, Scratch, Stage, Totals};
+use super::{Schedule, Section};
 use crate::chunk::{Chunks, Destination};
 use crate::{Error, Isa};
 
@@ -25,7 +26,7 @@ use crate::{Error, Isa};
 const CHEAP: u32 = 4;
 
 /// Something that a stage must do.
-enum Task<'a> {
+pub enum Task<'a> {
     Effect(&'a Effect),
     /// Leave a value in scratch memory for a later stage.
     Keep(ValueId, Affine),
@@ -33,16 +34,18 @@ enum Task<'a> {
     Accumulate(ValueId),
     /// Copy rows of a table to scratch memory, before the stage runs.
     Pick(Pick, Affine),
+    /// Take these steps, before the stage runs.
+    Steps(Vec<Step>),
 }
 
-struct Planner<'a> {
-    kernel: &'a Kernel,
-    chunks: &'a Chunks,
-    scratch: Scratch<'a>,
+pub struct Planner<'a> {
+    pub kernel: &'a Kernel,
+    pub chunks: &'a Chunks,
+    pub scratch: Scratch<'a>,
     tasks: BTreeMap<Key, Vec<Task<'a>>>,
-    kept: FxHashMap<ValueId, Affine>,
+    pub kept: FxHashMap<ValueId, Affine>,
     picked: FxHashMap<Pick, Affine>,
-    homes: Vec<Key>,
+    pub homes: Vec<Key>,
     costs: Vec<u32>,
 }
 
@@ -67,19 +70,20 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
         homes: homes(kernel),
         costs: costs(kernel),
     };
+    planner.place_carries();
+    planner.place_calls_and_folds(isa)?;
     for effect in &kernel.effects {
         // The stores to one buffer share a stage, since they may be interleaved.
         let buffer = effect.access().map(|access| access.buffer);
         let siblings = kernel.stores().filter(|(_, access)| Some(access.buffer) == buffer);
         let values = siblings.map(|(id, _)| id).chain([effect.value]);
         let homes: Vec<Key> = values.map(|id| planner.homes[id.index()]).collect();
-        let phase = homes.iter().map(|home| home.0).max().unwrap_or(0);
-        let stage = key(phase, kernel.effect_axes(effect), homes.into_iter(), 0);
+        let stage = Key::after(&homes, kernel.effect_axes(effect) - kernel.serial);
         planner.ask(stage, Task::Effect(effect));
     }
     let mut drafts = Vec::new();
     while let Some((key, tasks)) = planner.tasks.pop_last() {
-        let stage = Stage { axes: key.2, ports: Vec::new(), nodes: Vec::new() };
+        let stage = Stage { axes: key.axes, ports: Vec::new(), nodes: Vec::new() };
         let mut draft = Draft {
             key,
             stage,
@@ -92,24 +96,29 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
         drafts.push(draft);
     }
     planner.look_ahead(&mut drafts);
-    let (mut steps, mut totals) = (Vec::new(), Totals::default());
+    let section = |number| {
+        Section { serial: kernel.steps_of(number).map(|axis| (axis, kernel.extents[axis])), steps: Vec::new() }
+    };
+    let mut sections: Vec<Section> = (0..=2 * kernel.loops().len()).map(section).collect();
+    let mut totals = Totals::default();
     for draft in drafts.into_iter().rev() {
+        let steps = &mut sections[draft.key.section].steps;
         steps.extend(draft.before);
         if !draft.stage.ports.is_empty() {
-            draft.stage.vectorize(isa, &mut planner.scratch, &mut totals, &mut steps)?;
+            draft.stage.vectorize(isa, &mut planner.scratch, &mut totals, steps)?;
         }
         steps.extend(draft.after);
     }
-    Ok(Schedule { steps, scratch_bytes: planner.scratch.bytes() })
+    Ok(Schedule { sections, scratch_bytes: planner.scratch.bytes() })
 }
 
 impl<'a> Planner<'a> {
-    fn ask(&mut self, key: Key, task: Task<'a>) {
+    pub fn ask(&mut self, key: Key, task: Task<'a>) {
         self.tasks.entry(key).or_default().push(task);
     }
 
     /// Where a value's own stage leaves it.
-    fn keep(&mut self, id: ValueId) -> Affine {
+    pub fn keep(&mut self, id: ValueId) -> Affine {
         if !self.kept.contains_key(&id) {
             let at = self.scratch.array(self.kernel[id].axes, self.kernel[id].dtype.size());
             self.kept.insert(id, at.clone());
@@ -119,9 +128,10 @@ impl<'a> Planner<'a> {
     }
 
     fn perform(&mut self, draft: &mut Draft, task: Task) {
-        let (kernel, axes) = (self.kernel, draft.key.2);
+        let (kernel, axes) = (self.kernel, draft.key.axes);
         let (value, memory) = match task {
             Task::Keep(value, at) => (value, Memory::Scratch(at)),
+            Task::Steps(steps) => return draft.before.extend(steps),
             Task::Pick(pick, to) => {
                 let positions = self.keep(pick.position);
                 return draft.before.push(pick.step(kernel, self.chunks, to, positions));
@@ -181,7 +191,7 @@ impl<'a> Planner<'a> {
         let (kernel, dtype) = (self.kernel, self.kernel[value].dtype);
         let stores = kernel.stores().map(|(id, access)| (&kernel[id], access));
         let found = interleaving(stores, dtype, &to.access)
-            .filter(|_| dtype.size() >= 4 && to.access.at.axes() == draft.key.2);
+            .filter(|_| dtype.size() >= 4 && to.access.at.axes() == draft.key.axes);
         let (phase, phases) = found.map_or((0, 1), |found| {
             to.access = found.first;
             (found.phase as usize, found.phases)
@@ -210,6 +220,7 @@ impl<'a> Planner<'a> {
                 && from.size() <= 4
                 && to.size() <= 4;
             match op {
+                _ if draft.key.section % 2 == 1 && self.homes[value.index()].section < draft.key.section => break,
                 Op::Bitcast(_) => value = operands[0],
                 Op::Cast(_) if truncates => value = operands[0],
                 _ => break,
@@ -223,13 +234,18 @@ impl<'a> Planner<'a> {
             return node;
         }
         let (value, home) = (&self.kernel[id], self.homes[id.index()]);
-        let along_columns = draft.key.2.iter().next_back().is_none_or(|axis| value.axes.has(axis));
+        let along_columns = draft.key.axes.iter().next_back().is_none_or(|axis| value.axes.has(axis));
         // A negation is never kept beside its operand, since an FMA that uses it gets it for nothing.
         let is_cheap =
             self.costs[id.index()] <= CHEAP || matches!(value.expr, Expr::Apply(Op::Neg, _));
         let here = home == draft.key || (along_columns && is_cheap);
         let node = match &value.expr {
             Expr::Const(bits) => Node::Const(value.dtype, *bits),
+            Expr::Constants(bits, at) => draft.read(Memory::constants(value.dtype, bits, at.clone()), value.dtype, 0, 1),
+            // What a loop doesn't change is made ready for it once.
+            expr if is_placed(expr) || (draft.key.section % 2 == 1 && home.section < draft.key.section) => {
+                draft.read(Memory::Scratch(self.keep(id)), value.dtype, 0, 1)
+            }
             Expr::Load(access) => self.read(draft, id, access, along_columns),
             Expr::Lookup(table, _) if value.row_lookup().is_some() => {
                 self.read(draft, id, &table.first, along_columns)
@@ -317,9 +333,12 @@ impl<'a> Planner<'a> {
     /// chunk. Otherwise memory would idle while that stage computes. A lone stage gains from that
     /// only if it reads more than it writes.
     fn look_ahead(&self, drafts: &mut [Draft]) {
+        if !self.kernel.serial.is_empty() {
+            return;
+        }
         let all = self.kernel.axes();
         let mut whole =
-            drafts.iter_mut().filter(|draft| draft.key.2 == all && !draft.stage.ports.is_empty());
+            drafts.iter_mut().filter(|draft| draft.key.axes == all && !draft.stage.ports.is_empty());
         // A batch that fits one chunk has the code of a larger one.
         let batch = AxisSet::of(0) & (all - self.kernel.tile());
         let next = (self.chunks.cut() | batch).iter().next_back();
@@ -329,7 +348,7 @@ impl<'a> Planner<'a> {
             let wanted = ports.filter(|port| matches!(port.role, Role::Read) == reads);
             let streams = wanted.filter_map(|port| match &port.memory {
                 Memory::Buffer(place) => Some((place.access.clone(), port.dtype, port.phases)),
-                Memory::Scratch(_) => None,
+                _ => None,
             });
             streams.filter(|stream| stream.0.at.axes() == all).collect()
         };

@@ -8,6 +8,7 @@ use qfuse_plan::AxisSet;
 use super::copy::{Grid, Rows, copy};
 use super::loops::{Loop, Memory, join_short_run, nest};
 use crate::chunk::{Chunk, Chunks};
+use crate::library::{Elements, Function};
 use crate::x86::Code;
 use crate::{Addresses, FailedCheck};
 
@@ -15,6 +16,8 @@ use crate::{Addresses, FailedCheck};
 pub enum Action {
     /// Calls generated code.
     Run(Arc<Code>),
+    /// Applies a function to the operands after the first, and writes that one.
+    Call(Function),
     /// Copies elements of this size from the second operand to the first.
     Copy(usize),
     /// The same from rows of a table, which the third operand has the `I32` positions of.
@@ -83,6 +86,13 @@ impl Step {
         Step { action, streams: memories.into_iter().map(stream).collect(), loops, repeated }
     }
 
+    /// A step whose loops are not a chunk's. Each memory comes with the bytes that each loop steps.
+    pub fn strided(action: Action, counts: &[i64], streams: Vec<(Memory, Vec<i64>)>) -> Step {
+        let loops = counts.iter().map(|&count| Loop { count, ..Loop::ONCE }).collect();
+        let streams = streams.into_iter().map(|(memory, steps)| Stream { memory, steps }).collect();
+        Step { action, loops, streams, repeated: AxisSet::EMPTY }
+    }
+
     /// A step that visits `axes` in their own order.
     pub fn over(chunks: &Chunks, axes: AxisSet, action: Action, memories: Vec<Memory>) -> Step {
         let loops = nest(chunks, axes.iter(), &memories.iter().map(Memory::at).collect::<Vec<_>>());
@@ -121,7 +131,8 @@ impl Step {
                 Memory::Scratch(at) if matches!(self.action, Action::Index) && position == 1 => {
                     at.at(&chunk.start)
                 }
-                Memory::Scratch(at) => scratch + at.offset,
+                Memory::Scratch(at) => scratch + at.offset + chunk.odd.map_or(0, |axis| at.step(axis)),
+Memory::Constants(bytes, at) => bytes.as_ptr() as i64 + at.at(&chunk.start),
                 Memory::Buffer(place) => {
                     addresses(place.access.buffer) as i64 + place.offset(chunk)
                 }
@@ -185,6 +196,11 @@ impl Step {
                     let work = frame.spills.as_mut_ptr().cast();
                     code.call([rows, cols], streams, &mut frame.arguments, work);
                 }
+                Action::Call(function) => (0..rows as usize).for_each(|row| {
+                    let elements = |n| Elements(grid(n).from(row, 0).address, grid(n).col);
+                    let operands = [elements(1), elements(self.streams.len() - 1)];
+                    function.apply(grid(0).from(row, 0).address, operands, cols as usize)
+                }),
                 Action::Copy(size) => copy(*size, grid(0), grid(1), rows as usize, cols as usize),
                 Action::Pick(table) => {
                     table.pick([0, 1, 2].map(grid), rows as usize, cols as usize)
@@ -214,6 +230,7 @@ impl fmt::Display for Step {
         let name = |stream: &Stream| match &stream.memory {
             Memory::Buffer(destination) => destination.access.to_string(),
             Memory::Scratch(at) => format!("scratch[{at}]"),
+            Memory::Constants(_, at) => format!("constants[{at}]"),
         };
         let operands = self.streams.iter().map(name).collect::<Vec<_>>().join(", ");
         let counts: Vec<i64> = self.loops.iter().map(|level| level.count).collect();
@@ -221,6 +238,7 @@ impl fmt::Display for Step {
             Action::Run(code) => {
                 write!(f, "; loops {counts:?} on {operands}\n{}", code.disassembly())
             }
+            Action::Call(function) => writeln!(f, "; call {function} {counts:?}: {operands}"),
             Action::Copy(size) => writeln!(f, "; copy {counts:?} of {size} bytes: {operands}"),
             Action::Pick(Rows { size, .. }) => {
                 writeln!(f, "; pick {counts:?} of {size} bytes: {operands}")

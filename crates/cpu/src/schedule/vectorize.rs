@@ -20,7 +20,7 @@ const UNROLLED_NODES: i64 = 256;
 
 /// Lays out a chunk's scratch memory.
 pub struct Scratch<'a> {
-    chunks: &'a Chunks,
+    pub chunks: &'a Chunks,
     used: i64,
 }
 
@@ -41,7 +41,7 @@ impl<'a> Scratch<'a> {
         unit: i64,
     ) -> Affine {
         let (mut at, mut bytes) = (Affine::constant(self.used), unit);
-        for axis in order.rev() {
+        for axis in order.rev().filter(|&axis| !self.chunks.serial.has(axis)) {
             at.add_term(axis, bytes);
             bytes *= self.chunks.shape()[axis];
         }
@@ -241,7 +241,7 @@ impl Stage {
 /// keeps a broadcast operand small; an array over all the stage's axes always fits.
 fn reroute(port: &mut Port, all: AxisSet, scratch: &mut Scratch, steps: &mut Vec<Step>) {
     let (size, reads) = (port.dtype.size(), matches!(port.role, Role::Read));
-    let axes = if reads && matches!(port.memory, Memory::Buffer(_)) {
+    let axes = if reads && !matches!(port.memory, Memory::Scratch(_)) {
         port.memory.at().axes()
     } else {
         all

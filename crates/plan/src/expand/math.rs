@@ -54,7 +54,7 @@ pub fn expand(b: &mut Builder, function: Math, x: ValueId) -> Option<ValueId> {
         Math::Log | Math::Log2 => Some(log(b, x, function)),
         Math::Tanh => Some(tanh(b, x)),
         Math::Erf => Some(erf(b, x)),
-        Math::Sin | Math::Cos => None,
+        _ => None,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::{Access, Affine, Axis, AxisSet, Builder, Expr, Kernel, Sink, ValueId};
+use crate::{Access, Affine, Axis, AxisSet, Builder, Expr, Kernel, Sink, Value, ValueId};
 
 /// The most values that unrolling may produce.
 const UNROLLED_VALUES: i64 = 2048;
@@ -43,13 +43,17 @@ fn unchanged(kernel: &Kernel) -> Vec<Affine> {
     (0..kernel.extents.len()).map(Affine::axis).collect()
 }
 
-/// One kernel that does the work of both, on separate axes.
+/// One kernel that does the work of both, on separate axes but for the loops that they share.
 pub fn side_by_side(first: &Kernel, second: &Kernel) -> Option<Kernel> {
     let extents = [&first.extents[..], &second.extents].concat();
     if extents.len() > AxisSet::CAPACITY {
         return None;
     }
-    let shifted: Vec<Affine> = (first.extents.len()..extents.len()).map(Affine::axis).collect();
+    let mut shifted: Vec<Affine> = (first.extents.len()..extents.len()).map(Affine::axis).collect();
+    for (number, axis) in first.loops() {
+        let same = second.loops().into_iter().filter(|entry| entry.0 == number);
+        same.for_each(|entry| shifted[entry.1] = Affine::axis(axis));
+    }
     let mut builder = Builder::like(first).with_extents(extents);
     transplant(&mut builder, first, &unchanged(first));
     transplant(&mut builder, second, &shifted);
@@ -81,7 +85,11 @@ pub fn split(kernel: &Kernel, axis: Axis, inner: i64) -> Option<Kernel> {
 /// Replaces what depends on `axis` by a copy for each of its positions, unless that is too much.
 pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
     let extent = kernel.extents[axis];
-    if kernel.values.iter().filter(|value| value.axes.has(axis)).count() as i64 * extent
+    let is_whole = |value: &Value| match &value.expr {
+        Expr::Fold(fold, ..) => fold.at.axes().has(axis),
+        expr => matches!(expr, Expr::Carried(..)) && value.axes.has(axis),
+    };
+    if kernel.values.iter().any(is_whole) || kernel.values.iter().filter(|value| value.axes.has(axis)).count() as i64 * extent
         > UNROLLED_VALUES
     {
         return None;
@@ -133,10 +141,7 @@ fn walk_over_rows(kernel: &Kernel, id: ValueId) -> Option<(i64, Affine)> {
 
 /// Drops unused axes, orders the rest by memory, and joins neighbours that always step together.
 pub fn normalize(kernel: Kernel) -> Kernel {
-    let indices = kernel.values.iter().filter_map(|value| match &value.expr {
-        Expr::Index(at) => Some(at),
-        _ => None,
-    });
+    let indices = kernel.values.iter().filter_map(|value| value.expr.position());
     let accesses = || kernel.loads_and_rows().chain(kernel.stores());
     let functions: Vec<&Affine> =
         accesses().map(|entry| &entry.1.at).chain(indices.clone()).collect();
@@ -146,7 +151,7 @@ pub fn normalize(kernel: Kernel) -> Kernel {
         kernel.loads().map(walk).chain(rows).chain(kernel.stores().map(walk)).collect();
     walks.sort_by_key(|(size, at)| Reverse((at.axes().volume(&kernel.extents), *size)));
 
-    let used = functions.iter().fold(AxisSet::EMPTY, |set, at| set | at.axes());
+    let used = functions.iter().fold(AxisSet::EMPTY, |set, at| set | at.axes()) - kernel.serial;
     let mut order: Vec<Axis> = used.iter().filter(|&axis| kernel.extents[axis] > 1).collect();
     // The largest access decides. An axis that it lacks goes outside, by the next that has it,
     // which also settles a tie.
@@ -170,5 +175,19 @@ pub fn normalize(kernel: Kernel) -> Kernel {
             extents.push(std::mem::replace(&mut run, 1));
         }
     }
+    for (_, axis) in kernel.loops() {
+        images[axis] = Affine::axis(extents.len());
+        extents.push(kernel.extents[axis]);
+    }
     if images == unchanged(&kernel) { kernel } else { substitute(&kernel, extents, &images) }
+}
+
+impl Kernel {
+    /// The same kernel with its tile's axes before the parallel ones. It isn't in pieces.
+    pub fn with_tile_first(&self) -> Kernel {
+        let (tile, mut images) = (self.tile(), unchanged(self));
+        let order: Vec<Axis> = [tile, self.axes() - tile, self.serial].into_iter().flat_map(AxisSet::iter).collect();
+        order.iter().enumerate().for_each(|(new, &old)| images[old] = Affine::axis(new));
+        substitute(self, order.iter().map(|&axis| self.extents[axis]).collect(), &images)
+    }
 }

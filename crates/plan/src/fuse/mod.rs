@@ -1,18 +1,24 @@
 //! Fusion: the passes that cover a graph with as few walks over memory as its shapes allow.
 //!
-//! They run in this order: [`trace_outputs`], [`merge_kernels`], [`split_reductions`] and
+//! They run in this order: [`shorten_folds`], [`trace_outputs`], [`merge_kernels`], [`split_reductions`] and
 //! [`choose_directions`]. After each, the plan computes the graph.
 
 mod axes;
 mod directions;
+mod index;
+mod levels;
 mod merge;
 mod outputs;
 mod pieces;
+mod rebuild;
+mod repeats;
+mod roll;
 mod storage;
 mod trace;
 mod unify;
 
 pub use directions::choose_directions;
+pub use levels::shorten_folds;
 pub use merge::merge_kernels;
 pub use outputs::trace_outputs;
 pub use pieces::split_reductions;
@@ -22,6 +28,8 @@ pub use pieces::split_reductions;
 pub struct Limits {
     /// The largest tile.
     pub tile: i64,
+    /// The most bytes that a fold's arrays may take for a tile.
+    pub folded_bytes: i64,
     /// How far a tile is widened along the fastest axes to use memory well, if they are parallel.
     pub line: i64,
     /// The size of one piece of a larger reduction. It is at most `tile`.

@@ -2,34 +2,51 @@
 
 use std::collections::BTreeMap;
 
-use qfuse_ir::{Graph, NodeId};
+use qfuse_ir::{Graph, NodeId, Origin};
 
+use super::roll::{Rolled, roll};
 use super::storage::{Root, Storage};
 use super::{Limits, axes, pieces, trace, unify};
 use crate::{Kernel, Plan, Switches};
 
-/// Traces each of a graph's outputs and checks back to loads. Where one kernel can't do the job, a
-/// node is cut (given memory of its own) and tracing starts over.
+/// Traces each of a graph's outputs and checks back to loads. Repeated steps become a loop, if a
+/// kernel can hold all of one. The graph has no loops yet, and no fold that is over the limits.
 pub fn trace_outputs(graph: &Graph, limits: &Limits, switches: Switches) -> Plan {
-    let mut storage = Storage::new(graph);
+    let mut refused = Vec::new();
+    loop {
+        match trace_rolled(&roll(graph, &refused, switches), limits, switches) {
+            Ok(plan) => return plan,
+            Err(torn) => refused.push(torn),
+        }
+    }
+}
+
+/// Where one kernel can't do the job, a node is cut (given memory of its own) and tracing starts
+/// over. It fails with the loop that would have to be cut.
+fn trace_rolled(rolled: &Rolled, limits: &Limits, switches: Switches) -> Result<Plan, Origin> {
+    let mut storage = Storage::new(&rolled.graph, &rolled.loops);
     loop {
         let cuts = storage.cuts();
-        let kernels = trace_all(&mut storage, limits, switches);
+        let mut kernels = trace_all(&mut storage, limits, switches)?;
         if storage.cuts() == cuts {
-            return Plan { temps: storage.temp_sizes(&kernels), kernels };
+            for kernel in &mut kernels {
+                let twins = kernel.origins.iter().filter_map(|origin| rolled.twins.get(origin));
+                kernel.origins.extend(twins.flatten().copied().collect::<Vec<_>>());
+            }
+            return Ok(Plan { temps: storage.temp_sizes(&kernels), kernels });
         }
     }
 }
 
 /// A kernel for each output, check and temporary that is needed, producers first.
-fn trace_all(storage: &mut Storage, limits: &Limits, switches: Switches) -> Vec<Kernel> {
+fn trace_all(storage: &mut Storage, limits: &Limits, switches: Switches) -> Result<Vec<Kernel>, Origin> {
     let mut waiting: BTreeMap<NodeId, Vec<Root>> = BTreeMap::new();
     storage.roots().into_iter().for_each(|root| waiting.entry(root.node).or_default().push(root));
     let mut wanted = Vec::new();
     let mut kernels = Vec::new();
     while let Some((_, roots)) = waiting.pop_last() {
         for root in roots.iter().flat_map(|root| storage.parts(root)).rev().collect::<Vec<_>>() {
-            let kernel = trace_fitting(storage, &root, limits, switches);
+            let kernel = trace_fitting(storage, &root, limits, switches)?;
             for buffer in kernel.sources() {
                 if let Some(root) = storage.producer(buffer).filter(|_| !wanted.contains(&buffer)) {
                     wanted.push(buffer);
@@ -40,7 +57,7 @@ fn trace_all(storage: &mut Storage, limits: &Limits, switches: Switches) -> Vec<
         }
     }
     kernels.reverse();
-    kernels
+    Ok(kernels)
 }
 
 /// Traces a root, and cuts reductions out of it until the target can run what is left.
@@ -49,15 +66,18 @@ fn trace_fitting(
     root: &Root,
     limits: &Limits,
     switches: Switches,
-) -> Kernel {
+) -> Result<Kernel, Origin> {
     loop {
-        let trace::Traced { kernel, reductions } = trace::trace(storage, root, switches);
+        let trace::Traced { kernel, reductions } = trace::trace(storage, root, switches)?;
         let kernel = axes::normalize(unify::by_extents(unify::by_loads(axes::normalize(kernel))));
+        if pieces::fits(&kernel, limits) {
+            return Ok(kernel);
+        }
         // The reduction with the smallest result has the largest tile.
-        let others = reductions.into_iter().filter(|&node| node != root.node);
-        match others.min_by_key(|&node| storage.graph[node].numel()) {
-            Some(reduction) if !pieces::fits(&kernel, limits) => storage.cut_after(reduction),
-            _ => return kernel,
+        let others = reductions.iter().filter(|&&node| node != root.node && storage.loop_of(node).is_none());
+        match others.min_by_key(|&&node| storage.graph[node].numel()) {
+            Some(&reduction) => storage.cut_after(reduction),
+            None => return reductions.iter().find_map(|&node| storage.loop_of(node)).map_or(Ok(kernel), Err),
         }
     }
 }

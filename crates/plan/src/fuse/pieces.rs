@@ -1,7 +1,7 @@
 //! Decides whether a kernel's tile fits the target, and runs a larger reduction in pieces.
 
 use super::{Limits, axes, unify};
-use crate::{Access, Affine, AxisSet, Buffer, Builder, Effect, Expr, Kernel, Plan, Sink};
+use crate::{Access, Affine, AxisSet, Buffer, Builder, Effect, Expr, Kernel, Plan, Sink, ValueId};
 
 /// The elements along the fastest axes, as far as they are parallel.
 fn parallel_line(kernel: &Kernel) -> i64 {
@@ -16,15 +16,19 @@ fn parallel_line(kernel: &Kernel) -> i64 {
 }
 
 fn tile_fits(kernel: &Kernel, limits: &Limits) -> bool {
-    kernel.tile().volume(&kernel.extents).saturating_mul(parallel_line(kernel).min(limits.line))
-        <= limits.tile
+    // A fold that waits for no other is as short as it can be made.
+    let is_bare = |(id, _): (ValueId, _)| matches!(kernel[id].expr, Expr::Fold(..)) && kernel[id].phase == 1;
+    let line = if kernel.reductions().all(is_bare) { 1 } else { parallel_line(kernel).min(limits.line) };
+    let tile = kernel.tile().volume(&kernel.extents);
+    tile.saturating_mul(line) <= limits.tile && tile * kernel.folded_bytes() <= limits.folded_bytes
 }
 
 /// Whether the tile is needed only once: every reduction takes all of it, and nothing returns to it.
 fn streams(kernel: &Kernel) -> bool {
     let tile = kernel.tile();
     let returns = |phase: u32, axes: AxisSet| phase > 0 && !(axes & tile).is_empty();
-    kernel.reductions().all(|(id, reduced)| reduced == tile && kernel[id].phase == 1)
+    (kernel.folded_bytes(), kernel.serial) == (0, AxisSet::EMPTY)
+ && kernel.reductions().all(|(id, reduced)| reduced == tile && kernel[id].phase == 1)
         && !kernel.values.iter().any(|value| returns(value.phase, value.axes))
         && !kernel
             .effects

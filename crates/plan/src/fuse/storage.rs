@@ -1,6 +1,6 @@
 //! Which nodes have memory of their own, and the roots that fill it.
 
-use qfuse_ir::{Graph, Kind, Layout, NodeId};
+use qfuse_ir::{Graph, Kind, Layout, NodeId, Origin};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Buffer, Kernel};
@@ -48,6 +48,7 @@ enum Reuse {
 
 pub struct Storage<'a> {
     pub graph: &'a Graph,
+    loops: &'a [Option<Origin>],
     users: Vec<Vec<NodeId>>,
     cut: FxHashMap<NodeId, (Place, Reuse)>,
     temps: Vec<Root>,
@@ -62,12 +63,17 @@ pub fn stacked(graph: &Graph, parts: &[NodeId], dim: usize) -> Option<i64> {
 }
 
 impl<'a> Storage<'a> {
-    pub fn new(graph: &'a Graph) -> Storage<'a> {
+    pub fn new(graph: &'a Graph, loops: &'a [Option<Origin>]) -> Storage<'a> {
         let mut users = vec![Vec::new(); graph.nodes().len()];
         for (id, node) in graph.nodes() {
             node.kind.operands().iter().for_each(|operand| users[operand.index()].push(id));
         }
-        Storage { graph, users, cut: FxHashMap::default(), temps: Vec::new(), cuts: 0 }
+        Storage { graph, loops, users, cut: FxHashMap::default(), temps: Vec::new(), cuts: 0 }
+    }
+
+    /// The loop that a node is part of. Such a node can't be cut.
+    pub fn loop_of(&self, node: NodeId) -> Option<Origin> {
+        self.loops[node.index()]
     }
 
     /// How many cuts have been made.
@@ -170,7 +176,8 @@ impl<'a> Storage<'a> {
                     Kind::Expand(_) if grows => {
                         self.cut_with(self.beneath_views(node), Reuse::WhenLarger)
                     }
-                    Kind::Reduce(..) => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
+                    Kind::Reduce(..) | Kind::Fold(..) => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
+                    _ if self.loop_of(user).is_some() => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
                     _ if seen.insert(user) => waiting.push(user),
                     _ => {}
                 }
@@ -183,6 +190,9 @@ impl<'a> Storage<'a> {
 
     fn beneath_views(&self, mut node: NodeId) -> NodeId {
         while let Kind::Reshape(source) | Kind::Permute(source, _) = self.graph[node].kind {
+            if self.loop_of(source).is_some() {
+                break;
+            }
             node = source;
         }
         node

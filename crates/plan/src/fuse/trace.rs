@@ -6,12 +6,13 @@
 
 use std::collections::BTreeSet;
 
-use qfuse_ir::{DType, Graph, Kind, Layout, Node, NodeId, Op, Origin};
+use qfuse_ir::{DType, Graph, Kind, Node, NodeId, Op, Origin};
 use rustc_hash::FxHashMap;
 
 use super::axes;
+use super::index::{self, Restart};
 use super::storage::{Goal, Place, Root, Storage, stacked};
-use crate::{Access, Affine, Axis, AxisSet, Builder, Kernel, Sink, Switches, Table, ValueId};
+use crate::{Access, Affine, Axis, AxisSet, Builder, Carry, Fold, Kernel, Sink, Switches, Table, ValueId};
 
 /// Past this many visits or this depth, further nodes are cut. That bounds a kernel and the stack.
 const MAX_VISITS: usize = 2048;
@@ -21,15 +22,17 @@ const MAX_AXES: usize = 24;
 
 pub struct Traced {
     pub kernel: Kernel,
-    /// The reductions that the kernel computes.
+    /// The reductions that the kernel computes, and the ends and the carried values of its loops.
     pub reductions: Vec<NodeId>,
 }
 
-/// Why a trace must start over.
-enum Restart {
-    /// This axis must become two, the inner one of this extent.
-    Split(Axis, i64),
-    Cut(NodeId),
+/// A loop that is being traced.
+#[derive(Default)]
+struct Loop {
+    steps: Axis,
+    /// The carried values whose next ones are still to be traced.
+    waiting: Vec<(NodeId, Vec<Affine>, ValueId)>,
+    pairs: Vec<ValueId>,
 }
 
 /// A dimension that gets axes of its own: one of the root's, or one that a reduction removes.
@@ -44,6 +47,9 @@ struct Tracer<'a, 'g> {
     /// For each axis, its dimension and its position among that dimension's factors.
     homes: Vec<(Dim, usize)>,
     visited: FxHashMap<(NodeId, Vec<Affine>, bool), ValueId>,
+    /// The same for the nodes that are visited at a row-major position.
+    flattened: FxHashMap<(NodeId, Affine, bool), ValueId>,
+    loops: FxHashMap<Option<Origin>, Loop>,
     /// The axes that choose a part of a concatenation.
     choosing: AxisSet,
     reductions: Vec<NodeId>,
@@ -51,7 +57,8 @@ struct Tracer<'a, 'g> {
     depth: usize,
 }
 
-pub fn trace(storage: &mut Storage, root: &Root, switches: Switches) -> Traced {
+/// Fails with the loop that would have to be cut.
+pub fn trace(storage: &mut Storage, root: &Root, switches: Switches) -> Result<Traced, Origin> {
     let mut factors: FxHashMap<Dim, Vec<i64>> = FxHashMap::default();
     loop {
         let mut tracer = Tracer {
@@ -61,6 +68,8 @@ pub fn trace(storage: &mut Storage, root: &Root, switches: Switches) -> Traced {
             builder: Builder::new(switches),
             homes: Vec::new(),
             visited: FxHashMap::default(),
+            flattened: FxHashMap::default(),
+loops: FxHashMap::default(),
             choosing: AxisSet::EMPTY,
             reductions: Vec::new(),
             origins: BTreeSet::new(),
@@ -71,12 +80,18 @@ pub fn trace(storage: &mut Storage, root: &Root, switches: Switches) -> Traced {
                 let mut kernel = tracer.builder.finish();
                 kernel.origins = tracer.origins;
                 let unroll = |kernel: Kernel, axis| axes::unroll(&kernel, axis).unwrap_or(kernel);
-                return Traced {
+                return Ok(Traced {
                     kernel: tracer.choosing.iter().fold(kernel, unroll),
                     reductions: tracer.reductions,
-                };
+                });
             }
+            Err(Restart::Cut(node)) if let Some(torn) = tracer.storage.loop_of(node) => return Err(torn),
             Err(Restart::Cut(node)) => storage.cut(node),
+            Err(Restart::Split(axis, _))
+                if let Some((&Some(torn), _)) = tracer.loops.iter().find(|entry| entry.1.steps == axis) =>
+            {
+                return Err(torn);
+            }
             Err(Restart::Split(axis, inner)) => {
                 let ((dim, position), extent) =
                     (tracer.homes[axis], tracer.builder.kernel().extents[axis]);
@@ -137,16 +152,18 @@ impl Tracer<'_, '_> {
         }
         let node = &self.graph[id];
         let crowded = match node.kind {
-            Kind::Reduce(..) if self.homes.len() > MAX_AXES => true,
-            Kind::Apply(..) | Kind::Reduce(..) | Kind::Concat(..)
+            Kind::Reduce(..) | Kind::Fold(..) if self.homes.len() > MAX_AXES => true,
+            Kind::Apply(..) | Kind::Reduce(..) | Kind::Fold(..) | Kind::Concat(..)
                 if self.visited.len() > MAX_VISITS =>
             {
                 true
             }
-            Kind::Input(_) | Kind::Const(_) | Kind::Iota => false,
+            Kind::Input(_) | Kind::Const(_) | Kind::Constants(_) | Kind::Iota => false,
             _ => self.depth > MAX_DEPTH,
         };
-        if crowded {
+        if crowded && self.storage.loop_of(id).is_some() {
+            return Err(Restart::Cut(id));
+        } else if crowded {
             self.storage.cut(id);
         }
         self.depth += 1;
@@ -182,8 +199,22 @@ impl Tracer<'_, '_> {
                 Ok(self.builder.apply(*op, &values))
             }
             Kind::Reduce(op, source) => self.reduce(id, *op, *source, inner),
-            Kind::Reshape(source) => {
-                let inner = self.reshape(&node.shape, index, *source)?;
+            Kind::Constants(bits) => Ok(self.builder.constants(node.dtype, bits.clone(), inner.remove(0))),
+            Kind::Fold(order, operands, part) => {
+                let dim = inner.len() - 2;
+                inner[dim] = self.fresh((id, dim), order.length);
+                self.reductions.push(id);
+                let values = operands.iter().map(|&operand| self.visit(operand, inner.clone(), true));
+                let values = values.collect::<Result<Vec<_>, _>>()?;
+                Ok(self.builder.fold(Fold { order: order.clone(), at: inner.remove(dim) }, values, *part))
+            }
+            Kind::Carried(first) => self.carried(id, *first, inner),
+            Kind::Last(pairs) => self.last(id, pairs, inner),
+            Kind::Reshape(source) => self.at_position(*source, index::flat(&node.shape, index), larger),
+            Kind::Strided { source, dim, start, strides } => {
+                let mut position = Affine::constant(*start);
+                index[*dim..].iter().zip(strides).for_each(|(each, &stride)| position.add_scaled(each, stride));
+                inner.splice(*dim..dim + strides.len(), [position]);
                 self.visit(*source, inner, larger)
             }
             Kind::Permute(source, order) => {
@@ -282,55 +313,70 @@ impl Tracer<'_, '_> {
         Ok(self.builder.reduce(op, value, reduced))
     }
 
-    /// The index into `source` of the element that a reshape to `shape` has at `index`.
-    fn reshape(
-        &self,
-        shape: &[i64],
-        index: &[Affine],
-        source: NodeId,
-    ) -> Result<Vec<Affine>, Restart> {
-        let mut rest = Affine::default();
-        index
-            .iter()
-            .zip(Layout::contiguous(shape).strides)
-            .for_each(|(position, step)| rest.add_scaled(position, step));
-        let mut inner = Vec::new();
-        for &size in self.graph[source].shape.iter().rev() {
-            let (quotient, remainder) = self.divide(&rest, size, source)?;
-            inner.push(remainder);
-            rest = quotient;
+    /// The element of a node at a row-major position. Where no index reaches it, those of an
+    /// elementwise op's operands may still be found.
+    fn at_position(&mut self, id: NodeId, position: Affine, larger: bool) -> Result<ValueId, Restart> {
+        let node = &self.graph[id];
+        match index::unflattened(&position, &node.shape, &self.builder.kernel().extents, id) {
+            Err(Restart::Cut(_)) => {}
+            index => return self.visit(id, index?, larger),
         }
-        inner.reverse();
-        Ok(inner)
+        let key = (id, position, larger);
+        if let Some(&value) = self.flattened.get(&key) {
+            return Ok(value);
+        }
+        let flat = |place: Place| Some(Place { layout: place.layout.reshape(&[node.numel()])?, ..place });
+        let place = self.storage.place(id, larger).or_else(|| self.view_of_memory(id, larger));
+        let (is_shallow, position) = (self.depth < MAX_DEPTH && self.flattened.len() < MAX_VISITS, &key.1);
+        self.depth += 1;
+        let value = match (place.map(flat), &node.kind) {
+            (Some(Some(place)), _) => Ok(self.builder.load(access(&place, std::slice::from_ref(position), node.dtype), node.dtype)),
+            (None, &Kind::Const(bits)) => Ok(self.builder.bits(node.dtype, bits)),
+            (None, &Kind::Reshape(source)) if is_shallow => self.at_position(source, position.clone(), larger),
+            (None, &Kind::Expand(source)) if self.graph[source].numel() == 1 => self.at_position(source, Affine::default(), true),
+            (None, Kind::Apply(op, operands)) if is_shallow => {
+                let values = operands.iter().map(|&each| self.at_position(each, position.clone(), larger));
+                values.collect::<Result<Vec<_>, _>>().map(|values| self.builder.apply(*op, &values))
+            }
+            _ => Err(Restart::Cut(id)),
+        };
+        self.depth -= 1;
+        let value = value.map_err(|why| if let Restart::Cut(_) = why { Restart::Cut(id) } else { why })?;
+        self.origins.insert(node.origin);
+        self.flattened.insert(key, value);
+        Ok(value)
     }
 
-    /// The quotient and the remainder as affine functions. If no split makes them so, `or_cut` is cut.
-    fn divide(
-        &self,
-        index: &Affine,
-        size: i64,
-        or_cut: NodeId,
-    ) -> Result<(Affine, Affine), Restart> {
-        let extents = &self.builder.kernel().extents;
-        let (mut quotient, mut remainder) =
-            (Affine::constant(index.offset / size), Affine::constant(index.offset % size));
-        for &(axis, step) in index.terms() {
-            if step % size == 0 {
-                quotient.add_term(axis, step / size)
-            } else {
-                remainder.add_term(axis, step)
-            }
+    fn carried(&mut self, id: NodeId, first: NodeId, index: Vec<Affine>) -> Result<ValueId, Restart> {
+        let (name, shape) = (self.storage.loop_of(id), &self.graph[first].shape);
+        let steps = self.loops.get(&name).map(|own| own.steps);
+        let steps = steps.filter(|&axis| index[0] == Affine::axis(axis)).ok_or(Restart::Cut(id))?;
+        let (tensor, at) = (id.index() as u32, index::flat(shape, &index[1..]));
+        let carry = Carry { of_loop: name.unwrap_or_default().0, steps, tensor, at };
+        let first = self.visit(first, index[1..].to_vec(), true)?;
+        let value = self.builder.carried(carry, first);
+        self.loops.entry(name).or_default().waiting.push((id, index, value));
+        self.reductions.push(id);
+        Ok(value)
+    }
+
+    /// A carried value after the last step. The next one is traced for each that it needs.
+    fn last(&mut self, id: NodeId, pairs: &[NodeId], mut index: Vec<Affine>) -> Result<ValueId, Restart> {
+        let name = self.storage.loop_of(pairs[0]);
+        if !self.loops.contains_key(&name) {
+            let steps = self.builder.add_axis(self.graph[pairs[0]].shape[0]);
+            self.homes.push(((pairs[0], 0), 0));
+            self.loops.insert(name, Loop { steps, ..Loop::default() });
         }
-        if remainder.max(extents) < size {
-            return Ok((quotient, remainder));
+        index.insert(0, Affine::axis(self.loops[&name].steps));
+        let own = [self.visit(pairs[0], index.clone(), true)?, self.visit(pairs[1], index, true)?];
+        while let Some((node, index, carried)) = self.loops.entry(name).or_default().waiting.pop() {
+            let pair = pairs.chunks(2).find(|pair| pair[0] == node).ok_or(Restart::Cut(node))?;
+            let next = self.visit(pair[1], index, true)?;
+            self.loops.entry(name).or_default().pairs.extend([carried, next]);
         }
-        let straddles = |&&(axis, step): &&(Axis, i64)| {
-            size % step == 0 && extents[axis] > size / step && extents[axis] % (size / step) == 0
-        };
-        Err(match remainder.terms().iter().find(straddles) {
-            Some(&(axis, step)) => Restart::Split(axis, size / step),
-            None => Restart::Cut(or_cut),
-        })
+        self.reductions.push(id);
+        Ok(self.builder.last(&[&own[..], &self.loops[&name].pairs].concat()))
     }
 
     fn concat(
@@ -352,7 +398,7 @@ impl Tracer<'_, '_> {
             start = end;
         }
         let length = stacked(self.graph, parts, dim).ok_or(Restart::Cut(id))?;
-        let (which, within) = self.divide(&index[dim], length, id)?;
+        let (which, within) = index::divide(&index[dim], length, &self.builder.kernel().extents, id)?;
         index[dim] = within;
         self.choosing = self.choosing | which.axes();
         let which = self.builder.index(which);

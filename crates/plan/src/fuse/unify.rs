@@ -35,7 +35,7 @@ fn streams(kernel: &Kernel) -> Vec<Stream<'_>> {
 
 /// The axes of each value and effect.
 fn axis_sets(kernel: &Kernel) -> impl Iterator<Item = AxisSet> {
-    let values = kernel.values.iter().map(|value| value.axes);
+    let values = kernel.iter().map(|(id, value)| kernel.spread(id) | value.expr.reduced().unwrap_or_default());
     values.chain(kernel.effects.iter().map(|effect| kernel.effect_axes(effect)))
 }
 
@@ -43,14 +43,15 @@ fn axis_sets(kernel: &Kernel) -> impl Iterator<Item = AxisSet> {
 fn companions(kernel: &Kernel) -> Vec<AxisSet> {
     let mut companions = vec![AxisSet::EMPTY; kernel.extents.len()];
     for set in axis_sets(kernel) {
-        set.iter().for_each(|axis| companions[axis] = companions[axis] | set);
+        set.iter().for_each(|axis| companions[axis] = companions[axis] | set | kernel.serial);
     }
+    kernel.serial.iter().for_each(|axis| companions[axis] = kernel.axes() | kernel.serial);
     companions
 }
 
 /// Whether one value or effect spans all the axes. If none does, they don't form one domain.
 pub fn is_one_domain(kernel: &Kernel) -> bool {
-    kernel.extents.is_empty() || axis_sets(kernel).any(|set| set == kernel.axes())
+    kernel.axes().is_empty() || axis_sets(kernel).any(|set| set == kernel.axes())
 }
 
 /// Splits, unrolls and renames axes until loads of the same memory coincide where they can.

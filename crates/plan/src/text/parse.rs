@@ -2,10 +2,11 @@
 
 use std::str::FromStr;
 
+use qfuse_ir::fold::Order;
 use qfuse_ir::{DType, Op, ParseError, scalar};
 
 use crate::{
-    Access, Affine, Axis, AxisSet, Buffer, Effect, Expr, Kernel, Plan, Sink, Table, Value, ValueId,
+    Access, Affine, Axis, AxisSet, Buffer, Carry, Effect, Expr, Fold, Kernel, Plan, Sink, Table, Value, ValueId,
 };
 
 type Parsed<T> = Result<T, String>;
@@ -67,7 +68,7 @@ impl<'a> Cursor<'a> {
         axis.map_or_else(|| self.expected("an axis from a0 to a63"), Ok)
     }
 
-    fn list<T>(&mut self, item: fn(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
+    fn list<T>(&mut self, item: impl Fn(&mut Self) -> Parsed<T>) -> Parsed<Vec<T>> {
         self.expect("[")?;
         let mut items = Vec::new();
         while !self.eat("]") {
@@ -141,18 +142,35 @@ impl<'a> Cursor<'a> {
                 self.expect("over")?;
                 Expr::Reduce(op, operand, self.axes()?)
             }
-            text if self.is_done() => {
-                let bits = match text.strip_prefix("0x") {
-                    Some(digits) => u64::from_str_radix(digits, 16).ok(),
-                    None => scalar::parse(dtype, text),
-                };
-                Expr::Const(bits.ok_or_else(|| format!("`{text}` is no {dtype}"))?)
+            "constants" => {
+                let bits = self.list(|cursor| constant(dtype, cursor.word()))?;
+                Expr::Constants(bits.into(), self.after("at", Self::affine)?)
             }
-            name => {
-                let operands = std::iter::from_fn(|| self.numbered("v").map(ValueId));
-                Expr::Apply(op(name)?, operands.collect())
+            "fold" => {
+                let (part, operands) = (self.number()?, self.after("of", |cursor| Ok(cursor.values()))?);
+                let at = self.after("at", Self::affine)?;
+                self.expect("by")?;
+                let order = Order::parse(std::mem::take(&mut self.0).trim()).ok_or("expected an order")?;
+                Expr::Fold(Fold { order: order.into(), at }, operands, part)
             }
+            "carried" => {
+                let (tensor, at) = (self.number()?, self.after("at", Self::affine)?);
+                let (of_loop, steps) = (self.after("by loop", Self::number)?, self.after("over", Self::axis)?);
+                Expr::Carried(Carry { of_loop, steps, tensor, at }, self.after("from", Self::value)?)
+            }
+            "last" => Expr::Last(self.values()),
+            text if self.is_done() => Expr::Const(constant(dtype, text)?),
+            name => Expr::Apply(op(name)?, self.values()),
         })
+    }
+
+    fn values(&mut self) -> Vec<ValueId> {
+        std::iter::from_fn(|| self.numbered("v").map(ValueId)).collect()
+    }
+
+    fn after<T>(&mut self, text: &str, read: impl Fn(&mut Self) -> Parsed<T>) -> Parsed<T> {
+        self.expect(text)?;
+        read(self)
     }
 
     fn effect(&mut self) -> Parsed<Effect> {
@@ -170,6 +188,14 @@ impl<'a> Cursor<'a> {
             sink: if is_partial { Sink::Partial(access) } else { Sink::Store(access) },
         })
     }
+}
+
+fn constant(dtype: DType, text: &str) -> Parsed<u64> {
+    let bits = match text.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => scalar::parse(dtype, text),
+    };
+    bits.ok_or_else(|| format!("`{text}` is no {dtype}"))
 }
 
 /// An empty kernel, and the tile that it is said to have.
@@ -207,6 +233,7 @@ fn statement(kernel: &mut Kernel, cursor: &mut Cursor) -> Parsed<()> {
     kernel.verify_expr(id, &expr, dtype)?;
     let (phase, facts) = (kernel.axes_and_phase(&expr).1, kernel.facts_of(&expr, dtype));
     kernel.values.push(Value { expr, dtype, axes, phase, facts });
+    kernel.find_serial();
     kernel.verify_axes(&kernel.values[id])
 }
 

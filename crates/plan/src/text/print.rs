@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use qfuse_ir::scalar;
+use qfuse_ir::{DType, scalar};
 
-use crate::{Access, Buffer, Effect, Expr, Kernel, Plan, Sink, Table, Value, ValueId};
+use crate::{Access, Buffer, Carry, Effect, Expr, Fold, Kernel, Plan, Sink, Table, Value, ValueId};
 
 impl fmt::Display for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -28,28 +28,38 @@ impl fmt::Display for ValueId {
     }
 }
 
+/// A number can't spell a NaN's sign or payload.
+fn number(dtype: DType, bits: u64) -> String {
+    let number = scalar::show(dtype, bits);
+    if scalar::parse(dtype, &number) == Some(bits) { number } else { format!("{bits:#x}") }
+}
+
+fn names(values: &[ValueId]) -> String {
+    values.iter().map(|id| format!(" {id}")).collect()
+}
+
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}{} = ", self.dtype, self.axes)?;
         match &self.expr {
-            Expr::Const(bits) => {
-                // A number can't spell a NaN's sign or payload.
-                let number = scalar::show(self.dtype, *bits);
-                if scalar::parse(self.dtype, &number) == Some(*bits) {
-                    f.write_str(&number)
-                } else {
-                    write!(f, "{bits:#x}")
-                }
+            Expr::Const(bits) => f.write_str(&number(self.dtype, *bits)),
+            Expr::Constants(bits, at) => {
+                let numbers: Vec<String> = bits.iter().map(|&bits| number(self.dtype, bits)).collect();
+                write!(f, "constants [{}] at {at}", numbers.join(", "))
             }
+            Expr::Fold(Fold { order, at }, operands, part) => {
+                write!(f, "fold {part} of{} at {at} by {order}", names(operands))
+            }
+            Expr::Carried(Carry { of_loop, steps, tensor, at }, first) => {
+                write!(f, "carried {tensor} at {at} by loop {of_loop} over a{steps} from {first}")
+            }
+            Expr::Last(pairs) => write!(f, "last{}", names(pairs)),
             Expr::Index(at) => write!(f, "index {at}"),
             Expr::Load(access) => write!(f, "{access}"),
             Expr::Lookup(Table { first, step, length }, position) => {
                 write!(f, "row {position} of {length} at {first}, {step} apart")
             }
-            Expr::Apply(op, operands) => {
-                write!(f, "{op}")?;
-                operands.iter().try_for_each(|id| write!(f, " {id}"))
-            }
+            Expr::Apply(op, operands) => write!(f, "{op}{}", names(operands)),
             Expr::Reduce(op, operand, axes) => write!(f, "reduce {op} {operand} over {axes}"),
         }
     }
