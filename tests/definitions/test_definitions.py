@@ -3,12 +3,17 @@
 import itertools
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
 from routes import DTYPES, check_hard, fallbacks_of, operands, routes
 
 import qfuse
+from qfuse._definitions import derived
+from qfuse._definitions.check import trusted
+from qfuse._graph.nodes import traced
+from qfuse._graph.registry import definition_of
 
 _LIBRARY = torch.library.Library("defined", "FRAGMENT")
 _NUMBERS = itertools.count()
@@ -103,6 +108,57 @@ def test_a_decision_on_a_size_is_guarded(device):
         assert fallbacks_of(compiled, op, operands(device, shape=shape)[0]) == []
 
 
+def zero_from_row_200(x):
+    y = x * 2
+    y[200:].zero_()
+    return y
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        lambda x: x * 2 if len(x) <= 128 else x * 3,
+        lambda x: x * 2 if len(x) <= 128 else x + 2,
+        lambda x: [x * 2, x * 3][len(x) > 128],
+        lambda x: x * torch.tensor(2.0 if len(x) <= 128 else 3.0),
+        lambda x: x * torch.where(torch.arange(len(x)) < 200, 2, 3)[:, None],
+        zero_from_row_200,
+    ],
+)
+def test_a_definition_that_is_wrong_only_for_many_rows(definition):
+    op = opaque(lambda x: x * 2)
+    qfuse.define(op, definition)
+    assert reasons_for(op, torch.ones(128, 4)) == []
+    (reason,) = reasons_for(op, torch.ones(300, 4))
+    assert "disagrees with the installed op" in reason
+
+
+@pytest.mark.parametrize(
+    ("real", "definition"),
+    [
+        (lambda x: x * 2, lambda x: x * 2 if len(x) % 256 == 0 else NotImplemented),
+        (lambda x: x * 2, lambda x: x[:, None].expand(256, 1, 4).squeeze(1) * 2),
+        (lambda x: x * 2 if len(x) == 256 else refuses(x), lambda x: x * 2),
+        (lambda x: x * (len(x) // 128), lambda x: x * 2),
+    ],
+)
+def test_a_definition_that_is_right_only_for_many_rows(real, definition):
+    op = opaque(real)
+    qfuse.define(op, definition)
+    assert reasons_for(op, torch.ones(256, 4)) == []
+
+
+@pytest.mark.parametrize("rows", [16, 300])
+@pytest.mark.parametrize("view", [lambda x: x[:, :4], lambda x: x[:1].expand_as(x)])
+def test_a_branch_on_strides_is_checked(rows, view):
+    op, x = opaque(lambda x: x * 2), view(torch.ones(rows, 8))
+    qfuse.define(op, lambda x: x * 2)
+    assert reasons_for(op, x) == []
+    qfuse.define(op, lambda x: x * 2 if x.is_contiguous() or x.t().is_contiguous() else x * 3)
+    (reason,) = reasons_for(op, x)
+    assert "disagrees with the installed op" in reason
+
+
 def test_a_definition_may_use_defined_ops_and_literals(device):
     def shifted(x):
         values = torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -8, 7)
@@ -130,6 +186,33 @@ def test_a_result_never_shares_an_argument():
     for compiled in routes(lambda x: op(x), x):
         assert fallbacks_of(compiled, op, x) == []
         assert compiled(x).data_ptr() != x.data_ptr()
+
+
+def test_results_never_share_each_other():
+    op = opaque(lambda x: (x * 2, x * 2), "(Tensor x) -> (Tensor, Tensor)")
+    qfuse.define(op, lambda x: (x * 2,) * 2)
+    x = operands("cpu")[0]
+    for compiled in routes(lambda x: op(x), x):
+        assert fallbacks_of(compiled, op, x) == []
+        first, second = compiled(x)
+        assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "real",
+    [
+        lambda x: (x, x * 2),
+        lambda x: (x[1:], x * 2),
+        lambda x: (torch.from_dlpack(x), x * 2),
+        lambda x: (x * 2,) * 2,
+        lambda x: (x * 2).chunk(2),
+    ],
+)
+def test_an_op_whose_results_share_memory_is_refused(real):
+    op = opaque(real, "(Tensor x) -> (Tensor, Tensor)")
+    qfuse.define(op, real)
+    with pytest.raises(ValueError, match="results share memory"):
+        checked(op, torch.ones(4, 8))
 
 
 def refuses(x):
@@ -179,6 +262,65 @@ def test_the_check_leaves_the_random_stream_alone(device):
         torch.manual_seed(1)
         results.append(fn(x))
     assert results[0].equal(results[1])
+
+
+def noisy(x):
+    return x + torch.rand_like(x)
+
+
+def noisy_if_it_can(x):
+    try:
+        return noisy(x)
+    except RuntimeError:
+        return x.clone()
+
+
+def reasons_for(op, *args):
+    return [each.reason for each in qfuse.explain(qfuse.jit(lambda *xs: op(*xs)), *args).fallbacks]
+
+
+def checked(op, *args):
+    """Checks the op's definition for these tensors, and calls the op for nothing else."""
+    call = [derived.Like.of(traced(x)) for x in args], {}
+    return trusted(op.default, definition_of(op.default), *derived.cut_down(call))
+
+
+@pytest.mark.parametrize(
+    ("real", "definition"),
+    [
+        (noisy, rounded),
+        (noisy_if_it_can, torch.clone),
+        (opaque(noisy), rounded),
+        (lambda x: torch.dropout(x, 0.5, True), rounded),
+        (lambda x: noisy(x) if x.isnan().any() else rounded(x), rounded),
+        (rounded, noisy),
+    ],
+)
+def test_the_check_stops_before_a_draw(real, definition):
+    op, state = opaque(real, shapes=torch.empty_like), torch.get_rng_state()
+    qfuse.define(op, definition)
+    with pytest.raises(ValueError, match="draws random numbers"):
+        checked(op, torch.ones(4, 8))
+    assert torch.get_rng_state().equal(state)
+
+
+def test_another_thread_draws_no_repeats_during_the_check():
+    drawn = []
+
+    def draw():
+        drawn.append(torch.randint(2**62, ()).item())
+
+    def interrupted(x):
+        thread = threading.Thread(target=draw)
+        thread.start()
+        thread.join()
+        return rounded(torch.dropout(x, 0.5, False))
+
+    op = opaque(interrupted, shapes=torch.empty_like)
+    qfuse.define(op, rounded)
+    assert checked(op, torch.ones(4, 8)) is rounded
+    draw()
+    assert len(set(drawn)) == len(drawn) > 1
 
 
 def test_a_check_on_values_is_kept():
