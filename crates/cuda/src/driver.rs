@@ -29,6 +29,11 @@ pub struct Function(Handle);
 const INVALIDATED: c_int = 2;
 const THREAD_LOCAL: c_int = 1;
 
+/// `CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES`, which a launch must raise to have more than
+/// this beside what reductions take.
+const MOST_SHARED: c_int = 8;
+const UNASKED_SHARED: u32 = 32 << 10;
+
 /// The first driver whose stream capture takes overlapping launches, which is CUDA 12.3's.
 const CAPTURES_OVERLAP: c_int = 12030;
 /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`.
@@ -39,6 +44,8 @@ const OVERLAP: c_uint = 6;
 pub struct Shape {
     pub grid: [u32; 3],
     pub threads: u32,
+    /// The shared memory that it has besides what it declares.
+    pub shared_bytes: u32,
     /// Whether its code waits for the kernel before it, and so may start while that one runs.
     pub waits: bool,
 }
@@ -95,6 +102,7 @@ struct Driver {
     load: Load,
     function: unsafe extern "C" fn(*mut Handle, Handle, *const c_char) -> c_int,
     launch: Launch,
+    set_attribute: unsafe extern "C" fn(c_int, c_int, Handle, c_int) -> c_int,
     capture_status: unsafe extern "C" fn(Handle, *mut c_int) -> c_int,
     begin_capture: unsafe extern "C" fn(Handle, c_int) -> c_int,
     end_capture: unsafe extern "C" fn(Handle, *mut Handle) -> c_int,
@@ -124,6 +132,7 @@ fn load() -> Result<Driver, libloading::Error> {
             pop: *library.get("cuCtxPopCurrent_v2")?,
             load: *library.get("cuLibraryLoadData")?,
             function: *library.get("cuLibraryGetKernel")?,
+            set_attribute: *library.get("cuKernelSetAttribute")?,
             launch: *library.get("cuLaunchKernelEx")?,
             capture_status: *library.get("cuStreamIsCapturing")?,
             begin_capture: *library.get("cuStreamBeginCapture_v2")?,
@@ -255,11 +264,20 @@ impl Context {
         stream: usize,
         parameters: &mut [*mut c_void],
     ) -> Result<(), Error> {
+        if shape.shared_bytes > UNASKED_SHARED {
+            let mut device = 0;
+            // SAFETY: the first call writes one local, and the caller vouches for the function.
+            unsafe {
+                self.driver.check("cuCtxGetDevice", (self.driver.current_device)(&mut device))?;
+                let status = (self.driver.set_attribute)(MOST_SHARED, shape.shared_bytes as c_int, function.0, device);
+                self.driver.check("cuKernelSetAttribute", status)?;
+            }
+        }
         let overlap = Attribute { id: OVERLAP, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let configuration = Configuration {
             grid: shape.grid,
             block: [shape.threads, 1, 1],
-            shared_bytes: 0,
+            shared_bytes: shape.shared_bytes,
             stream,
             attributes: &overlap,
             attribute_count: (shape.waits && self.driver.version >= CAPTURES_OVERLAP).into(),

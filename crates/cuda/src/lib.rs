@@ -9,6 +9,7 @@ mod cache;
 mod disk;
 mod driver;
 mod emit;
+mod holding;
 mod nvrtc;
 mod prepare;
 mod schedule;
@@ -28,15 +29,21 @@ use emit::Parameter;
 pub use emit::Source;
 pub use prepare::prepare;
 
-/// A tile stays in the registers of one block.
-pub const LIMITS: Limits = Limits {
-    tile: 1 << 15,
-    line: 32,
-    piece: 1 << 16,
-    least_piece: 1 << 12,
-    enough_pieces: 512,
-    piece_line: 128,
-};
+/// The most elements in a tile, which stays in the registers of one block.
+const TILE: i64 = 1 << 15;
+
+/// What a kernel may ask of an architecture. A fold may take most of a block's shared memory.
+pub fn limits(architecture: Architecture) -> Limits {
+    Limits {
+        tile: TILE,
+        folded_bytes: if architecture >= Architecture::AMPERE { 80 << 10 } else { 44 << 10 },
+        line: 32,
+        piece: 1 << 16,
+        least_piece: 1 << 12,
+        enough_pieces: 512,
+        piece_line: 128,
+    }
+}
 
 /// A compute capability, such as 90 for an H100.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -78,6 +85,9 @@ pub enum Error {
     #[error("{cause}. The CUDA driver may be older than NVRTC {nvrtc}")]
     #[allow(missing_docs)]
     Load { cause: String, nvrtc: String },
+    /// The kernel calls a CPU's library.
+    #[error("a GPU has no routine for {0}")]
+    Function(qfuse_ir::Op),
     /// The kernel needs more blocks than a grid has.
     #[error("a kernel needs more than 2^31 blocks")]
     Grid,
@@ -95,7 +105,7 @@ pub unsafe fn restart_failed_capture(stream: Stream) -> Result<bool, Error> {
 }
 
 /// Schedules each kernel of a plan and writes it as CUDA C. The plan was made for `graph` within
-/// [`LIMITS`], and then [prepared](prepare()) for the architecture.
+/// [`limits`], and then [prepared](prepare()) for the architecture.
 pub fn emit(graph: &Graph, plan: &Plan, architecture: Architecture) -> Result<Vec<Source>, Error> {
     let kernels = || plan.kernels.iter().enumerate();
     let last_reader: FxHashMap<Buffer, usize> =

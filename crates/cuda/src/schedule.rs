@@ -4,9 +4,10 @@
 //! A thread holds every `u` and `v` in registers, and a block covers whole tiles, so a tile is
 //! loaded once, with all of a thread's loads in flight together.
 
-use qfuse_plan::{Axis, AxisSet, Buffer, Kernel};
+use qfuse_ir::{Math, Op};
+use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Value};
 
-use crate::LIMITS;
+use crate::TILE;
 use crate::streams::{Direction, LINE, SECTOR, Stream, WIDEST};
 
 /// The threads in a block, unless a tile needs more.
@@ -26,13 +27,16 @@ const ENOUGH_BLOCKS: i64 = 32;
 /// The most columns that a thread reduces at once, since threads combine and scale each one apart.
 const COLUMNS_PER_THREAD: i64 = 4;
 
+/// The shared memory that a block's folds take by choice.
+const FOR_FOLDS: i64 = 32 << 10;
+
 /// How one axis is split. All but `unroll`, `trips` and `blocks` are powers of two.
 #[derive(Clone, Copy, Debug)]
 pub struct Split {
     pub vector: i64,
     pub threads: i64,
     pub unroll: i64,
-    /// Only a first pass over pieces loops.
+    /// Only a serial axis and a first pass over pieces loop.
     pub trips: i64,
     pub blocks: i64,
     /// The lowest bit of the thread index that belongs to this axis.
@@ -57,6 +61,11 @@ impl Split {
     pub fn thread_bits(&self) -> i64 {
         (self.threads - 1) << self.shift
     }
+}
+
+/// About how much code a value is, beside a simple op.
+fn instructions(value: &Value) -> i64 {
+    if matches!(value.expr, Expr::Apply(Op::Math(Math::Pow), _)) { 128 } else { 1 }
 }
 
 fn ceil_div(a: i64, b: i64) -> i64 {
@@ -95,10 +104,14 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
         ragged: false,
     };
     let mut s = Scheduler { kernel, large, splits: vec![one; kernel.extents.len()] };
+    kernel.serial.iter().for_each(|axis| s.splits[axis].trips = kernel.extents[axis]);
     if let Some(inner) = kernel.axes().iter().next_back() {
         s.choose_vectors(inner);
         let registers = s.registers_wanted(inner);
-        s.large.clone().into_iter().for_each(|stream| s.share_run(stream, inner));
+        // A loop is bound by its arithmetic, of which there is least when few threads share a tile.
+        if kernel.serial.is_empty() {
+            s.large.clone().into_iter().for_each(|stream| s.share_run(stream, inner));
+        }
         s.cover_tile(registers);
         s.fill_block(registers);
         s.finish(inner);
@@ -122,10 +135,14 @@ impl Scheduler<'_> {
         !tile.is_empty() && !tile.has(inner)
     }
 
+    fn most_positions(&self) -> i64 {
+        TILE.min(FOR_FOLDS / self.kernel.folded_bytes().max(1))
+    }
+
     /// The most positions that a block may have of the parallel axes.
     fn parallel_room(&self) -> i64 {
         let (kernel, tile) = (self.kernel, self.kernel.tile());
-        let room = LIMITS.tile / tile.volume(kernel.tile_extents());
+        let room = self.most_positions() / tile.volume(kernel.tile_extents());
         let parallel = (kernel.axes() - tile).volume(&kernel.extents);
         // Where the outermost axis is parallel, the batch mustn't decide the code.
         if tile.has(0) { room.min(parallel / ENOUGH_BLOCKS) } else { room }
@@ -194,10 +211,13 @@ impl Scheduler<'_> {
         let by_bytes =
             BYTES_PER_THREAD / bytes(Direction::Load).max(2 * bytes(Direction::Store)).max(1);
         let height = if self.reduces_columns(inner) { 2 } else { 1 };
-        let by_work = self.kernel.axes().volume(&self.kernel.extents) / ENOUGH_THREADS;
-        let ops = self.kernel.values.iter().filter(|value| value.axes == self.kernel.axes());
-        let by_code = UNROLLED_OPS / ops.count().max(1) as i64;
-        round_down((POSITIONS_PER_THREAD.min(by_bytes) * height).min(by_work).min(by_code))
+        let (kernel, loops) = (self.kernel, !self.kernel.serial.is_empty());
+        let by_bytes = if loops { POSITIONS_PER_THREAD } else { by_bytes };
+        let by_work = kernel.axes().volume(&kernel.extents) / ENOUGH_THREADS;
+        let ops = kernel.values.iter().filter(|value| kernel.axes().within(value.axes));
+        let by_code = UNROLLED_OPS / ops.map(instructions).sum::<i64>().max(1);
+        let most = by_work.min(by_code).min(self.most_positions() / BLOCK);
+        round_down((POSITIONS_PER_THREAD.min(by_bytes) * height).min(most))
             .max(self.product(Split::registers))
     }
 
@@ -210,7 +230,7 @@ impl Scheduler<'_> {
         };
         let (volume, in_pieces) = (tile.volume(kernel.tile_extents()), kernel.pieces.is_some());
         let roomy =
-            !tile.has(axis) && (in_pieces || volume * LINE / stream.unit() <= LIMITS.tile / 4);
+            !tile.has(axis) && (in_pieces || volume * LINE / stream.unit() <= TILE / 4);
         let run = match axis == inner {
             true if roomy => LINE,
             true => 2 * SECTOR,

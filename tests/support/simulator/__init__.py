@@ -46,6 +46,7 @@ def _library(name, source, *flags):
 
 def translated(source):
     code = COMPARISON.sub("#define COMPARE(how, kind) return ptx::setp(how, a, b);", source)
+    code = re.sub(r"extern (__shared__ .*)\[\];", r"\1[96 << 10];", code)
     architecture = re.match(r"// For sm_(\d+)", source)[1]
     return f"""#define __CUDA_ARCH__ {architecture}0
 #include "device.hpp"

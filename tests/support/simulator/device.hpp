@@ -27,6 +27,9 @@ inline void __assertfail(const char* message, ...) { failed_check = message; }
 #define LIBRARY(name) extern "C" double name(double); extern "C" float name##f(float);
 LIBRARY(fabs) LIBRARY(rint) LIBRARY(floor) LIBRARY(ceil) LIBRARY(trunc) LIBRARY(sqrt)
 LIBRARY(exp) LIBRARY(exp2) LIBRARY(log) LIBRARY(log2) LIBRARY(tanh) LIBRARY(erf) LIBRARY(sin) LIBRARY(cos)
+LIBRARY(log1p) LIBRARY(expm1)
+extern "C" double pow(double, double);
+extern "C" float powf(float, float);
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 extern "C" double fmod(double, double);

@@ -120,5 +120,5 @@ int nvrtcGetCUBIN(const char* program, char* cubin) { return strcpy(cubin, progr
 IDLE(nvrtcVersion) IDLE(nvrtcCompileProgram) IDLE(nvrtcGetProgramLogSize) IDLE(nvrtcGetProgramLog)
 IDLE(cuInit) IDLE(cuDriverGetVersion) IDLE(cuDeviceGet) IDLE(cuDevicePrimaryCtxRetain)
 IDLE(cuCtxGetCurrent) IDLE(cuCtxGetDevice) IDLE(cuCtxPushCurrent_v2) IDLE(cuCtxPopCurrent_v2)
-IDLE(cuStreamIsCapturing) IDLE(cuStreamBeginCapture_v2) IDLE(cuStreamEndCapture)
+IDLE(cuStreamIsCapturing) IDLE(cuStreamBeginCapture_v2) IDLE(cuStreamEndCapture) IDLE(cuKernelSetAttribute)
 }

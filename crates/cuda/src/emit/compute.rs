@@ -2,20 +2,20 @@
 
 use std::collections::VecDeque;
 
-use qfuse_plan::{Axis, Expr, ValueId};
+use qfuse_plan::{Affine, Axis, Expr, ValueId};
 use rustc_hash::FxHashSet;
 
-use super::ops::{c_type, expression, memory_type};
+use super::ops::{c_type, expression, literal, memory_type};
 use super::positions::Origin;
 use super::text::{sum, times};
-use super::{Emitter, Parameter};
+use super::{Emitter, Parameter, When};
 use crate::select::{Form, Term};
 use crate::streams::Stream;
 
 impl Emitter<'_> {
     /// The values of one phase, each run of like ones in one loop.
-    pub(super) fn compute(&mut self, phase: u32, streams: &[Stream]) {
-        let (kernel, forms, order) = (self.kernel, self.forms, self.order(phase));
+    pub(super) fn compute(&mut self, when: When, streams: &[Stream]) {
+        let (kernel, forms, order) = (self.kernel, self.forms, self.order(when));
         let is_row = |id: ValueId| kernel[id].row_lookup().is_some();
         let is_scalar = |id: ValueId| {
             matches!(forms[id.index()], Some(Form::Plain | Form::Folded(_))) && !is_row(id)
@@ -26,9 +26,7 @@ impl Emitter<'_> {
         };
         let groups: Vec<&[ValueId]> = order.chunk_by(alike).collect();
         // Each reduction is fed as soon as it can be, which frees its operands' registers early.
-        let reductions = kernel.reductions().map(|(id, _)| id);
-        let mut unfed: Vec<ValueId> =
-            reductions.filter(|&id| kernel[id].phase == phase + 1).collect();
+        let mut unfed = self.reductions((when.0, when.1 + 1));
         let mut unread: Vec<_> = streams.iter().enumerate().filter(|s| s.1.row.is_some()).collect();
         let mut done = 0;
         self.feed(&mut unfed, &order);
@@ -65,12 +63,12 @@ impl Emitter<'_> {
     }
 
     /// The values of one phase, those with fewest axes first, and those to divide together in a row.
-    fn order(&self, phase: u32) -> Vec<ValueId> {
+    fn order(&self, when: When) -> Vec<ValueId> {
         let kernel = self.kernel;
         let computed = kernel.iter().filter(|(id, value)| {
-            value.phase == phase
+            self.when(*id) == when
                 && self.forms[id.index()].is_some()
-                && matches!(value.expr, Expr::Apply(..) | Expr::Index(_) | Expr::Lookup(..))
+                && matches!(value.expr, Expr::Apply(..) | Expr::Index(_) | Expr::Constants(..) | Expr::Lookup(..))
         });
         let mut waiting: VecDeque<ValueId> = computed.map(|(id, _)| id).collect();
         waiting
@@ -143,16 +141,24 @@ impl Emitter<'_> {
         self.out.close();
     }
 
-    fn right_side(&mut self, id: ValueId) -> String {
-        let kernel = self.kernel;
-        match (&self.forms[id.index()], &kernel[id].expr) {
-            (Some(Form::Folded(term)), _) => term.spell(&|lane| self.lane(lane, None)),
-            (_, Expr::Index(at)) => {
+    fn index_at(&mut self, at: &Affine) -> String {
                 let term = |&(axis, step)| {
                     times(&self.position_in_loop(axis, Origin::TensorClamped), step)
                 };
                 let terms: Vec<String> = at.terms().iter().map(term).collect();
                 sum(terms.into_iter().chain([at.offset.to_string()]))
+            }
+
+    fn right_side(&mut self, id: ValueId) -> String {
+        let kernel = self.kernel;
+        match (&self.forms[id.index()], &kernel[id].expr) {
+            (Some(Form::Folded(term)), _) => term.spell(&|lane| self.lane(lane, None)),
+            (_, Expr::Index(at)) => self.index_at(at),
+            (_, Expr::Constants(bits, at)) => {
+                let dtype = kernel[id].dtype;
+                let numbers: Vec<String> = bits.iter().map(|&bits| literal(dtype, bits)).collect();
+                self.out.line(format!("static const {} list_{id}[] = {{{}}};", c_type(dtype), numbers.join(", ")));
+                format!("list_{id}[{}]", self.index_at(at))
             }
             (_, Expr::Lookup(table, position)) => {
                 let pointer = format!("const {}*", memory_type(kernel[id].dtype));

@@ -4,6 +4,8 @@
 //! them is unrolled, so all of it lives in registers. Large extents and strides are parameters.
 
 mod compute;
+mod fold;
+mod loops;
 mod memory;
 mod ops;
 mod positions;
@@ -12,8 +14,8 @@ mod reduce;
 mod stage;
 mod text;
 
-use qfuse_ir::Graph;
-use qfuse_plan::{Axis, AxisSet, Buffer, Kernel, Sink, ValueId};
+use qfuse_ir::{DType, Graph, Math, Op};
+use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Section, Sink, ValueId};
 
 use crate::driver::Shape;
 use crate::schedule::{Split, schedule};
@@ -48,6 +50,12 @@ impl Source {
     }
 }
 
+/// The most constants that are passed as parameters.
+const PASSED_CONSTANTS: usize = 64;
+
+/// A section, and a phase in it.
+type When = (Section, u32);
+
 struct Emitter<'a> {
     graph: &'a Graph,
     kernel: &'a Kernel,
@@ -66,7 +74,12 @@ struct Emitter<'a> {
     parameters: Vec<(String, Parameter)>,
     /// The values that live only inside the loop that computes them, and so are no arrays.
     local: Vec<bool>,
+    /// The constants that are parameters.
+    passed: Vec<ValueId>,
+    sections: Vec<Section>,
+    /// The shared memory that reductions take, and that folds take.
     shared_bytes: i64,
+    folding_bytes: i64,
     out: Text,
 }
 
@@ -76,6 +89,11 @@ pub fn emit(
     streams: &[Stream],
     architecture: Architecture,
 ) -> Result<Source, Error> {
+    for value in &kernel.values {
+        if let Expr::Apply(op @ Op::Library(..), _) = value.expr {
+            return Err(Error::Function(op));
+        }
+    }
     let splits = &schedule(kernel, streams);
     let selector = Selector::new(kernel, splits, architecture);
     let (forms, inputs) = select(kernel, &selector, splits, streams);
@@ -96,7 +114,10 @@ pub fn emit(
         index,
         parameters: Vec::new(),
         local,
+        passed: Vec::new(),
+        sections: kernel.sections(),
         shared_bytes: 0,
+ folding_bytes: 0,
         out: Text::new(1),
     };
     let grid = e.find_block()?;
@@ -104,16 +125,20 @@ pub fn emit(
     if waits {
         e.out.line("await_turn();");
     }
+    e.pass_constants();
     e.body(streams);
 
     let threads = e.threads();
     let declarations: Vec<&str> =
         e.parameters.iter().map(|parameter| parameter.0.as_str()).collect();
-    let shared = if e.shared_bytes > 0 {
+    let mut shared = if e.shared_bytes > 0 {
         format!("    __shared__ long long shared[{}];\n", (e.shared_bytes + 7) / 8)
     } else {
         String::new()
     };
+    if e.folding_bytes > 0 {
+        shared += "    extern __shared__ __align__(16) char folding[];\n";
+    }
     let function = format!(
         "extern \"C\" __global__ void __launch_bounds__({threads}) {}(\n    {}\n) {{\n{shared}{}}}\n",
         driver::ENTRY.to_string_lossy(),
@@ -124,7 +149,7 @@ pub fn emit(
     Ok(Source {
         text,
         parameters: e.parameters.into_iter().map(|parameter| parameter.1).collect(),
-        shape: Shape { grid, threads: threads as u32, waits },
+        shape: Shape { grid, threads: threads as u32, shared_bytes: e.folding_bytes as u32, waits },
     })
 }
 
@@ -162,44 +187,16 @@ fn select(
 impl Emitter<'_> {
     fn body(&mut self, streams: &[Stream]) {
         let kernel = self.kernel;
-        let last_phase = kernel.values.iter().map(|value| value.phase).max().unwrap_or(0);
-        let phase_of = |stream: &Stream| stream.values.iter().map(|&id| kernel[id].phase).max();
         for (number, stage) in self.stages.iter().enumerate() {
             if let Some(stage) = stage {
                 let bytes = stage.declared();
                 self.out.line(format!("__shared__ __align__(16) char stage{number}[{bytes}];"));
             }
         }
-        kernel.reductions().for_each(|(id, _)| self.start_reduction(id));
-        let loops = self.open_trips();
-        for (number, stream) in streams.iter().enumerate() {
-            if !stream.is_written() && stream.row.is_none() {
-                self.load(number, stream);
-            }
-        }
-        for phase in 0..=last_phase {
-            kernel
-                .reductions()
-                .filter(|(id, _)| kernel[*id].phase == phase)
-                .for_each(|(id, axes)| self.finish_reduction(id, axes));
-            self.compute(phase, streams);
-
-            for (number, stream) in
-                streams.iter().enumerate().filter(|entry| phase_of(entry.1) == Some(phase))
-            {
-                if stream.is_written() {
-                    self.store(number, stream);
-                }
-            }
-            for effect in kernel.effects.iter().filter(|effect| kernel[effect.value].phase == phase)
-            {
-                if let Sink::Check(position) = effect.sink {
-                    self.check(effect.value, position);
-                }
-            }
-            if phase == 0 && loops > 0 {
-                (0..loops).for_each(|_| self.out.close());
-            }
+        for section in 0..=2 * kernel.loops().len() {
+            kernel.steps_of(section).into_iter().for_each(|axis| self.open_loop(axis));
+            self.section(section, streams);
+            kernel.steps_of(section).into_iter().for_each(|axis| self.close_loop(axis));
         }
         let staged =
             self.stages.iter().enumerate().filter_map(|(n, stage)| Some((n, stage.as_ref()?)));
@@ -208,6 +205,59 @@ impl Emitter<'_> {
                 self.out.line("__syncthreads();");
             }
             self.copy_out(number, &streams[number], stage);
+        }
+    }
+
+    fn when(&self, id: ValueId) -> When {
+        (self.sections[id.index()], self.kernel[id].phase)
+    }
+
+    fn section(&mut self, section: Section, streams: &[Stream]) {
+        let kernel = self.kernel;
+        let times = (0..=kernel.values.iter().map(|value| value.phase).max().unwrap_or(0)).map(|phase| (section, phase));
+        let when_of = |this: &Self, stream: &Stream| stream.values.iter().map(|&id| this.when(id)).max();
+        let reductions: Vec<ValueId> = times.clone().flat_map(|when| self.reductions(when)).collect();
+        reductions.into_iter().for_each(|id| self.start_reduction(id));
+        let mut trips = self.open_trips();
+        for (number, stream) in streams.iter().enumerate() {
+            if !stream.is_written() && stream.row.is_none() && when_of(self, stream) == Some((section, 0)) {
+                self.load(number, stream);
+            }
+        }
+        for when in times {
+            self.reductions(when).into_iter().for_each(|id| self.finish_reduction(id));
+            self.folds(when);
+            self.compute(when, streams);
+            for (number, stream) in streams.iter().enumerate() {
+                if stream.is_written() && when_of(self, stream) == Some(when) {
+                    self.store(number, stream);
+                }
+            }
+            for effect in &kernel.effects {
+                if let Sink::Check(position) = effect.sink && self.when(effect.value) == when {
+                    self.check(effect.value, position);
+                }
+            }
+            (0..std::mem::take(&mut trips)).for_each(|_| self.out.close());
+        }
+    }
+
+    /// Makes parameters of the floats that are no round numbers, so that kernels which differ only
+    /// in those share their code. The compiler gains from knowing a divisor or an exponent.
+    fn pass_constants(&mut self) {
+        let kernel = self.kernel;
+        let is_known = |id: ValueId| {
+            let fixes = |expr: &Expr| matches!(expr, Expr::Apply(Op::Div | Op::Math(Math::Pow), by) if by[1] == id);
+            kernel.values.iter().any(|user| fixes(&user.expr))
+        };
+        for (id, value) in kernel.iter().filter(|(id, _)| self.forms[id.index()].is_some()) {
+            if let (Expr::Const(bits), DType::F32 | DType::F64) = (&value.expr, value.dtype)
+                && !(value.facts.nan || value.facts.fits(DType::BF16) || is_known(id))
+                && self.passed.len() < PASSED_CONSTANTS
+            {
+                self.parameter(ops::c_type(value.dtype), id.to_string(), Parameter::Number(*bits as i64));
+                self.passed.push(id);
+            }
         }
     }
 
@@ -268,7 +318,9 @@ impl Emitter<'_> {
     fn element(&self, id: ValueId, register: impl Fn(Axis) -> String) -> String {
         let value = &self.kernel[id];
         match value.expr {
-            qfuse_plan::Expr::Const(bits) => ops::literal(value.dtype, bits),
+            _ if self.passed.contains(&id) => id.to_string(),
+            Expr::Last(ref pairs) => self.element(pairs[0], register),
+            Expr::Const(bits) => ops::literal(value.dtype, bits),
             _ if self.local[id.index()] => id.to_string(),
             _ => format!("{id}[{}]", self.subscript(value.axes, register)),
         }

@@ -3,7 +3,7 @@
 //! A narrow integer is held extended in an `int`, and a narrow float as its bits. Operands are
 //! names, array elements or bracketed literals, so they need no brackets of their own.
 
-use qfuse_ir::{DType, Op, scalar};
+use qfuse_ir::{DType, Math, Op, scalar};
 use qfuse_plan::Value;
 
 pub fn c_type(dtype: DType) -> &'static str {
@@ -89,6 +89,7 @@ fn float(op: Op, symbol: &str, a: &str, b: &str, first: &Value, last: &Value) ->
         Op::Neg => format!("-{a}"),
         Op::Abs => call("fabs"),
         Op::Round => call("rint"),
+        Op::Math(Math::Pow) => format!("pow{suffix}({a}, {b})"),
         Op::Floor | Op::Ceil | Op::Trunc | Op::Sqrt | Op::Math(_) => call(&op.to_string()),
         Op::Rem => format!("fmod{suffix}({a}, {b})"),
         Op::Minimum | Op::Maximum => format!("{op}({a}, {b})"),

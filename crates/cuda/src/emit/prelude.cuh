@@ -270,3 +270,16 @@ __device__ __forceinline__ void combine_threads(T (&values)[N], long long* share
         }
     }
 }
+
+// An element of each of two threads whose indices differ in the bit MASK. If IN_ORDER, that of
+// the lower thread is first.
+template <int THREADS, int MASK, bool IN_ORDER, class T, int N>
+__device__ __forceinline__ void pair_up(T (&pair)[2][N], const T* own) {
+    constexpr unsigned ACTIVE = THREADS < 32 ? (1u << THREADS % 32) - 1 : ~0u;
+    const bool swaps = IN_ORDER && threadIdx.x & MASK;
+    FOR(n, N) {
+        const T theirs = __shfl_xor_sync(ACTIVE, own[n], MASK);
+        pair[0][n] = swaps ? theirs : own[n];
+        pair[1][n] = swaps ? own[n] : theirs;
+    }
+}

@@ -1,15 +1,21 @@
 //! Reductions: through a thread's registers, then among threads.
 
 use qfuse_ir::{DType, Op, scalar};
-use qfuse_plan::{Axis, AxisSet, Expr, ValueId};
+use qfuse_plan::{Axis, Expr, ValueId};
 
-use super::Emitter;
 use super::ops::{c_type, cast, expression, literal};
 use super::text::guard;
+use super::{Emitter, When};
 use crate::select::{Form, Term};
 use crate::staging::FOR_REDUCTIONS;
 
 impl Emitter<'_> {
+    /// The reductions in any order that are ready at some time.
+    pub(super) fn reductions(&self, when: When) -> Vec<ValueId> {
+        let all = self.kernel.iter().filter(|(_, value)| matches!(value.expr, Expr::Reduce(..)));
+        all.map(|(id, _)| id).filter(|&id| self.when(id) == when).collect()
+    }
+
     fn combination(&self, id: ValueId, a: &str, b: &str) -> String {
         let Expr::Reduce(op, operand, _) = self.kernel[id].expr else { return a.into() };
         expression(
@@ -87,8 +93,9 @@ impl Emitter<'_> {
     }
 
     /// Combines the threads' results, and leaves the whole in each.
-    pub(super) fn finish_reduction(&mut self, id: ValueId, reduced: AxisSet) {
+    pub(super) fn finish_reduction(&mut self, id: ValueId) {
         let (value, threads) = (&self.kernel[id], self.threads());
+        let reduced = value.expr.reduced().unwrap_or_default();
         let among: i64 = reduced.iter().map(|axis| self.splits[axis].thread_bits()).sum();
         if among >= 32 {
             let slots = if among & 31 == 31 { threads / 32 } else { threads };
