@@ -21,6 +21,8 @@ class Dialect:
         extreme_tie: str | None,
         add_contracts: bool | None,
         lerp_contracts: bool | None,
+        processors: tuple[int, int],
+        uses_onednn: bool,
         fast: bool,
     ) -> Dialect: ...
 

@@ -24,6 +24,8 @@ def dialect(cuda=True, newest=True, fast=True):
         extreme_tie="ordered" if cuda else "first",
         add_contracts=True,
         lerp_contracts=True,
+        processors=(132, 2048) if cuda else (1, 1),
+        uses_onednn=False,
         fast=fast,
     )
 

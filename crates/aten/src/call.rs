@@ -32,6 +32,8 @@ pub struct Call {
     pub op: String,
     /// The arguments by their names in the op's schema, defaults included.
     pub args: Vec<(String, Arg)>,
+    /// The answer to its [`Question`](crate::Question), if it raises one.
+    pub way: usize,
 }
 
 /// What lowering needs to know of a tensor.
@@ -41,6 +43,14 @@ pub struct TensorType {
     pub dtype: DType,
     pub layout: Layout,
     pub residence: Residence,
+    /// The elements from a multiple of [`TensorType::LINE`] bytes to its first. On a GPU, the order
+    /// of a sum depends on it.
+    pub skew: i64,
+}
+
+impl TensorType {
+    /// The bytes in the widest vector that eager loads.
+    pub const LINE: usize = 32;
 }
 
 /// What a region is given.

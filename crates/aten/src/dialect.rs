@@ -31,6 +31,15 @@ pub enum Division {
     ByReciprocal(DType),
 }
 
+/// What eager shares a reduction among, which decides the order of its additions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Processors {
+    /// A GPU's multiprocessors, or 1 for a CPU.
+    pub count: i64,
+    /// The threads that each runs.
+    pub threads: i64,
+}
+
 /// The arithmetic that differs by device and release, as probed from the running PyTorch. An answer
 /// that qfuse can't reproduce is `None`, and the ops that need it are declined.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,7 +68,11 @@ pub struct Dialect {
     pub add_contracts: Option<bool>,
     /// The same for the last two steps of `lerp`.
     pub lerp_contracts: Option<bool>,
-    /// Whether to also lower the ops whose last bits can't be matched.
+    /// On a CPU it changes with `torch.set_num_threads`.
+    pub processors: Processors,
+    /// Whether eager hands the CPU ops that oneDNN has to it.
+    pub uses_onednn: bool,
+    /// Whether speed comes before the last bits.
     pub fast: bool,
 }
 
@@ -79,6 +92,8 @@ impl Dialect {
             extreme_tie: None,
             add_contracts: None,
             lerp_contracts: None,
+            processors: Processors { count: 1, threads: 1 },
+            uses_onednn: false,
             fast: false,
         }
     }

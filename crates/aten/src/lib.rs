@@ -8,13 +8,16 @@ mod convert;
 mod dialect;
 mod lowering;
 mod ops;
+mod orders;
 mod region;
 mod strides;
+mod trial;
 
 pub use call::{Arg, Call, Described, Number, Operand, TensorType};
-pub use dialect::{Device, Dialect, Division, ZeroTie};
+pub use dialect::{Device, Dialect, Division, Processors, ZeroTie};
 pub use ops::{is_view, supported_ops};
 pub use region::{Lowered, Region, Returned};
+pub use trial::{Question, Trial};
 
 /// Why a call is left to PyTorch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

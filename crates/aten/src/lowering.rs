@@ -1,8 +1,9 @@
 //! The state of a lowering: the graph so far, and what eager would know of each value.
 
-use qfuse_ir::{DType, Graph, Kind, Layout, NodeId, Op};
+use qfuse_ir::{DType, Graph, Kind, Layout, NodeId, Op, Residence};
 
-use crate::{Declined, Device, Dialect, Number, Result, decline};
+use crate::trial::Followed;
+use crate::{Declined, Device, Dialect, Number, Result, TensorType, decline};
 
 /// A tensor as eager would have it.
 #[derive(Clone, Debug)]
@@ -13,6 +14,8 @@ pub struct Tensor {
     /// The position of its storage in [`Lowering::storages`], and its offset there in elements.
     pub storage: usize,
     pub offset: i64,
+    /// The bytes from an aligned address to where that offset counts from.
+    pub base: i64,
     /// Whether it is a single element in host memory, beside tensors on a GPU.
     pub on_host: bool,
 }
@@ -24,6 +27,18 @@ impl Tensor {
 
     pub fn rank(&self) -> usize {
         self.layout.shape.len()
+    }
+
+    /// The elements from an aligned address to its first.
+    pub fn skew(&self) -> i64 {
+        (self.base / self.dtype.size() + self.offset)
+            % (TensorType::LINE as i64 / self.dtype.size())
+    }
+
+    pub fn described(&self) -> TensorType {
+        let align = self.dtype.size();
+        let residence = if self.on_host { Residence::Host } else { Residence::Device { align } };
+        TensorType { dtype: self.dtype, layout: self.layout.clone(), residence, skew: self.skew() }
     }
 
     /// A dimension that may count from the end. A 0-d tensor has the dimensions 0 and -1.
@@ -140,6 +155,10 @@ pub struct Lowering<'a> {
     pub dialect: &'a Dialect,
     /// The tensor that owns each storage, or `None` for an input's.
     pub storages: Vec<Option<Tensor>>,
+    /// For the present call: its way, the number that its choices so far make, and what it follows.
+    pub way: usize,
+    pub ways: usize,
+    pub followed: Option<(Followed, Option<DType>)>,
 }
 
 impl Lowering<'_> {
@@ -156,6 +175,20 @@ impl Lowering<'_> {
         }
     }
 
+    /// Has the call checked against eager. If its results hide the roundings of a more `precise`
+    /// dtype, a call on that is checked too.
+    pub fn follow(&mut self, followed: Followed, precise: Option<DType>) {
+        self.followed = Some((followed, precise));
+    }
+
+    /// One of the things that eager may do, the likeliest first. The check decides. An op makes the
+    /// same choices for all operands on a device, since one way must serve all its trials.
+    pub fn choose<T: Copy>(&mut self, options: &[T]) -> T {
+        let chosen = options[self.way / self.ways % options.len()];
+        self.ways *= options.len();
+        chosen
+    }
+
     /// A tensor with storage of its own.
     pub fn fresh(&mut self, node: NodeId, layout: Layout) -> Value {
         let tensor = Tensor {
@@ -164,6 +197,7 @@ impl Lowering<'_> {
             layout,
             storage: self.storages.len(),
             offset: 0,
+            base: 0,
             on_host: false,
         };
         self.storages.push(Some(tensor.clone()));
@@ -195,6 +229,32 @@ impl Lowering<'_> {
     pub fn onto(&mut self, op: Op, value: f64, node: NodeId) -> Result<NodeId> {
         let constant = self.like(node, value)?;
         self.apply(op, &[constant, node])
+    }
+
+    /// `a * b + c`, with one rounding if it `contracts`.
+    pub fn multiply_add(&mut self, [a, b, c]: [NodeId; 3], contracts: bool) -> Result<NodeId> {
+        if contracts {
+            return self.apply(Op::Fma, &[a, b, c]);
+        }
+        let product = self.apply(Op::Mul, &[a, b])?;
+        self.apply(Op::Add, &[c, product])
+    }
+
+    /// The position along one dimension of `shape`, for each element.
+    pub fn coordinate(&mut self, shape: &[i64], dim: usize) -> Result<NodeId> {
+        let mut along = vec![1; shape.len()];
+        along[dim] = shape[dim];
+        let counts = self.graph.add(Kind::Iota, DType::I32, vec![shape[dim]])?;
+        let counts = self.reshape(counts, &along)?;
+        self.broadcast(counts, shape)
+    }
+
+    pub fn permute(&mut self, node: NodeId, order: Vec<usize>) -> Result<NodeId> {
+        if order.is_sorted() {
+            return Ok(node);
+        }
+        let shape = order.iter().map(|&dim| self.graph[node].shape[dim]).collect();
+        Ok(self.graph.add(Kind::Permute(node, order), self.graph[node].dtype, shape)?)
     }
 
     /// A node of the source's dtype, or the source if it has this shape already.

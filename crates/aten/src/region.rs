@@ -4,7 +4,7 @@ use qfuse_ir::{DType, Graph, Layout, Origin, Residence};
 
 use crate::lowering::{Args, Lowering, Tensor, Value};
 use crate::{
-    Arg, Call, Declined, Described, Dialect, Number, Operand, Result, TensorType, decline, ops,
+    Arg, Call, Declined, Described, Dialect, Number, Operand, Question, Result, decline, ops,
 };
 
 /// Calls in order, and which of their results are needed afterwards.
@@ -31,28 +31,38 @@ pub enum Returned {
 pub struct Lowered {
     /// Its inputs are the tensors and floats among the operands, in order.
     pub graph: Graph,
-    /// One for each of the region's results.
+    /// One for each of the region's results, or for each of its items if it is a list.
     pub returned: Vec<Returned>,
 }
 
 impl Region {
-    /// The operands and the result of each call, numbered as [`Arg::Value`] is.
-    pub fn describe(&self, operands: &[Operand], dialect: &Dialect) -> Result<Vec<Described>> {
-        Ok(self.lower_calls(operands, dialect)?.1.into_iter().map(described).collect())
+    /// The operands and the result of each call, numbered as [`Arg::Value`] is, and the questions
+    /// that must be answered before the calls are lowered.
+    pub fn describe(
+        &self,
+        operands: &[Operand],
+        dialect: &Dialect,
+    ) -> Result<(Vec<Described>, Vec<Question>)> {
+        let mut questions = Vec::new();
+        let (_, values) = self.lower_calls(operands, dialect, Some(&mut questions))?;
+        Ok((values.into_iter().map(described).collect(), questions))
     }
 
     fn lower_calls<'a>(
         &self,
         operands: &[Operand],
         dialect: &'a Dialect,
+        mut questions: Option<&mut Vec<Question>>,
     ) -> Result<(Lowering<'a>, Vec<Value>)> {
-        let mut cx = Lowering { graph: Graph::default(), dialect, storages: Vec::new() };
+        let (graph, storages) = (Graph::default(), Vec::new());
+        let mut cx = Lowering { graph, dialect, storages, way: 0, ways: 1, followed: None };
         let mut values = operands
             .iter()
             .map(|operand| bind(&mut cx, operand))
             .collect::<Result<Vec<Value>>>()?;
         for (position, call) in self.calls.iter().enumerate() {
             cx.graph.set_origin(Origin(position as u32));
+            (cx.way, cx.ways) = (call.way, 1);
             let args =
                 call.args.iter().map(|(name, arg)| Ok((name.as_str(), resolve(arg, &values)?)));
             let result = ops::lower(&mut cx, &call.op, &Args(args.collect::<Result<_>>()?));
@@ -63,17 +73,21 @@ impl Region {
                     reason
                 }
             })?);
+            if let Some(questions) = &mut questions {
+                questions.extend(Question::of(&mut cx, position, call, &values));
+            }
         }
         Ok((cx, values))
     }
 
     /// Lowers the calls for these operands.
     pub fn lower(&self, operands: &[Operand], dialect: &Dialect) -> Result<Lowered> {
-        let (mut cx, values) = self.lower_calls(operands, dialect)?;
+        let (mut cx, values) = self.lower_calls(operands, dialect, None)?;
         let mut outputs: Vec<Option<usize>> = vec![None; cx.storages.len()];
         let mut returned = Vec::new();
-        for &result in &self.results {
-            returned.push(match resolve(&Arg::Value(result), &values)? {
+        let results = self.results.iter().map(|&result| resolve(&Arg::Value(result), &values));
+        for result in results.collect::<Result<Vec<_>>>()?.iter().flat_map(Value::list) {
+            returned.push(match result.clone() {
                 Value::Tensor(Tensor { dtype, layout, storage, offset, .. }) => {
                     let output = match (outputs[storage], &cx.storages[storage]) {
                         (Some(output), _) => output,
@@ -93,11 +107,7 @@ impl Region {
 
 fn described(value: Value) -> Described {
     match value {
-        Value::Tensor(Tensor { dtype, layout, on_host, .. }) => {
-            let align = dtype.size();
-            let residence = if on_host { Residence::Host } else { Residence::Device { align } };
-            Described::Tensor(TensorType { dtype, layout, residence })
-        }
+        Value::Tensor(tensor) => Described::Tensor(tensor.described()),
         Value::Number(number) => Described::Number(number),
         Value::List(items) => Described::List(items.into_iter().map(described).collect()),
         _ => Described::Other,
@@ -120,6 +130,7 @@ fn bind(cx: &mut Lowering, operand: &Operand) -> Result<Value> {
                 layout,
                 storage: cx.storages.len() - 1,
                 offset: 0,
+                base: tensor.skew * dtype.size(),
                 on_host: tensor.residence == Residence::Host,
             }
             .into()

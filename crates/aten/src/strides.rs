@@ -24,7 +24,7 @@ fn packed(shape: &[i64], order: &[usize]) -> Layout {
 }
 
 /// The dimensions from fastest to slowest. The first operand that tells two apart decides.
-fn order_by_strides(shape: &[i64], operands: &[Vec<i64>]) -> Vec<usize> {
+pub fn order_by_strides(shape: &[i64], operands: &[Vec<i64>]) -> Vec<usize> {
     let compare = |a: usize, b: usize| {
         let telling = operands.iter().filter(|strides| strides[a] != 0 && strides[b] != 0);
         let by_size = if shape[a] > shape[b] { Ordering::Greater } else { Ordering::Equal };

@@ -3,9 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use qfuse_aten::{Declined, Described, Dialect};
+use qfuse_aten::{Declined, Described, Dialect, Question};
 
-use crate::{Call, Device, Element, Graph, Id, Op, Tensor};
+use crate::{Call, Device, Graph, Id, Op, Tensor};
 
 /// An object of the host's, which this crate only hands back.
 pub type Foreign = Arc<dyn Any + Send + Sync>;
@@ -51,16 +51,6 @@ pub struct Table {
     pub dense_only: bool,
 }
 
-/// The backward of a learnable quantizer, up to its sums.
-pub struct Terms {
-    /// It gives the input's gradient, and each element's share in those of the two parameters.
-    pub op: Arc<Op>,
-    /// The dimensions that the shares are summed over.
-    pub dims: Vec<i64>,
-    /// The dtype of the gradients.
-    pub element: Element,
-}
-
 /// The running PyTorch.
 pub trait Host {
     /// An op by its whole name, such as `aten.add.Tensor` or `operator.getitem`.
@@ -86,11 +76,14 @@ pub trait Host {
         device: Device,
     ) -> Result<Arc<Graph>, Stop>;
 
-    /// How a defined op parts into terms and their sums, if it does.
-    fn terms(
+    /// The first way of a call that gives eager's bits in all of a question's trials. `sources` has
+    /// the call's node for each of the question's.
+    fn way(
         &self,
+        question: &Question,
         call: &Call,
-        sources: &[(Id, Described)],
+        sources: &[Id],
+        dialect: &Dialect,
         device: Device,
-    ) -> Result<Option<Terms>, HostError>;
+    ) -> Result<usize, Stop>;
 }

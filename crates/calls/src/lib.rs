@@ -14,7 +14,7 @@ mod text;
 mod types;
 
 pub use graph::{Arg, Call, Graph, Group, Id, Kind, Node, Op, StandIn, Traits};
-pub use host::{Constant, Foreign, Host, HostError, Stop, Table, Terms};
+pub use host::{Constant, Foreign, Host, HostError, Stop, Table};
 pub use region::{Region, Written};
 pub use survey::{Reasons, result_of, survey};
 pub use types::{Device, Element, Tensor, Type};
@@ -42,7 +42,6 @@ pub struct Schedule {
 
 /// Decides how a graph runs.
 pub fn schedule(mut graph: Graph, host: &dyn Host) -> Result<Schedule, HostError> {
-    rewrite::split_sums(&mut graph, host)?;
     rewrite::inline_constants(&mut graph, host)?;
     rewrite::replace_functions(&mut graph, host)?;
     let mut unfused = survey(&graph, host)?;

@@ -1,6 +1,6 @@
 //! Spells a region as the calls that are lowered, with each defined op replaced by its definition.
 
-use qfuse_aten::{self as aten, Described, Dialect, Number, Operand};
+use qfuse_aten::{self as aten, Described, Dialect, Number, Operand, Question};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Arg, Call, Device, Graph, Group, Host, Id, StandIn, Stop};
@@ -24,6 +24,8 @@ pub struct Written {
     pub calls: aten::Region,
     /// For each of those calls, the node that it is part of.
     pub nodes: Vec<Id>,
+    /// What the last of them gives.
+    pub last: Described,
 }
 
 /// Where each node's value is among the operands and the calls.
@@ -38,8 +40,8 @@ impl Region {
         dialect: &Dialect,
         host: &dyn Host,
     ) -> Result<Written, Stop> {
-        let mut writer =
-            Writer { calls: aten::Region::default(), operands, dialect, host, device: self.device };
+        let (calls, originals) = (aten::Region::default(), FxHashMap::default());
+        let mut writer = Writer { calls, originals, operands, dialect, host, device: self.device };
         let mut places: Places = self.operands.iter().copied().zip(0..).collect();
         let mut nodes = Vec::new();
         for &id in &self.nodes {
@@ -47,21 +49,18 @@ impl Region {
             nodes.resize(writer.calls.calls.len(), id);
         }
         writer.calls.results = self.results.iter().map(|id| places[id]).collect();
-        Ok(Written { calls: writer.calls, nodes })
+        let (mut values, questions) = writer.describe()?;
+        for question in &questions {
+            writer.calls.calls[question.position].way = writer.way(question)?;
+        }
+        Ok(Written { calls: writer.calls, nodes, last: values.pop().unwrap_or(Described::Other) })
     }
-}
-
-/// The operands and results of some calls. A Python thread's stack may be too small for lowering.
-pub fn describe(
-    calls: &aten::Region,
-    operands: &[Operand],
-    dialect: &Dialect,
-) -> Result<Vec<Described>, Stop> {
-    Ok(stacker::maybe_grow(128 << 10, 8 << 20, || calls.describe(operands, dialect))?)
 }
 
 struct Writer<'a> {
     calls: aten::Region,
+    /// By a call's position, that call as PyTorch is given it, and the place of each of its sources.
+    originals: FxHashMap<usize, (Call, Vec<(Id, usize)>)>,
     operands: &'a [Operand],
     dialect: &'a Dialect,
     host: &'a dyn Host,
@@ -69,9 +68,23 @@ struct Writer<'a> {
 }
 
 impl Writer<'_> {
+    /// A Python thread's stack may be too small for lowering.
+    fn describe(&self) -> Result<(Vec<Described>, Vec<Question>), Stop> {
+        let describe = || self.calls.describe(self.operands, self.dialect);
+        Ok(stacker::maybe_grow(128 << 10, 8 << 20, describe)?)
+    }
+
+    fn way(&self, question: &Question) -> Result<usize, Stop> {
+        let (call, places) = &self.originals[&question.position];
+        let source =
+            |place: &usize| places.iter().find(|entry| entry.1 == *place).map(|entry| entry.0);
+        let sources: Vec<Id> = question.sources.iter().filter_map(source).collect();
+        self.host.way(question, call, &sources, self.dialect, self.device)
+    }
+
     fn push(&mut self, op: &str, args: Vec<(&str, aten::Arg)>) -> usize {
         let args = args.into_iter().map(|(name, arg)| (name.into(), arg)).collect();
-        self.calls.calls.push(aten::Call { op: op.into(), args });
+        self.calls.calls.push(aten::Call { op: op.into(), args, way: 0 });
         self.operands.len() + self.calls.calls.len() - 1
     }
 
@@ -81,7 +94,11 @@ impl Writer<'_> {
         let flag = |value| aten::Arg::Number(Number::Bool(value));
         let (op, mut args) = match call.stand_in {
             None if call.op.traits.is_defined => return self.definition(graph, id, call, places),
-            None => return Ok(self.push(&call.op.name, named(call, places)?)),
+            None => {
+                let sources = node.sources.iter().map(|id| (*id, places[id])).collect();
+                self.originals.insert(self.calls.calls.len(), (call.clone(), sources));
+                return Ok(self.push(&call.op.name, named(call, places)?));
+            }
             Some(StandIn::Table { values, dense_only, row_major }) => {
                 let flags = [("dense_only", flag(dense_only)), ("row_major", flag(row_major))];
                 ("qfuse.tabulated", [&[("table", place(values))], &flags[..]].concat())
@@ -104,7 +121,7 @@ impl Writer<'_> {
         call: &Call,
         outer: &Places,
     ) -> Result<usize, Stop> {
-        let values = describe(&self.calls, self.operands, self.dialect)?;
+        let values = self.describe()?.0;
         let sources = &graph[id].sources;
         let described: Vec<_> = sources.iter().map(|id| (*id, values[outer[id]].clone())).collect();
         let body = self.host.definition(call, &described, self.device)?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use qfuse_aten::{self as aten, Described, Number};
 use rustc_hash::FxHashSet;
 
-use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Region, Stop, offsets, region};
+use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Region, Stop, offsets};
 
 /// Calls, each with the reason why it isn't fused.
 pub type Reasons = BTreeMap<Id, String>;
@@ -70,8 +70,7 @@ pub fn result_of(
     let operands = operands.collect::<Result<Vec<_>, _>>()?;
     let alone = Region { device, nodes: vec![id], operands: node.sources.clone(), results: vec![] };
     let dialect = host.dialect(device)?;
-    let calls = alone.write(graph, &operands, &dialect, host)?.calls;
-    Ok(region::describe(&calls, &operands, &dialect)?.pop().unwrap_or(Described::Other))
+    Ok(alone.write(graph, &operands, &dialect, host)?.last)
 }
 
 fn why_unsupported(call: &Call) -> Option<&'static str> {

@@ -118,6 +118,7 @@ impl Type {
                     true => Residence::Host,
                     false => Residence::Device { align: tensor.element.size },
                 },
+                skew: 0,
             }),
             _ => return Err("an operand is neither a tensor nor a number".into()),
         })

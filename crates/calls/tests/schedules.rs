@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use qfuse_aten::{Described, Dialect};
+use qfuse_aten::{Described, Dialect, Question};
 use qfuse_calls::{
     Arg, Call, Constant, Device, Element, Graph, Group, Host, HostError, Id, Kind, Op, Stop, Table,
-    Tensor, Terms, Traits, Type, schedule,
+    Tensor, Traits, Type, schedule,
 };
 use qfuse_ir::{DType, Layout};
 
@@ -37,13 +37,8 @@ impl Host for Unknown {
         Err(Stop::Declined("it has no definition".into()))
     }
 
-    fn terms(
-        &self,
-        _: &Call,
-        _: &[(Id, Described)],
-        _: Device,
-    ) -> Result<Option<Terms>, HostError> {
-        Ok(None)
+    fn way(&self, _: &Question, _: &Call, _: &[Id], _: &Dialect, _: Device) -> Result<usize, Stop> {
+        Err(Stop::Declined("it can't be checked".into()))
     }
 }
 

@@ -45,7 +45,12 @@ pub struct Chunk {
 
 impl Chunk {
     /// Calls `work` on the chunk at each step of a loop.
-    pub fn each_step<E>(&self, axis: Axis, steps: i64, mut work: impl FnMut(&Chunk) -> Result<(), E>) -> Result<(), E> {
+    pub fn each_step<E>(
+        &self,
+        axis: Axis,
+        steps: i64,
+        mut work: impl FnMut(&Chunk) -> Result<(), E>,
+    ) -> Result<(), E> {
         let mut chunk = self.clone();
         (0..steps).try_for_each(|step| {
             (chunk.start[axis], chunk.odd) = (step, (step % 2 == 1).then_some(axis));
@@ -129,7 +134,8 @@ impl Chunks {
         let large: Vec<&Access> = large.map(|entry| entry.1).collect();
         for wanted in [SHORT_RUN, LONG_RUN] {
             for access in large.iter().filter(|access| {
-                wanted == SHORT_RUN || access.at.fastest().is_some_and(|t| Some(t.0) == all.iter().next_back())
+                wanted == SHORT_RUN
+                    || access.at.fastest().is_some_and(|t| Some(t.0) == all.iter().next_back())
             }) {
                 let mut terms = access.at.terms().to_vec();
                 terms.sort_by_key(|term| term.1);
@@ -139,9 +145,7 @@ impl Chunks {
                 }
             }
         }
-        let is_narrow = |value: &qfuse_plan::Value| {
-            matches!(&value.expr, Expr::Fold(fold, ..) if qfuse_ir::fold::results(&fold.order.levels[0]) < NARROW)
-        };
+        let is_narrow = |value: &qfuse_plan::Value| matches!(&value.expr, Expr::Fold(fold, ..) if qfuse_ir::fold::results(&fold.order.levels[0]) < NARROW);
         let least = match kernel.serial.is_empty() {
             _ if kernel.values.iter().any(is_narrow) => LEAST.max(tile.volume(&shape) * ABREAST),
             true => LEAST,
@@ -152,7 +156,7 @@ impl Chunks {
             grow(&mut shape, axis, factor.next_power_of_two() as i64);
         }
         let repeats = kernel.serial.iter().map(|axis| kernel.extents[axis]).sum::<i64>().max(1);
-Chunks { extents, shape, backwards: kernel.backwards, serial: kernel.serial, repeats }
+        Chunks { extents, shape, backwards: kernel.backwards, serial: kernel.serial, repeats }
     }
 
     /// The chunks that the kernel would have with a long outermost axis. A choice that is made from
@@ -219,7 +223,8 @@ Chunks { extents, shape, backwards: kernel.backwards, serial: kernel.serial, rep
         let batch = (count - 1) / (threads * (elements / threads / BATCH).clamp(1, 4)) + 1;
         let (next, failure) = (AtomicI64::new(0), OnceLock::new());
         threads::run(team, threads as usize, &|| {
-            let mut chunk = Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone(), odd: None };
+            let mut chunk =
+                Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone(), odd: None };
             loop {
                 let first = next.fetch_add(batch, Ordering::Relaxed);
                 if first >= count || failure.get().is_some() {

@@ -62,10 +62,15 @@ impl Function {
         let (base, is_wide) = (function.name(), dtype == DType::F64);
         let missing = || Error::Function(Op::Library(library, function).to_string());
         let name = match library {
-            Library::Mkl if function == Math::Pow => return Err(missing()),
+            Library::Mkl if matches!(function, Math::Pow | Math::Fmod) => return Err(missing()),
             Library::Mkl => {
                 let base = if function == Math::Log { "ln" } else { base };
-                format!("vm{}{}{}", if is_wide { 'd' } else { 's' }, base[..1].to_uppercase(), &base[1..])
+                format!(
+                    "vm{}{}{}",
+                    if is_wide { 'd' } else { 's' },
+                    base[..1].to_uppercase(),
+                    &base[1..]
+                )
             }
             Library::Sleef => {
                 let lanes = sleef_width().ok_or_else(missing)? / dtype.size();
@@ -75,7 +80,12 @@ impl Function {
             Library::C | Library::Rounded => base.into(),
         };
         let found = CString::new(name).ok().and_then(|name| symbol(c"libtorch_cpu.so", &name));
-        Ok(Function { library, function, dtype, address: found.ok_or_else(missing)?.as_ptr() as usize })
+        Ok(Function {
+            library,
+            function,
+            dtype,
+            address: found.ok_or_else(missing)?.as_ptr() as usize,
+        })
     }
 
     /// Writes `count` results side by side. A function of one operand has it twice.
@@ -88,7 +98,9 @@ impl Function {
         // the caller vouches for the memory. A run is part of a chunk, so its length fits an `int`.
         unsafe {
             match (self.library, self.dtype) {
-                (Library::Mkl, _) => transmute::<usize, Mkl>(self.address)(count as c_int, a.0, to, MKL_MODE),
+                (Library::Mkl, _) => {
+                    transmute::<usize, Mkl>(self.address)(count as c_int, a.0, to, MKL_MODE)
+                }
                 (Library::C, DType::F32) => self.one_by_one::<f32>(to.cast(), [a, b], count),
                 (Library::C, _) => self.one_by_one::<f64>(to.cast(), [a, b], count),
                 (Library::Rounded, _) => {
@@ -103,7 +115,9 @@ impl Function {
                     }
                 }
                 #[cfg(target_arch = "x86_64")]
-                (Library::Sleef, _) if sleef_width() == Some(64) => self.by_avx512(to, [a, b], count),
+                (Library::Sleef, _) if sleef_width() == Some(64) => {
+                    self.by_avx512(to, [a, b], count)
+                }
                 #[cfg(target_arch = "x86_64")]
                 (Library::Sleef, _) => self.by_avx2(to, [a, b], count),
                 #[cfg(not(target_arch = "x86_64"))]
@@ -114,14 +128,21 @@ impl Function {
 
     /// # Safety
     /// As for [`Function::apply`], and the function is the C library's for `T`.
-    unsafe fn one_by_one<T: Copy + Into<f64>>(&self, to: *mut T, [a, b]: [Elements; 2], count: usize) {
+    unsafe fn one_by_one<T: Copy + Into<f64>>(
+        &self,
+        to: *mut T,
+        [a, b]: [Elements; 2],
+        count: usize,
+    ) {
         for n in 0..count {
             // SAFETY: the caller vouches for the memory and the signature.
             unsafe {
                 let (x, y): (T, T) = (a.get(n), b.get(n));
                 to.add(n).write(match self.function {
                     _ if x.into().is_nan() => x,
-                    Math::Pow => transmute::<usize, extern "C" fn(T, T) -> T>(self.address)(x, y),
+                    Math::Pow | Math::Fmod => {
+                        transmute::<usize, extern "C" fn(T, T) -> T>(self.address)(x, y)
+                    }
                     _ => transmute::<usize, extern "C" fn(T) -> T>(self.address)(x),
                 });
             }
@@ -158,17 +179,27 @@ macro_rules! by_vectors {
                         transmute::<[u8; WIDTH], Vector>(lanes)
                     };
                     let call = |a, b| match self.function {
-                        Math::Pow => transmute::<usize, extern "C" fn(Vector, Vector) -> Vector>(self.address)(a, b),
+                        Math::Pow => transmute::<usize, extern "C" fn(Vector, Vector) -> Vector>(
+                            self.address,
+                        )(a, b),
                         _ => transmute::<usize, extern "C" fn(Vector) -> Vector>(self.address)(a),
                     };
-                    let (firsts, whole) = (operands.map(|from| gathered(from, 0)), count - count % (WIDTH / size));
+                    let (firsts, whole) =
+                        (operands.map(|from| gathered(from, 0)), count - count % (WIDTH / size));
                     for n in (0..whole).step_by(WIDTH / size) {
-                        let load = |which: usize| if operands[which].1 == 0 { firsts[which] } else { operands[which].get(n) };
+                        let load = |which: usize| {
+                            if operands[which].1 == 0 {
+                                firsts[which]
+                            } else {
+                                operands[which].get(n)
+                            }
+                        };
                         to.add(n * size).cast::<Vector>().write_unaligned(call(load(0), load(1)));
                     }
                     if whole < count {
                         let last = call(gathered(operands[0], whole), gathered(operands[1], whole));
-                        to.add(whole * size).copy_from((&raw const last).cast(), (count - whole) * size);
+                        to.add(whole * size)
+                            .copy_from((&raw const last).cast(), (count - whole) * size);
                     }
                 }
             }

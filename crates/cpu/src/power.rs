@@ -55,7 +55,13 @@ pub fn rounded(results: &mut [f32], bases: &[f32], exponent: f64, pow: Pow) {
 }
 
 #[inline(always)]
-fn in_blocks(results: &mut [f32], bases: &[f32], exponent: f64, pow: Pow, fma: impl Fn(f64, f64, f64) -> f64) {
+fn in_blocks(
+    results: &mut [f32],
+    bases: &[f32],
+    exponent: f64,
+    pow: Pow,
+    fma: impl Fn(f64, f64, f64) -> f64,
+) {
     let of_zero = pow(0.0, exponent) as f32;
     let error = (32.0 + exponent.abs()) / (1u64 << 40) as f64;
     let series = |x: f64, terms: &[f64]| {
@@ -102,13 +108,16 @@ mod tests {
     fn every_kind_of_base_gets_the_librarys_bits() {
         let bases: Vec<f32> = (0..=u32::MAX).step_by(16_411).map(f32::from_bits).collect();
         let near_one = (0..200_000).map(|n| f32::from_bits(0x3f00_0000 + n * 83));
-        let bases: Vec<f32> = bases.into_iter().chain(near_one).chain([-0.0, f32::INFINITY]).collect();
-        for exponent in [2.4, -0.3, 1e-9, 4.0, -7.0, 61.7, 1e6, 1e300, 0.0, f64::INFINITY, f64::NAN] {
+        let bases: Vec<f32> =
+            bases.into_iter().chain(near_one).chain([-0.0, f32::INFINITY]).collect();
+        for exponent in [2.4, -0.3, 1e-9, 4.0, -7.0, 61.7, 1e6, 1e300, 0.0, f64::INFINITY, f64::NAN]
+        {
             let mut results = vec![0.0; bases.len()];
             super::rounded(&mut results, &bases, exponent, pow);
             for (&base, result) in bases.iter().zip(results) {
                 let expected = pow(base.into(), exponent) as f32;
-                let agrees = result.to_bits() == expected.to_bits() || (result.is_nan() && expected.is_nan());
+                let agrees = result.to_bits() == expected.to_bits()
+                    || (result.is_nan() && expected.is_nan());
                 assert!(agrees, "{base:e}^{exponent} is {expected:e}, not {result:e}");
             }
         }

@@ -269,7 +269,12 @@ impl Context {
             // SAFETY: the first call writes one local, and the caller vouches for the function.
             unsafe {
                 self.driver.check("cuCtxGetDevice", (self.driver.current_device)(&mut device))?;
-                let status = (self.driver.set_attribute)(MOST_SHARED, shape.shared_bytes as c_int, function.0, device);
+                let status = (self.driver.set_attribute)(
+                    MOST_SHARED,
+                    shape.shared_bytes as c_int,
+                    function.0,
+                    device,
+                );
                 self.driver.check("cuKernelSetAttribute", status)?;
             }
         }

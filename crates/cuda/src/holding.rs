@@ -39,29 +39,53 @@ impl Holding {
 
     /// How the threads make a level's results from registers and where those then are, if they can.
     /// A pair's threads differ in a bit that `is_in_warp`.
-    pub fn level<'a>(&self, level: &'a [Pass], is_in_warp: impl Fn(usize) -> bool) -> Option<(Vec<Made<'a>>, Holding)> {
-        let all = level.iter().flat_map(|pass| (0..pass.results()).map(move |result| (pass, result)));
-        let takes = |(pass, result): (&'a Pass, i64)| (pass, pass.turns().map(|turn| turn.place(&pass.shape, result)).collect());
+    pub fn level<'a>(
+        &self,
+        level: &'a [Pass],
+        is_in_warp: impl Fn(usize) -> bool,
+    ) -> Option<(Vec<Made<'a>>, Holding)> {
+        let all =
+            level.iter().flat_map(|pass| (0..pass.results()).map(move |result| (pass, result)));
+        let takes = |(pass, result): (&'a Pass, i64)| {
+            (pass, pass.turns().map(|turn| turn.place(&pass.shape, result)).collect())
+        };
         let takes: Vec<(&Pass, Vec<i64>)> = all.map(takes).collect();
         let mut by_first = vec![None; takes.iter().map(|each| each.1[0] + 1).max()? as usize];
-        takes.iter().enumerate().for_each(|(result, each)| by_first[each.1[0] as usize] = Some(result));
+        takes
+            .iter()
+            .enumerate()
+            .for_each(|(result, each)| by_first[each.1[0] as usize] = Some(result));
         let result_from = |place: i64| *by_first.get(place as usize)?;
         let places = |from: &Sources, thread: usize| match *from {
-            Sources::Own(ref registers) => registers.iter().map(|&register| self.at(thread, register)).collect(),
-            Sources::Pair { register, bit } => vec![self.at(thread & !(1 << bit), register), self.at(thread | 1 << bit, register)],
+            Sources::Own(ref registers) => {
+                registers.iter().map(|&register| self.at(thread, register)).collect()
+            }
+            Sources::Pair { register, bit } => {
+                vec![self.at(thread & !(1 << bit), register), self.at(thread | 1 << bit, register)]
+            }
         };
-        let (mut made, mut next) = (Vec::new(), Holding { registers: Vec::new(), bits: Vec::new() });
-        for (register, result) in self.registers.iter().enumerate().filter_map(|(n, &at)| Some((n, result_from(at)?))) {
+        let (mut made, mut next) =
+            (Vec::new(), Holding { registers: Vec::new(), bits: Vec::new() });
+        for (register, result) in
+            self.registers.iter().enumerate().filter_map(|(n, &at)| Some((n, result_from(at)?)))
+        {
             let (pass, wanted) = &takes[result];
-            let own = wanted.iter().map(|place| self.registers.iter().position(|held| held == place));
-            let mut pairs = (0..self.bits.len()).filter(|&bit| is_in_warp(bit)).map(|bit| Sources::Pair { register, bit });
+            let own =
+                wanted.iter().map(|place| self.registers.iter().position(|held| held == place));
+            let mut pairs = (0..self.bits.len())
+                .filter(|&bit| is_in_warp(bit))
+                .map(|bit| Sources::Pair { register, bit });
             let from = own.collect::<Option<_>>().map(Sources::Own);
-            made.push(Made { pass, from: from.or_else(|| pairs.find(|pair| places(pair, 0) == *wanted))? });
+            made.push(Made {
+                pass,
+                from: from.or_else(|| pairs.find(|pair| places(pair, 0) == *wanted))?,
+            });
             next.registers.push(result as i64);
         }
         for bit in 0..self.bits.len() {
             let result = result_from(places(&made.first()?.from, 1 << bit)[0]);
-            next.bits.push(result.map_or(results(level), |result| result as i64 - next.registers[0]));
+            next.bits
+                .push(result.map_or(results(level), |result| result as i64 - next.registers[0]));
         }
         let mut is_made = vec![false; takes.len()];
         for (register, Made { pass, from }) in made.iter().enumerate() {

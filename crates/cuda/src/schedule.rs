@@ -229,8 +229,7 @@ impl Scheduler<'_> {
             return;
         };
         let (volume, in_pieces) = (tile.volume(kernel.tile_extents()), kernel.pieces.is_some());
-        let roomy =
-            !tile.has(axis) && (in_pieces || volume * LINE / stream.unit() <= TILE / 4);
+        let roomy = !tile.has(axis) && (in_pieces || volume * LINE / stream.unit() <= TILE / 4);
         let run = match axis == inner {
             true if roomy => LINE,
             true => 2 * SECTOR,

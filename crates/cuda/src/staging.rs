@@ -38,7 +38,11 @@ impl Stage {
 /// The stage of each stream that is worth one.
 pub fn stages(kernel: &Kernel, streams: &[Stream], splits: &[Split]) -> Vec<Option<Stage>> {
     let moved: i64 = streams.iter().map(|stream| bytes_in_block(stream, splits)).sum();
-    let mut room = if kernel.pieces.is_none() && kernel.folded_bytes() == 0 { SHARED - FOR_REDUCTIONS } else { 0 };
+    let mut room = if kernel.pieces.is_none() && kernel.folded_bytes() == 0 {
+        SHARED - FOR_REDUCTIONS
+    } else {
+        0
+    };
     let worthwhile = |stream| {
         let (stage, run) = lay_out(kernel, stream, splits)?;
         let saved = lines_touched(stream, splits) - stage.bytes / run.min(LINE);

@@ -129,9 +129,11 @@ impl Order {
             for pass in level {
                 let is_inside = |run: &Run| {
                     let dims = pass.shape.iter().zip(&run.strides).chain([(&run.turns, &run.step)]);
-                    let last = dims.fold(run.start, |last, (&size, &stride)| match size < 1 || stride < 0 {
- true => i64::MAX,
- false => last.saturating_add((size - 1).saturating_mul(stride)),
+                    let last = dims.fold(run.start, |last, (&size, &stride)| {
+                        match size < 1 || stride < 0 {
+                            true => i64::MAX,
+                            false => last.saturating_add((size - 1).saturating_mul(stride)),
+                        }
                     });
                     let counts = run.turns.saturating_mul(run.weight);
                     run.strides.len() == pass.shape.len()
@@ -172,7 +174,8 @@ impl Order {
                         Term::Adds => number(turn.run.weight as f64),
                         _ => number(1.0),
                     };
-                    let part = |n| turn.run.rule.parts.get(n).map_or(0, |term| eval(term, dtype, &leaf));
+                    let part =
+                        |n| turn.run.rule.parts.get(n).map_or(0, |term| eval(term, dtype, &leaf));
                     [part(0), part(1)]
                 })
             };
@@ -203,7 +206,10 @@ impl Order {
         };
         let pass = |text: &str| {
             let (shape, runs) = text.split_once('<')?;
-            Some(Pass { shape: numbers(shape)?, runs: runs.split('&').map(run).collect::<Option<_>>()? })
+            Some(Pass {
+                shape: numbers(shape)?,
+                runs: runs.split('&').map(run).collect::<Option<_>>()?,
+            })
         };
         let mut levels = text.split('/');
         let length = levels.next()?.parse().ok()?;

@@ -76,9 +76,10 @@ impl Kind {
         let mut kind = self.clone();
         match &mut kind {
             Kind::Input(_) | Kind::Const(_) | Kind::Iota | Kind::Constants(_) => {}
-            Kind::Apply(_, old) | Kind::Concat(old, _) | Kind::Fold(_, old, _) | Kind::Last(old) => {
-                *old = new.to_vec()
-            }
+            Kind::Apply(_, old)
+            | Kind::Concat(old, _)
+            | Kind::Fold(_, old, _)
+            | Kind::Last(old) => *old = new.to_vec(),
             Kind::Take(old) => old.copy_from_slice(new),
             Kind::Reduce(_, source)
             | Kind::Reshape(source)

@@ -22,6 +22,8 @@ pub enum Math {
     Pow,
     /// Only as a [`Library`] has it, which may be another value than [`Op::Sqrt`].
     Sqrt,
+    /// Only as a [`Library`] has it, for a target that lacks [`Op::Rem`] of floats.
+    Fmod,
 }
 
 /// Whose bits a function has. Only a CPU has these, in a process that has loaded the library.
@@ -47,8 +49,17 @@ const LIBRARIES: [(Library, &str); 4] = [
 impl Math {
     /// Its name in the C library.
     pub fn name(self) -> &'static str {
-        let op = if self == Math::Sqrt { Op::Sqrt } else { Op::Math(self) };
-        OPS.iter().find(|entry| entry.0 == op).map_or("", |entry| entry.1)
+        let name = OPS.iter().find(|entry| entry.0 == self.op()).map_or("", |entry| entry.1);
+        if self == Math::Fmod { "fmod" } else { name }
+    }
+
+    /// The op that it is, with no library named.
+    pub fn op(self) -> Op {
+        match self {
+            Math::Sqrt => Op::Sqrt,
+            Math::Fmod => Op::Rem,
+            _ => Op::Math(self),
+        }
     }
 }
 
@@ -183,10 +194,15 @@ impl Op {
                 (from.size() == to.size() && from != DType::Bool && to != DType::Bool).then_some(to)
             }
             (Op::Select, &[DType::Bool, a, b]) => (a == b && a == a.widened()).then_some(a),
-            (Op::Library(Library::Rounded, Math::Pow), [DType::F32, DType::F64]) => Some(DType::F32),
-            (Op::Cast(_) | Op::Bitcast(_) | Op::Select | Op::Library(Library::Rounded, _), _) => None,
-            (Op::Library(_, Math::Sqrt), _) => Op::Sqrt.result(args),
-            (Op::Library(_, function), _) => Op::Math(function).result(args),
+            (Op::Library(Library::Rounded, Math::Pow), [DType::F32, DType::F64]) => {
+                Some(DType::F32)
+            }
+            (Op::Cast(_) | Op::Bitcast(_) | Op::Select | Op::Library(Library::Rounded, _), _) => {
+                None
+            }
+            (Op::Library(_, function), _) => {
+                function.op().result(args).filter(|dtype| dtype.is_float())
+            }
             _ => {
                 let &(_, _, arity, domain) = OPS.iter().find(|entry| entry.0 == self)?;
                 let dtype = *args.first()?;
@@ -231,11 +247,12 @@ impl Op {
             "bitcast" => Some(Op::Bitcast(result)),
             _ if let Some((library, function)) = name.split_once('.') => {
                 let library = LIBRARIES.iter().find(|entry| entry.1 == library)?.0;
-                match Op::from_name(function, result)? {
-                    Op::Math(function) => Some(Op::Library(library, function)),
-                    Op::Sqrt => Some(Op::Library(library, Math::Sqrt)),
-                    _ => None,
-                }
+                let own = OPS
+                    .iter()
+                    .filter_map(|entry| if let Op::Math(own) = entry.0 { Some(own) } else { None });
+                let mut all = own.chain([Math::Sqrt, Math::Fmod]);
+                all.find(|each| each.name() == function)
+                    .map(|function| Op::Library(library, function))
             }
             _ => OPS.iter().find(|entry| entry.1 == name).map(|entry| entry.0),
         }

@@ -4,7 +4,8 @@ use std::fmt;
 
 use crate::Op;
 
-const OPS: [(Op, usize); 5] = [(Op::Add, 2), (Op::Sub, 2), (Op::Mul, 2), (Op::Div, 2), (Op::Fma, 3)];
+const OPS: [(Op, usize); 5] =
+    [(Op::Add, 2), (Op::Sub, 2), (Op::Mul, 2), (Op::Div, 2), (Op::Fma, 3)];
 const LEAVES: [(Term, &str); 7] = [
     (Term::Total(0), "a0"),
     (Term::Total(1), "a1"),
@@ -43,7 +44,28 @@ pub struct Rule {
     pub starts_from_zero: bool,
 }
 
+macro_rules! operators {
+    ($($name:ident $method:ident),*) => {$(
+        impl std::ops::$name for Term {
+            type Output = Term;
+
+            fn $method(self, other: Term) -> Term {
+                Term::Apply(Op::$name, vec![self, other])
+            }
+        }
+    )*};
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div);
+
 impl Term {
+    fn counts(&self) -> bool {
+        match self {
+            Term::Apply(_, operands) => operands.iter().any(Term::counts),
+            leaf => matches!(leaf, Term::Had | Term::Adds),
+        }
+    }
+
     fn is_valid(&self) -> bool {
         match self {
             Term::Apply(op, operands) => {
@@ -67,8 +89,12 @@ impl Term {
 impl Rule {
     /// That of a plain sum.
     pub fn sum() -> Rule {
-        let sum = Term::Apply(Op::Add, vec![Term::Total(0), Term::Next(0)]);
-        Rule { parts: vec![sum], starts_from_zero: false }
+        Rule { parts: vec![Term::Total(0) + Term::Next(0)], starts_from_zero: false }
+    }
+
+    /// Whether it depends on how many operands are behind the total or the element.
+    pub fn counts(&self) -> bool {
+        self.parts.iter().any(Term::counts)
     }
 
     pub(crate) fn is_valid(&self) -> bool {
@@ -99,7 +125,8 @@ impl fmt::Display for Term {
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let zero = self.starts_from_zero.then(|| "0".to_string());
-        let parts: Vec<String> = zero.into_iter().chain(self.parts.iter().map(Term::to_string)).collect();
+        let parts: Vec<String> =
+            zero.into_iter().chain(self.parts.iter().map(Term::to_string)).collect();
         f.write_str(&parts.join(";"))
     }
 }

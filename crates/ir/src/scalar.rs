@@ -76,10 +76,11 @@ fn cast(from: DType, to: DType, bits: u64) -> u64 {
 
 fn math(function: Math, x: f64, y: f64) -> f64 {
     match function {
-Math::Log1p => libm::log1p(x),
-Math::Expm1 => libm::expm1(x),
-Math::Pow => libm::pow(x, y),
-Math::Sqrt => x.sqrt(),
+        Math::Log1p => libm::log1p(x),
+        Math::Expm1 => libm::expm1(x),
+        Math::Pow => libm::pow(x, y),
+        Math::Sqrt => x.sqrt(),
+        Math::Fmod => x % y,
         Math::Rsqrt => 1.0 / x.sqrt(),
         Math::Exp => libm::exp(x),
         Math::Exp2 => libm::exp2(x),
@@ -115,8 +116,8 @@ macro_rules! float_ops {
                 Op::Trunc => a.trunc(),
                 Op::Sqrt => a.sqrt(),
                 Op::Math(function) | Op::Library(_, function) => {
-math(function, a as f64, b as f64) as $float
-}
+                    math(function, a as f64, b as f64) as $float
+                }
                 Op::Add => a + b,
                 Op::Sub => a - b,
                 Op::Mul => a * b,

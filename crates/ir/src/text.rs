@@ -56,7 +56,8 @@ impl fmt::Display for Graph {
                 Kind::Concat(_, dim) => writeln!(f, "concat{names} dim={dim}"),
                 Kind::Take(_) => writeln!(f, "take{names}"),
                 Kind::Constants(bits) => {
-                    let numbers: Vec<_> = bits.iter().map(|&n| scalar::show(node.dtype, n)).collect();
+                    let numbers: Vec<_> =
+                        bits.iter().map(|&n| scalar::show(node.dtype, n)).collect();
                     writeln!(f, "constants {}", list(&numbers))
                 }
                 Kind::Fold(order, _, part) => writeln!(f, "fold{names} part={part} order={order}"),
@@ -202,7 +203,9 @@ impl<'a> Parser<'a> {
             "constants" => {
                 let numbers: Vec<String> = parse_list(words.next("a list")?)?;
                 let bits = numbers.iter().map(|text| scalar::parse(dtype, text));
-                Kind::Constants(bits.collect::<Option<_>>().ok_or(format!("a number is no {dtype}"))?)
+                Kind::Constants(
+                    bits.collect::<Option<_>>().ok_or(format!("a number is no {dtype}"))?,
+                )
             }
             "fold" => {
                 let order = words.take("order=").and_then(Order::parse);

@@ -8,8 +8,8 @@ use qfuse_ir::{DType, Op, scalar};
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Access, Affine, Axis, AxisSet, Carry, Effect, Expr, Facts, Fold, Kernel, Rewrite, Sink, Switches, Table,
-    Value, ValueId, rewrite,
+    Access, Affine, Axis, AxisSet, Carry, Effect, Expr, Facts, Fold, Kernel, Rewrite, Sink,
+    Switches, Table, Value, ValueId, rewrite,
 };
 
 /// A kernel under construction.
@@ -127,7 +127,8 @@ impl Builder {
 
     /// The first carried value of these pairs, after the last step.
     pub(crate) fn last(&mut self, pairs: &[ValueId]) -> ValueId {
-        let mut others: Vec<&[ValueId]> = pairs.chunks(2).filter(|pair| pair[0] != pairs[0]).collect();
+        let mut others: Vec<&[ValueId]> =
+            pairs.chunks(2).filter(|pair| pair[0] != pairs[0]).collect();
         others.sort_unstable();
         others.dedup_by_key(|pair| pair[0]);
         self.intern(Expr::Last([&pairs[..2], &others.concat()].concat()), self[pairs[0]].dtype)
@@ -232,7 +233,8 @@ impl Builder {
         moved: impl Fn(&Affine) -> Affine,
     ) -> ValueId {
         let place = |access: &Access| Access { at: moved(&access.at), ..*access };
-        let operands = || value.expr.operands().iter().map(|id| images[id.index()]).collect::<Vec<_>>();
+        let operands =
+            || value.expr.operands().iter().map(|id| images[id.index()]).collect::<Vec<_>>();
         match &value.expr {
             Expr::Const(bits) => self.bits(value.dtype, *bits),
             Expr::Index(at) => self.index(moved(at)),

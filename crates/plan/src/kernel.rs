@@ -98,7 +98,9 @@ impl Expr {
     /// The values that this one reads.
     pub fn operands(&self) -> &[ValueId] {
         match self {
-            Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => operands,
+            Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => {
+                operands
+            }
             Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Carried(_, operand) => {
                 std::slice::from_ref(operand)
             }
@@ -108,7 +110,9 @@ impl Expr {
 
     pub(crate) fn operands_mut(&mut self) -> &mut [ValueId] {
         match self {
-            Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => operands,
+            Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => {
+                operands
+            }
             Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Carried(_, operand) => {
                 std::slice::from_mut(operand)
             }
@@ -252,11 +256,15 @@ impl Kernel {
         let inherited = operands().fold(AxisSet::EMPTY, |axes, operand| axes | operand.axes);
         let phase = operands().map(|operand| operand.phase).max().unwrap_or(0);
         match expr {
-            Expr::Index(at) | Expr::Constants(_, at) | Expr::Load(Access { at, .. }) => (at.axes(), 0),
+            Expr::Index(at) | Expr::Constants(_, at) | Expr::Load(Access { at, .. }) => {
+                (at.axes(), 0)
+            }
             Expr::Lookup(table, _) => (inherited | table.first.at.axes(), phase),
             Expr::Reduce(_, _, reduced) => (inherited - *reduced, phase + 1),
             Expr::Fold(fold, ..) => (inherited - fold.at.axes(), phase + 1),
-            Expr::Carried(carry, _) => (inherited | carry.at.axes() | AxisSet::of(carry.steps), phase),
+            Expr::Carried(carry, _) => {
+                (inherited | carry.at.axes() | AxisSet::of(carry.steps), phase)
+            }
             Expr::Last(pairs) => (self.spread(pairs[0]), phase + 1),
             _ => (inherited, phase),
         }

@@ -53,7 +53,9 @@ fn fold_constants(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
 /// The same, where some are lists of constants that are read at one position.
 fn fold_lists(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     let (length, at) = p.operands.iter().find_map(|&id| match &b[id].expr {
-        Expr::Constants(bits, at) if !matches!(p.op, Op::Math(_) | Op::Library(..)) => Some((bits.len(), at.clone())),
+        Expr::Constants(bits, at) if !matches!(p.op, Op::Math(_) | Op::Library(..)) => {
+            Some((bits.len(), at.clone()))
+        }
         _ => None,
     })?;
     let each = |n: usize| {

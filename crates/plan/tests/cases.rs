@@ -12,8 +12,15 @@ use qfuse_plan::{Limits, Plan, Switches, fuse};
 
 const RULE: &str = "\n===\n";
 /// Small enough that a small graph passes them.
-const LIMITS: Limits =
-    Limits { tile: 256, folded_bytes: 1024, line: 4, piece: 128, least_piece: 128, enough_pieces: 1, piece_line: 4 };
+const LIMITS: Limits = Limits {
+    tile: 256,
+    folded_bytes: 1024,
+    line: 4,
+    piece: 128,
+    least_piece: 128,
+    enough_pieces: 1,
+    piece_line: 4,
+};
 
 fn apply(pass: &str, input: &str) -> Result<Plan, Failed> {
     Ok(match pass {

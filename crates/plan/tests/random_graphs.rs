@@ -7,8 +7,15 @@ use qfuse_ir::{DType, Graph, Invalid, Kind, Layout, NodeId, Op, Residence};
 use qfuse_plan::{Limits, Plan, Switches, fuse};
 
 /// Small enough that a small graph is cut, and reduced in pieces.
-const LIMITS: Limits =
-    Limits { tile: 64, folded_bytes: 1024, line: 2, piece: 32, least_piece: 16, enough_pieces: 4, piece_line: 4 };
+const LIMITS: Limits = Limits {
+    tile: 64,
+    folded_bytes: 1024,
+    line: 2,
+    piece: 32,
+    least_piece: 16,
+    enough_pieces: 4,
+    piece_line: 4,
+};
 const SIZES: [i64; 8] = [1, 2, 3, 4, 6, 16, 24, 100];
 
 /// What a new node is, then what it reads and two choices that depend on its kind.

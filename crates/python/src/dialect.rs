@@ -3,7 +3,7 @@
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use qfuse::{Architecture, Target};
-use qfuse_aten::{Device, Division, ZeroTie};
+use qfuse_aten::{Device, Division, Processors, ZeroTie};
 use qfuse_ir::DType;
 
 use crate::tensors::Torch;
@@ -33,7 +33,7 @@ fn division(name: &str) -> PyResult<Division> {
 #[pymethods]
 impl Dialect {
     #[new]
-    #[pyo3(signature = (*, cuda, default_float, division, e4m3_saturates, e8m0_rounds_subnormals_up, other_casts_are_standard, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, add_contracts, lerp_contracts, fast))]
+    #[pyo3(signature = (*, cuda, default_float, division, e4m3_saturates, e8m0_rounds_subnormals_up, other_casts_are_standard, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, add_contracts, lerp_contracts, processors, uses_onednn, fast))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         cuda: bool,
@@ -48,6 +48,8 @@ impl Dialect {
         extreme_tie: Option<&str>,
         add_contracts: Option<bool>,
         lerp_contracts: Option<bool>,
+        processors: (i64, i64),
+        uses_onednn: bool,
         fast: bool,
     ) -> PyResult<Dialect> {
         let torch = Torch::get(default_float.py())?;
@@ -64,6 +66,8 @@ impl Dialect {
             extreme_tie: extreme_tie.map(tie).transpose()?,
             add_contracts,
             lerp_contracts,
+            processors: Processors { count: processors.0.max(1), threads: processors.1.max(1) },
+            uses_onednn,
             fast,
         }))
     }

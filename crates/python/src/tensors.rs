@@ -51,6 +51,7 @@ pub struct Torch {
     allocators: [Option<Py<PyAny>>; 2],
     current_device: Option<Py<PyAny>>,
     thread_count: Py<PyAny>,
+    onednn: Py<PyAny>,
     raw_stream: Option<Py<PyAny>>,
     addressing: Addressing,
 }
@@ -87,6 +88,7 @@ impl Torch {
                 ],
                 empty_strided: torch.getattr("empty_strided")?.unbind(),
                 thread_count: torch.getattr("get_num_threads")?.unbind(),
+                onednn: py.import("torch.backends.mkldnn")?.into_any().unbind(),
                 raw_stream: core.getattr("_cuda_getCurrentRawStream").ok().map(Bound::unbind),
             })
         })
@@ -119,6 +121,12 @@ impl Torch {
 
     pub fn thread_count(&self, py: Python) -> PyResult<usize> {
         self.thread_count.call0(py)?.extract(py)
+    }
+
+    pub fn uses_onednn(&self, py: Python) -> PyResult<bool> {
+        let onednn = self.onednn.bind(py);
+        Ok(onednn.getattr("enabled")?.is_truthy()?
+            && onednn.call_method0("is_available")?.is_truthy()?)
     }
 
     pub fn current_stream(&self, py: Python, device: i32) -> PyResult<usize> {

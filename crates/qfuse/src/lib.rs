@@ -40,6 +40,9 @@ pub enum Error {
     /// The target can't be used, for this reason.
     #[error("{0}")]
     Target(String),
+    /// The graph calls a library function that the target or the process lacks.
+    #[error("{0}")]
+    Function(String),
     /// One of the graph's checks failed, with this message.
     #[error("{0}")]
     Check(String),
@@ -49,8 +52,13 @@ pub enum Error {
 }
 
 impl Error {
-    fn target(cause: impl std::error::Error) -> Error {
-        Error::Target(cause.to_string())
+    fn target(cause: impl std::error::Error + 'static) -> Error {
+        let any: &dyn std::error::Error = &cause;
+        match (any.downcast_ref(), any.downcast_ref()) {
+            (Some(qfuse_cpu::Error::Function(_)), _)
+            | (_, Some(qfuse_cuda::Error::Function(_))) => Error::Function(cause.to_string()),
+            _ => Error::Target(cause.to_string()),
+        }
     }
 }
 

@@ -23,7 +23,9 @@ impl Code {
 
 pub fn run(graph: &Graph, target: Target) -> Result<(Plan, Code), Error> {
     if graph.nodes().any(|(_, node)| matches!(node.kind, Kind::Carried(_))) {
-        return Err(Error::Arguments("a graph has no loops: the compiler makes them from repeated steps".into()));
+        return Err(Error::Arguments(
+            "a graph has no loops: the compiler makes them from repeated steps".into(),
+        ));
     }
     let switches =
         Switches::from_environment().map_err(|cause| Error::Arguments(cause.to_string()))?;
@@ -37,7 +39,8 @@ fn pipeline(graph: &Graph, target: Target, switches: Switches) -> Result<(Plan, 
     // Fuse: the same for every target, within its limits. Each new value is simplified as it is built.
     let limits = &target.limits();
     let shortened = fuse::shorten_folds(graph, limits);
-    let plan = verified(graph, fuse::trace_outputs(shortened.as_ref().unwrap_or(graph), limits, switches));
+    let plan =
+        verified(graph, fuse::trace_outputs(shortened.as_ref().unwrap_or(graph), limits, switches));
     let plan = verified(graph, fuse::merge_kernels(plan, limits));
     let plan = verified(graph, fuse::split_reductions(plan, limits));
     let plan = verified(graph, fuse::choose_directions(plan));

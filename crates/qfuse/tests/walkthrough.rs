@@ -15,7 +15,7 @@ fn region() -> Region {
     let call = |op: &str, this, rest: &[(&str, Arg)]| {
         let rest = rest.iter().map(|(name, arg)| (name.to_string(), arg.clone()));
         let args = [("self".into(), Arg::Value(this))].into_iter().chain(rest).collect();
-        Call { op: format!("aten.{op}"), args }
+        Call { op: format!("aten.{op}"), args, way: 0 }
     };
     let int = |value| Arg::Number(Number::Int(value));
     let over_rows =
@@ -39,7 +39,7 @@ fn lowered(device: Device) -> Result<Graph, Failed> {
     // The example asks nothing else of the dialect.
     let dialect = Dialect { division: Some(division), ..Dialect::unknown(device, DType::F32) };
     let (layout, residence) = (Layout::contiguous(&[64, 256]), Residence::Device { align });
-    let x = Operand::Tensor(TensorType { dtype: DType::F32, layout, residence });
+    let x = Operand::Tensor(TensorType { dtype: DType::F32, layout, residence, skew: 0 });
     Ok(region().lower(&[x], &dialect)?.graph)
 }
 

@@ -9,11 +9,10 @@ import torch
 from qfuse import _native
 from qfuse._definitions import derived
 from qfuse._definitions.check import UNCOVERED, plainly, remembered, summary, trusted
-from qfuse._definitions.learnable import Gradients
 from qfuse._definitions.phantoms import Declined, Operand, Phantom, PhantomRecorder
-from qfuse._graph.nodes import is_check, name_of
-from qfuse._graph.registry import Function, Part, bound, definition_of
-from qfuse._graph.typed import op_of, typed
+from qfuse._graph.nodes import is_check
+from qfuse._graph.registry import Function, bound, definition_of
+from qfuse._graph.typed import typed
 from qfuse._torch.trees import tree_leaves, tree_map_only
 
 # Each graph or reason, by all that it depends on.
@@ -49,18 +48,8 @@ class DefinedCall:
 
         return remembered(_GRAPHS, key, trace)
 
-    def terms(self) -> tuple[_native.Op, list[int], torch.dtype] | None:
-        """For a learnable op's backward: all of it but its sums, their dimensions and dtype."""
-        definition = definition_of(self.op)
-        if definition is None or not isinstance(definition.candidates[0], Gradients):
-            return None
-        gradients: Any = self._function()
-        args, _ = tree_map_only(Operand, lambda x: Phantom(x.like), self._bound())
-        dims, dtype = gradients.summed(*args)
-        return op_of(Part(self.op, gradients.terms, name_of(self.op))), dims, dtype
-
     def _bound(self) -> Any:
-        return bound(self.op.op if isinstance(self.op, Part) else self.op, self.args, self.kwargs)
+        return bound(self.op, self.args, self.kwargs)
 
     def _operands(self) -> list[Operand]:
         return [x for x in tree_leaves((self.args, self.kwargs)) if isinstance(x, Operand)]
@@ -68,7 +57,7 @@ class DefinedCall:
     def _function(self) -> Function:
         """The candidate that agrees with the installed op."""
         if (definition := definition_of(self.op)) is None:
-            return self.op.fn  # type: ignore[no-any-return]
+            raise ValueError("it has no definition")
         if definition.samples is None:
             likes = tree_map_only(Operand, lambda x: derived.Like.of(x.like), self._bound())
             return trusted(self.op, definition, *derived.cut_down(likes))

@@ -66,24 +66,12 @@ class Gradients:
     fuses: bool
     narrows: bool
 
-    def __call__(self, *args: Any) -> Any:
-        if (terms := self.terms(*args)) is NotImplemented:
-            return NotImplemented
-        dims, dtype = self.summed(*args)
-        return terms[0], *(part.sum(dims).reshape([-1]).to(dtype) for part in terms[1:])
-
-    def summed(self, _dy: Any, x: Any, *rest: Any) -> tuple[list[int], torch.dtype]:
-        """The dimensions that the terms are summed over, and the dtype of the results."""
-        dims = [dim for dim in range(x.ndim) if not self.per_channel or dim != rest[2]]
-        return dims, x.dtype if self.narrows else torch.float32
-
-    def terms(self, dy: Tensor, x: Tensor, scale: Tensor, zero: Tensor, *rest: Any) -> Any:
-        """The input's gradient, and each element's share in those of the scale and zero point."""
+    def __call__(self, dy: Tensor, x: Tensor, scale: Tensor, zero: Tensor, *rest: Any) -> Any:
         low, high, factor = rest[-3:]
         fits = x.numel() > 0 and [*dy.shape] == [*x.shape] and scale.ndim == zero.ndim == 1
         if not (fits and -(2**23) <= low <= 0 <= high <= 2**23 and abs(factor) < 1e38):
             return NotImplemented
-        dtype = self.summed(dy, x, scale, zero, *rest)[1]
+        dtype = x.dtype if self.narrows else torch.float32
         dy, x, scale, zero = dy.float(), x.float(), scale.float(), _checked(zero.float())
         if not self.per_channel:
             scale, zero = scale.reshape([]), (zero.reshape([]) + 0.5).clamp(low, high).trunc()
@@ -97,7 +85,9 @@ class Gradients:
         error = fma(steps, scale, -x) if self.fuses else steps * scale - x
         for_scale = torch.where(inside, dy * error * inverse, dy * steps) * factor
         for_zero = torch.where(inside, 0.0, -dy * scale * factor)
-        return like(x, dy * inside).to(dtype), like(x, for_scale), like(x, for_zero)
+        dims = [dim for dim in range(x.ndim) if not self.per_channel or dim != rest[0]]
+        sums = (like(x, terms).sum(dims).reshape([-1]).to(dtype) for terms in (for_scale, for_zero))
+        return like(x, dy * inside).to(dtype), *sums
 
 
 def _per_tensor_samples(

@@ -25,18 +25,6 @@ class Definition:
     varied: frozenset[str] = field(default_factory=frozenset)
 
 
-@dataclass(frozen=True)
-class Part:
-    """Part of an op's definition, which has been checked. It takes that op's arguments."""
-
-    op: OpOverload
-    fn: Function
-    __name__: str
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.fn(*bound(self.op, args, kwargs)[0])
-
-
 # By the name of an op, such as `aten.add`, or of an overload, such as `aten.add.Tensor`.
 _DEFINITIONS: dict[str, Definition] = {}
 
@@ -58,7 +46,7 @@ def definition_of(op: Any) -> Definition | None:
 
 
 def is_defined(op: Any) -> bool:
-    return isinstance(op, Part) or (definition_of(op) is not None and is_functional(op))
+    return definition_of(op) is not None and is_functional(op)
 
 
 def bound(

@@ -12,7 +12,7 @@ from qfuse import _native
 from qfuse._definitions import DefinedCall, Operand
 from qfuse._graph.nodes import Traced, traced
 from qfuse._graph.typed import op_of
-from qfuse._runtime import tables
+from qfuse._runtime import tables, trials
 from qfuse._runtime.observer import OBSERVER
 from qfuse._torch.dialect import dialect_of, target_of
 
@@ -26,6 +26,7 @@ class Host:
 
     traced = staticmethod(traced)
     observer = staticmethod(OBSERVER.get)
+    trial = staticmethod(trials.Trial)
     log2_steps = staticmethod(tables.log2_steps)
 
     def op(self, name: str) -> _native.Op:
@@ -48,9 +49,6 @@ class Host:
 
     def definition(self, *call: Any) -> _native.Graph:
         return DefinedCall(*call).graph(self)
-
-    def terms(self, *call: Any) -> Any:
-        return DefinedCall(*call).terms()
 
     def report(self, part: str, reason: str) -> None:
         """qfuse or the machine is at fault, so PyTorch does the work, with one warning."""

@@ -39,8 +39,21 @@ def target_of(device: torch.device) -> str:
     return f"cuda sm_{major}{minor}"
 
 
+def _processors(device: torch.device) -> tuple[int, int]:
+    if device.type != "cuda":
+        return 1, torch.get_num_threads()
+    gpu = torch.cuda.get_device_properties(device)
+    return gpu.multi_processor_count, gpu.max_threads_per_multi_processor
+
+
 def dialect_of(device: torch.device, fast: bool) -> _native.Dialect:
-    return _native.Dialect(**probe(device), default_float=torch.get_default_dtype(), fast=fast)
+    return _native.Dialect(
+        **probe(device),
+        default_float=torch.get_default_dtype(),
+        processors=_processors(device),
+        uses_onednn=bool(torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled),
+        fast=fast,
+    )
 
 
 @functools.cache

@@ -1,11 +1,11 @@
-//! Sums, products, quotients and bit operations.
+//! Sums, products and bit operations.
 
 use qfuse_ir::{DType, NodeId, Op};
 
-use super::Entry;
 use super::elementwise::Elementwise;
+use super::{Entry, library};
 use crate::convert::{compute_type, float_type, must_fit, result_type};
-use crate::dialect::{Division, recognised};
+use crate::dialect::recognised;
 use crate::lowering::{Args, Lowering, Value};
 use crate::{Result, decline};
 
@@ -14,13 +14,8 @@ pub const OPS: &[Entry] = &[
     ("aten.sub", |cx, args| add(cx, Op::Sub, &args["self"], &args["other"], args)),
     ("aten.rsub", |cx, args| add(cx, Op::Sub, &args["other"], &args["self"], args)),
     ("aten.mul", |cx, args| multiply(cx, &args["self"], &args["other"])),
-    ("aten.div", |cx, args| match args["rounding_mode"].text() {
-        None => divide(cx, args),
-        Some(mode) => divide_integers(cx, args, Op::Div, mode == "floor"),
-    }),
-    ("aten.floor_divide", |cx, args| divide_integers(cx, args, Op::Div, true)),
-    ("aten.remainder", |cx, args| divide_integers(cx, args, Op::Rem, true)),
-    ("aten.fmod", |cx, args| divide_integers(cx, args, Op::Rem, false)),
+    ("aten.addcmul", |cx, args| add_scaled(cx, args, Op::Mul)),
+    ("aten.addcdiv", |cx, args| add_scaled(cx, args, Op::Div)),
     ("aten.lerp", lerp),
     ("aten.copysign", copysign),
     ("aten.bitwise_and", |cx, args| on_bits(cx, args, Op::And)),
@@ -33,21 +28,12 @@ pub const OPS: &[Entry] = &[
     ("aten.__rshift__", |cx, args| on_bits(cx, args, Op::Shr)),
 ];
 
-/// `a * b + c`, with one rounding if it `contracts`.
-fn multiply_add(cx: &mut Lowering, [a, b, c]: [NodeId; 3], contracts: bool) -> Result<NodeId> {
-    if contracts {
-        return cx.apply(Op::Fma, &[a, b, c]);
-    }
-    let product = cx.apply(Op::Mul, &[a, b])?;
-    cx.apply(Op::Add, &[c, product])
-}
-
 /// `a * b + c` with one rounding, whatever eager's `add` does.
 pub fn fused_multiply_add(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let e = Elementwise::new(cx, &[&args["c"], &args["a"]])?.numeric()?;
     let (c, a) = (e.operand(cx, &args["c"])?, e.operand(cx, &args["a"])?);
     let b = cx.converted(&args["b"], compute_type(e.common), &e.layout.shape)?;
-    let sum = multiply_add(cx, [a, b, c], true)?;
+    let sum = cx.multiply_add([a, b, c], true)?;
     e.finish(cx, sum)
 }
 
@@ -76,13 +62,13 @@ fn add(cx: &mut Lowering, op: Op, a: &Value, b: &Value, args: &Args) -> Result<V
     let factor = if op == Op::Sub { cx.apply(Op::Neg, &[factor])? } else { factor };
     let contracts =
         e.common.is_float() && recognised(cx.dialect.add_contracts, "sum with an alpha")?;
-    let sum = multiply_add(cx, [y, factor, x], contracts)?;
+    let sum = cx.multiply_add([y, factor, x], contracts)?;
     e.finish(cx, sum)
 }
 
 /// The operands of a product or a quotient. CUDA keeps a host scalar on either side at full
 /// precision, and the CPU any single element on the right.
-fn factors(cx: &mut Lowering, e: &Elementwise, a: &Value, b: &Value) -> Result<[NodeId; 2]> {
+pub fn factors(cx: &mut Lowering, e: &Elementwise, a: &Value, b: &Value) -> Result<[NodeId; 2]> {
     let single = b.tensor().is_ok_and(|tensor| tensor.layout.numel() == 1);
     let (left, right) =
         (cx.on_cuda() && a.is_host_scalar(), b.is_host_scalar() || (single && !cx.on_cuda()));
@@ -96,58 +82,39 @@ fn multiply(cx: &mut Lowering, a: &Value, b: &Value) -> Result<Value> {
     e.finish(cx, product)
 }
 
-fn divide(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let (a, b) = (&args["self"], &args["other"]);
-    let e = Elementwise::in_type(cx, &[a, b], float_type(cx, result_type(cx, &[a, b])?))?;
-    let [x, y] = factors(cx, &e, a, b)?;
-    let division = if b.is_host_scalar() { cx.dialect.division } else { Some(Division::True) };
-    let quotient = match recognised(division, "division by a number")? {
-        Division::ByReciprocal(dtype) => {
-            let divisor = cx.converted(b, dtype.max(compute_type(e.common)), &[])?;
-            let reciprocal = cx.onto(Op::Div, 1.0, divisor)?;
-            let reciprocal = cx.convert(reciprocal, compute_type(e.common))?;
-            let reciprocal = cx.broadcast(reciprocal, &e.layout.shape)?;
-            cx.apply(Op::Mul, &[x, reciprocal])?
-        }
-        Division::True => cx.apply(Op::Div, &[x, y])?,
-    };
-    e.finish(cx, quotient)
-}
-
-/// The quotient or the remainder of a division that rounds down if `floors`, and else towards 0.
-fn divide_integers(cx: &mut Lowering, args: &Args, op: Op, floors: bool) -> Result<Value> {
-    let (a, b) = (&args["self"], &args["other"]);
-    let e = Elementwise::new(cx, &[a, b])?.numeric()?;
+/// `self + value * (tensor1 op tensor2)`, which the devices group and round differently.
+fn add_scaled(cx: &mut Lowering, args: &Args, op: Op) -> Result<Value> {
+    let (operands, value) = ([&args["self"], &args["tensor1"], &args["tensor2"]], &args["value"]);
+    let e = Elementwise::new(cx, &operands)?.numeric()?;
+    if operands.iter().any(|operand| operand.is_host_scalar())
+        || (op == Op::Div && !e.common.is_float())
+    {
+        return decline("eager refuses these operands, or has another kernel for them");
+    }
+    must_fit(value, e.common)?;
+    let [a, b, c] = operands.map(|operand| e.operand(cx, operand));
+    let (a, b, c, scale) =
+        (a?, b?, c?, cx.converted(value, compute_type(e.common), &e.layout.shape)?);
+    let contracts = e.common.is_float() && cx.choose(&[true, false]);
     if e.common.is_float() {
-        return decline("only integers have a fused rounding division and remainder");
+        library::follow_anywhere(cx, &e);
     }
-    let (x, y) = (e.operand(cx, a)?, e.operand(cx, b)?);
-    if !cx.on_cuda() {
-        let nonzero = cx.with(Op::Ne, y, 0.0)?;
-        cx.graph.check(nonzero, "ZeroDivisionError")?;
-    }
-    let power_of_two = b
-        .int()
-        .ok()
-        .filter(|&n| n > 0 && n.count_ones() == 1 && floors && must_fit(b, e.common).is_ok());
-    let result = match power_of_two {
-        Some(n) if op == Op::Div => cx.with(Op::Shr, x, n.ilog2() as f64)?,
-        Some(_) => {
-            let mask = cx.with(Op::Sub, y, 1.0)?;
-            cx.apply(Op::And, &[x, mask])?
+    let result = if cx.on_cuda() {
+        let joined = cx.apply(op, &[b, c])?;
+        let scaled = cx.multiply_add([scale, joined, a], e.common.is_float())?;
+        if op == Op::Mul && contracts {
+            let arms = [cx.with(Op::Eq, scale, 1.0)?, cx.multiply_add([b, c, a], true)?, scaled];
+            cx.apply(Op::Select, &arms)?
+        } else {
+            scaled
         }
-        None if !floors => cx.apply(op, &[x, y])?,
-        None => {
-            let (truncated, remainder) = (cx.apply(op, &[x, y])?, cx.apply(Op::Rem, &[x, y])?);
-            let signs = cx.apply(Op::Xor, &[remainder, y])?;
-            let tests = [cx.with(Op::Ne, remainder, 0.0)?, cx.with(Op::Lt, signs, 0.0)?];
-            let floored = if op == Op::Div {
-                cx.with(Op::Sub, truncated, 1.0)?
-            } else {
-                cx.apply(Op::Add, &[truncated, y])?
-            };
-            let differs = cx.apply(Op::And, &tests)?;
-            cx.apply(Op::Select, &[differs, floored, truncated])?
+    } else {
+        let scaled = cx.apply(Op::Mul, &[scale, b])?;
+        let joined = cx.apply(op, &[scaled, c])?;
+        if op == Op::Mul && contracts {
+            cx.apply(Op::Fma, &[scaled, c, a])?
+        } else {
+            cx.apply(Op::Add, &[a, joined])?
         }
     };
     e.finish(cx, result)
@@ -173,18 +140,26 @@ fn lerp(cx: &mut Lowering, args: &Args) -> Result<Value> {
         cx.apply(Op::Select, &[near_start, start, end])?,
     ];
     let contracts = recognised(cx.dialect.lerp_contracts, "lerp")?;
-    let result = multiply_add(cx, terms, contracts)?;
+    let result = cx.multiply_add(terms, contracts)?;
     e.finish(cx, result)
+}
+
+/// `x` with the sign of `model`.
+pub fn with_sign(cx: &mut Lowering, x: NodeId, model: NodeId) -> Result<NodeId> {
+    let dtype = cx.graph[x].dtype;
+    let (size, raw) = (cx.apply(Op::Abs, &[x])?, Op::Bitcast(DType::raw(dtype.size())));
+    let bits = cx.apply(raw, &[model])?;
+    let parts =
+        [cx.apply(raw, &[size])?, cx.with(Op::And, bits, -((8 * dtype.size() - 1) as f64).exp2())?];
+    let joined = cx.apply(Op::Or, &parts)?;
+    cx.apply(Op::Bitcast(dtype), &[joined])
 }
 
 fn copysign(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (a, b) = (&args["self"], &args["other"]);
     let e = Elementwise::in_type(cx, &[a, b], float_type(cx, result_type(cx, &[a, b])?))?;
     let (x, y) = (e.operand(cx, a)?, e.operand(cx, b)?);
-    let bits = cx.apply(Op::Bitcast(DType::raw(compute_type(e.common).size())), &[y])?;
-    let size = cx.apply(Op::Abs, &[x])?;
-    let arms = [cx.with(Op::Lt, bits, 0.0)?, cx.apply(Op::Neg, &[size])?, size];
-    let signed = cx.apply(Op::Select, &arms)?;
+    let signed = with_sign(cx, x, y)?;
     e.finish(cx, signed)
 }
 

@@ -3,8 +3,9 @@
 use qfuse_ir::{DType, Kind, Layout, Op};
 
 use super::Entry;
-use crate::convert::{must_fit, result_type};
+use crate::convert::{arithmetic, must_fit, result_type};
 use crate::lowering::{Args, Lowering, Value};
+use crate::trial::Followed;
 use crate::{Number, Result, decline, strides};
 
 const ZERO: Value = Value::Number(Number::Float(0.0));
@@ -35,6 +36,7 @@ pub const OPS: &[Entry] = &[
         )
     }),
     ("aten.arange", arange),
+    ("aten.linspace", linspace),
     ("aten.repeat", repeat),
 ];
 
@@ -106,5 +108,44 @@ fn arange(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let scaled = cx.with(Op::Mul, positions, step as f64)?;
     let values = cx.with(Op::Add, scaled, start as f64)?;
     let values = cx.convert(values, dtype)?;
+    Ok(cx.fresh_contiguous(values))
+}
+
+/// Each half counts from its own end. Eager rounds some steps to 16 bits.
+fn linspace(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (count, dtype) =
+        (args["steps"].int()?, args["dtype"].dtype().unwrap_or(cx.dialect.default_float));
+    if !arithmetic(dtype)?.is_float() || !(0..=1 << 24).contains(&count) {
+        return decline("only up to 2^24 evenly spaced floats are fused");
+    }
+    let [start, end] = ["start", "end"].map(|name| {
+        args[name].float().and_then(|_| must_fit(&args[name], dtype))?;
+        cx.converted(&args[name], dtype, &[count]).and_then(|node| cx.widen(node))
+    });
+    let (start, end) = (start?, end?);
+    let (contracts, step_type) = (cx.choose(&[true, false]), cx.choose(&[dtype.widened(), dtype]));
+    cx.follow(Followed::Function(Layout::default()), None);
+    let rounded =
+        |cx: &mut Lowering, node| cx.convert(node, step_type).and_then(|node| cx.widen(node));
+    let span = cx.apply(Op::Sub, &[end, start])?;
+    let steps = cx.like(span, (count - 1) as f64)?;
+    let operands = [rounded(cx, span)?, rounded(cx, steps)?];
+    let step = cx.apply(Op::Div, &operands)?;
+    let (step, place) = (rounded(cx, step)?, cx.coordinate(&[count], 0)?);
+    let (is_early, left) =
+        (cx.with(Op::Lt, place, (count / 2) as f64)?, cx.onto(Op::Sub, (count - 1) as f64, place)?);
+    let (back, place) =
+        (cx.apply(Op::Neg, &[step])?, cx.apply(Op::Select, &[is_early, place, left])?);
+    let place = cx.convert(place, dtype.widened())?;
+    let (step, place) = (cx.apply(Op::Select, &[is_early, step, back])?, rounded(cx, place)?);
+    let from = cx.apply(Op::Select, &[is_early, start, end])?;
+    let values = if contracts && step_type == dtype.widened() {
+        cx.apply(Op::Fma, &[step, place, from])?
+    } else {
+        let moved = cx.apply(Op::Mul, &[step, place])?;
+        let terms = [from, rounded(cx, moved)?];
+        cx.apply(Op::Add, &terms)?
+    };
+    let values = cx.convert(if count == 1 { start } else { values }, dtype)?;
     Ok(cx.fresh_contiguous(values))
 }

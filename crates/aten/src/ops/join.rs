@@ -13,6 +13,7 @@ const MOST_INTERLEAVED: i64 = 16;
 pub const OPS: &[Entry] = &[
     ("aten.cat", |cx, args| cat(cx, args["tensors"].list(), args["dim"].int()?)),
     ("aten.stack", stack),
+    ("aten.roll", roll),
     ("aten.constant_pad_nd", pad),
     ("aten.slice_scatter", slice_scatter),
     ("aten.select_scatter", select_scatter),
@@ -43,6 +44,32 @@ fn stack(cx: &mut Lowering, args: &Args) -> Result<Value> {
         return decline("eager's strides for a stack of channels-last tensors vary");
     }
     cat(cx, &parts.into_iter().map(Value::from).collect::<Vec<_>>(), dim)
+}
+
+fn roll(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, shifts, mut dims) = (args.this()?, args["shifts"].ints()?, args["dims"].ints()?);
+    let mut node = this.node;
+    if dims.is_empty() {
+        (node, dims) = (cx.reshape(node, &[this.layout.numel()])?, vec![0]);
+    }
+    if dims.len() != shifts.len()
+        || this.layout.numel() == 0
+        || strides::looks_channels_last(&this.layout)
+    {
+        return decline("eager refuses these shifts, or its strides vary");
+    }
+    for (&shift, &dim) in shifts.iter().zip(&dims) {
+        let dim = wrap_dim(dim, cx.graph[node].shape.len())?;
+        let size = cx.graph[node].shape[dim];
+        let moved = shift.rem_euclid(size);
+        let parts = vec![
+            cx.slice(node, dim, size - moved, moved, 1)?,
+            cx.slice(node, dim, 0, size - moved, 1)?,
+        ];
+        node = cx.concat(parts, dim)?;
+    }
+    let node = cx.reshape(node, this.shape())?;
+    Ok(cx.fresh_contiguous(node))
 }
 
 fn pad(cx: &mut Lowering, args: &Args) -> Result<Value> {

@@ -4,12 +4,16 @@ use qfuse_ir::{DType, Kind, Layout, Node, NodeId, Op};
 
 use super::Entry;
 use super::elementwise::broadcast_shape;
+use super::reduce::Over;
 use crate::convert::{arithmetic, compute_type, must_fit, result_type};
 use crate::lowering::{Args, Lowering, Tensor, Value, wrap_dim};
 use crate::{Result, decline, strides};
 
 /// The most positions along its dimension that a scatter may write.
 const MOST_SCATTERED: i64 = 16;
+/// The most that it may add into, and the most candidates that a gather compares its index with.
+const MOST_SUMMED: i64 = 32;
+const MOST_CANDIDATES: i64 = 256;
 
 pub const OPS: &[Entry] = &[
     ("aten.gather", gather),
@@ -31,6 +35,7 @@ pub const OPS: &[Entry] = &[
         search(cx, args, &args["sorted_sequence"], right)
     }),
     ("aten.scatter", scatter),
+    ("aten.scatter_add", scatter_add),
 ];
 
 /// The elements of `table`, in row-major order, at the `I32` positions.
@@ -38,15 +43,6 @@ pub fn take(cx: &mut Lowering, table: NodeId, positions: NodeId) -> Result<NodeI
     let (dtype, shape) = (cx.graph[table].dtype, cx.graph[positions].shape.clone());
     let flat = cx.reshape(table, &[cx.graph[table].numel()])?;
     Ok(cx.graph.add(Kind::Take([flat, positions]), dtype, shape)?)
-}
-
-/// The position along one dimension of `shape`, for each element.
-fn coordinate(cx: &mut Lowering, shape: &[i64], dim: usize) -> Result<NodeId> {
-    let mut along = vec![1; shape.len()];
-    along[dim] = shape[dim];
-    let counts = cx.graph.add(Kind::Iota, DType::I32, vec![shape[dim]])?;
-    let counts = cx.reshape(counts, &along)?;
-    cx.broadcast(counts, shape)
 }
 
 /// Indices as `I32`, checked to be below `size`. If it `wraps`, negative ones count from the end.
@@ -99,14 +95,9 @@ fn look_up(
 
 /// Moves a tensor's first `count` dimensions behind the others of its first `among`.
 fn rotate(cx: &mut Lowering, node: NodeId, among: usize, count: usize) -> Result<NodeId> {
-    let Node { dtype, shape, .. } = &cx.graph[node];
-    let mut order: Vec<usize> = (0..shape.len()).collect();
+    let mut order: Vec<usize> = (0..cx.graph[node].shape.len()).collect();
     order[..among].rotate_left(count);
-    if order.is_sorted() {
-        return Ok(node);
-    }
-    let (dtype, shape) = (*dtype, order.iter().map(|&dim| shape[dim]).collect());
-    Ok(cx.graph.add(Kind::Permute(node, order), dtype, shape)?)
+    cx.permute(node, order)
 }
 
 fn gather(cx: &mut Lowering, args: &Args) -> Result<Value> {
@@ -124,7 +115,29 @@ fn gather(cx: &mut Lowering, args: &Args) -> Result<Value> {
         table = cx.slice(table, d, 0, shape[d], 1)?;
     }
     let along = checked(cx, &args["index"], this.shape()[dim], false)?;
+    let is_computed = cx.storages[this.storage].is_some();
+    if is_computed && shape[dim] == 1 && (1..=MOST_CANDIDATES).contains(&this.shape()[dim]) {
+        return pick(cx, table, dim, along);
+    }
     look_up(cx, table, dim, &[along])
+}
+
+/// One of a few candidates along a dimension, by a reduction. They then needn't be stored.
+fn pick(cx: &mut Lowering, candidates: NodeId, dim: usize, chosen: NodeId) -> Result<Value> {
+    let Node { dtype, shape, .. } = cx.graph[candidates].clone();
+    let raw = if dtype.is_float() { DType::raw(dtype.size()) } else { dtype };
+    let recast = |cx: &mut Lowering, node, to| {
+        if raw == dtype { Ok(node) } else { cx.apply(Op::Bitcast(to), &[node]) }
+    };
+    let bits = recast(cx, candidates, raw)?;
+    let (bits, sides) =
+        (cx.widen(bits)?, [cx.coordinate(&shape, dim)?, cx.broadcast(chosen, &shape)?]);
+    let arms = [cx.apply(Op::Eq, &sides)?, bits, cx.like(bits, 0.0)?];
+    let masked = cx.apply(Op::Select, &arms)?;
+    let picked = Over::of(&shape, &[dim], true).reduce(cx, Op::MaxU, masked)?;
+    let picked = cx.convert(picked, raw)?;
+    let picked = recast(cx, picked, dtype)?;
+    Ok(cx.fresh_contiguous(picked))
 }
 
 /// Indexes the dimensions from `first` on, and keeps those around them whole.
@@ -236,7 +249,7 @@ fn scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
     must_fit(source, arithmetic(this.dtype)?)?;
     let indices = checked(cx, &args["index"], this.shape()[dim], false)?;
     let values = cx.converted(source, this.dtype, shape)?;
-    let (values, own) = (cx.widen(values)?, coordinate(cx, this.shape(), dim)?);
+    let (values, own) = (cx.widen(values)?, cx.coordinate(this.shape(), dim)?);
     let mut result = cx.convert(this.node, compute_type(this.dtype))?;
     for write in 0..shape[dim] {
         let [index, value] = [indices, values].map(|node| {
@@ -245,6 +258,41 @@ fn scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
         let here = cx.apply(Op::Eq, &[index?, own])?;
         result = cx.apply(Op::Select, &[here, value?, result])?;
     }
+    let result = cx.convert(result, this.dtype)?;
+    Ok(cx.fresh_contiguous(result))
+}
+
+/// Each element sums the integers that name it.
+fn scatter_add(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, source, shape) =
+        (args.this()?, args["src"].tensor()?, args["index"].tensor()?.shape());
+    let dim = wrap_dim(args["dim"].int()?, this.rank())?;
+    if !arithmetic(this.dtype)?.is_int() || source.dtype != this.dtype {
+        return decline("only integers are fused, since the order of a float sum varies");
+    }
+    let covers = [shape.len(), source.rank()] == [this.rank(); 2]
+        && (0..this.rank())
+            .all(|d| shape[d] <= source.shape()[d] && (d == dim || shape[d] == this.shape()[d]));
+    if !covers || (shape[dim] > MOST_SCATTERED && this.shape()[dim] > MOST_SUMMED) {
+        return decline(
+            "only a scatter of a few values, or into a few places, of every row is fused",
+        );
+    }
+    let mut values = cx.widen(source.node)?;
+    for (d, &size) in shape.iter().enumerate() {
+        values = cx.slice(values, d, 0, size, 1)?;
+    }
+    let indices = checked(cx, &args["index"], this.shape()[dim], false)?;
+    let paired = |places: i64| [&shape[..dim], &[places], &shape[dim..]].concat();
+    let all = paired(this.shape()[dim]);
+    let [indices, values] = [indices, values]
+        .map(|node| cx.reshape(node, &paired(1)).and_then(|node| cx.broadcast(node, &all)));
+    let (sides, values) = ([indices?, cx.coordinate(&all, dim)?], values?);
+    let arms = [cx.apply(Op::Eq, &sides)?, values, cx.like(values, 0.0)?];
+    let named = cx.apply(Op::Select, &arms)?;
+    let sums = Over::of(&all, &[dim + 1], true).reduce(cx, Op::Add, named)?;
+    let terms = [cx.widen(this.node)?, cx.reshape(sums, this.shape())?];
+    let result = cx.apply(Op::Add, &terms)?;
     let result = cx.convert(result, this.dtype)?;
     Ok(cx.fresh_contiguous(result))
 }

@@ -1,17 +1,24 @@
 //! The table of ops. To add one, write its lowering in the module of its kind and list it there.
 
+mod activations;
 mod arithmetic;
 mod compare;
 mod create;
+mod division;
 mod elementwise;
 mod exponents;
+mod folds;
 mod functions;
 mod gradients;
 mod join;
+mod library;
 mod lookup;
 mod norms;
+mod powers;
 mod reduce;
 mod sizes;
+mod softmax;
+mod sums;
 mod views;
 
 use crate::lowering::{Args, Lowering, Value};
@@ -20,19 +27,24 @@ use crate::{Result, decline};
 /// An op's name and its lowering, which serves every overload.
 type Entry = (&'static str, fn(&mut Lowering, &Args) -> Result<Value>);
 
-const TABLES: [&[Entry]; 13] = [
+const TABLES: [&[Entry]; 18] = [
     OWN,
+    activations::OPS,
     arithmetic::OPS,
     compare::OPS,
     create::OPS,
+    division::OPS,
     exponents::OPS,
     functions::OPS,
     gradients::OPS,
     join::OPS,
     lookup::OPS,
     norms::OPS,
+    powers::OPS,
     reduce::OPS,
     sizes::OPS,
+    softmax::OPS,
+    sums::OPS,
     views::OPS,
 ];
 

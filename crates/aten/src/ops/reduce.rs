@@ -20,26 +20,20 @@ pub const OPS: &[Entry] = &[
     ("aten.argmax", |cx, args| position(cx, args, Op::Max)),
     ("aten.all", |cx, args| truth(cx, args, Op::Min)),
     ("aten.any", |cx, args| truth(cx, args, Op::Max)),
-    ("aten.sum", |cx, args| sum(cx, args, |cx, over, x| over.reduce(cx, Op::Add, x))),
-    ("aten.mean", |cx, args| sum(cx, args, |cx, over, x| over.mean(cx, x, 0.0))),
-    ("aten.var", variance),
-    ("aten.linalg_vector_norm", norm),
     ("aten._assert_async", check),
 ];
 
-/// Why only the fast mode fuses an op that adds floats.
-pub const FLOAT_SUM: &str = "the bits of a float sum depend on the order of its additions";
-
 /// The dimensions that a call reduces.
 pub struct Over {
+    pub dims: Vec<usize>,
     /// The result's shape, with 1 for each of them, and as the call returns it.
-    kept: Vec<i64>,
+    pub kept: Vec<i64>,
     shape: Vec<i64>,
-    count: i64,
+    pub count: i64,
 }
 
 impl Over {
-    fn new(args: &Args) -> Result<Over> {
+    pub fn new(args: &Args) -> Result<Over> {
         let this = args.this()?;
         arithmetic(this.dtype)?;
         let dims =
@@ -49,9 +43,10 @@ impl Over {
 
     /// No `dims` stands for all of them.
     pub fn of(shape: &[i64], dims: &[usize], keeps_dims: bool) -> Over {
-        let mut over = Over { kept: Vec::new(), shape: Vec::new(), count: 1 };
+        let mut over = Over { dims: Vec::new(), kept: Vec::new(), shape: Vec::new(), count: 1 };
         for (dim, &size) in shape.iter().enumerate() {
             let reduced = dims.is_empty() || dims.contains(&dim);
+            over.dims.extend(reduced.then_some(dim));
             over.kept.push(if reduced { 1 } else { size });
             over.count *= if reduced { size } else { 1 };
             over.shape.extend(over.kept.last().filter(|_| !reduced || keeps_dims));
@@ -59,12 +54,12 @@ impl Over {
         over
     }
 
-    fn reduce(&self, cx: &mut Lowering, op: Op, x: NodeId) -> Result<NodeId> {
+    pub fn reduce(&self, cx: &mut Lowering, op: Op, x: NodeId) -> Result<NodeId> {
         Ok(cx.graph.add(Kind::Reduce(op, x), cx.graph[x].dtype, self.kept.clone())?)
     }
 
     /// The least or the greatest, by `Op::Min` or `Op::Max`. A NaN is the result if there is one.
-    fn extreme(&self, cx: &mut Lowering, op: Op, x: NodeId) -> Result<NodeId> {
+    pub fn extreme(&self, cx: &mut Lowering, op: Op, x: NodeId) -> Result<NodeId> {
         match (op, cx.graph[x].dtype.is_float()) {
             _ if self.count == 0 => decline("there is no extreme of no elements"),
             (Op::Min, true) => self.reduce(cx, Op::Minimum, x),
@@ -73,10 +68,8 @@ impl Over {
         }
     }
 
+    /// A mean whose sum is in any order.
     pub fn mean(&self, cx: &mut Lowering, x: NodeId, correction: f64) -> Result<NodeId> {
-        if !cx.graph[x].dtype.is_float() {
-            return decline("a mean of integers");
-        }
         let sum = self.reduce(cx, Op::Add, x)?;
         cx.with(Op::Div, sum, (self.count as f64 - correction).max(0.0))
     }
@@ -152,60 +145,6 @@ fn truth(cx: &mut Lowering, args: &Args, op: Op) -> Result<Value> {
         _ => over.reduce(cx, op, x)?,
     };
     over.finish(cx, result, if this.dtype == DType::U8 { DType::U8 } else { DType::Bool })
-}
-
-/// A reduction that adds, in the dtype that the call names or eager's choice.
-fn sum(
-    cx: &mut Lowering,
-    args: &Args,
-    f: impl FnOnce(&mut Lowering, &Over, NodeId) -> Result<NodeId>,
-) -> Result<Value> {
-    let (this, over) = (args.this()?, Over::new(args)?);
-    let dtype = arithmetic(args["dtype"].dtype().unwrap_or(if this.dtype.is_float() {
-        this.dtype
-    } else {
-        DType::I64
-    }))?;
-    if dtype.is_float() {
-        cx.inexact(FLOAT_SUM)?;
-    }
-    let x = cx.convert(this.node, dtype)?;
-    let x = cx.widen(x)?;
-    let result = f(cx, &over, x)?;
-    over.finish(cx, result, dtype)
-}
-
-fn variance(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let correction =
-        args["correction"].given().or(args["unbiased"].given()).map_or(Ok(1.0), Value::float)?;
-    sum(cx, args, |cx, over, x| {
-        let (deviation, _) = over.centre(cx, x)?;
-        let square = cx.apply(Op::Mul, &[deviation, deviation])?;
-        over.mean(cx, square, correction)
-    })
-}
-
-fn norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let order = args["ord"].float()?;
-    if order == f64::INFINITY && args["dtype"].given().is_none() {
-        let (this, over) = (args.this()?, Over::new(args)?);
-        let x = cx.widen(this.node)?;
-        let size = cx.apply(Op::Abs, &[x])?;
-        let peak = over.extreme(cx, Op::Max, size)?;
-        return over.finish(cx, peak, this.dtype);
-    }
-    if order != 1.0 && order != 2.0 {
-        return decline("only the norms of order 1, 2 and infinity are fused");
-    }
-    sum(cx, args, |cx, over, x| {
-        if order == 1.0 {
-            let size = cx.apply(Op::Abs, &[x])?;
-            return over.reduce(cx, Op::Add, size);
-        }
-        let square = cx.apply(Op::Mul, &[x, x])?;
-        let sum = over.reduce(cx, Op::Add, square)?;
-        cx.apply(Op::Sqrt, &[sum])
-    })
 }
 
 /// A check of `all(mask)` is a check of each element, which needs no reduction.

@@ -8,8 +8,10 @@ use crate::{
     Arg, Call, Constant, Element, Graph, Host, HostError, Id, Kind, StandIn, Tensor, Type,
 };
 
-pub const TABULATED: [&str; 12] =
-    ["exp", "exp2", "log", "log2", "rsqrt", "pow", "tanh", "erf", "sin", "cos", "sigmoid", "silu"];
+pub const TABULATED: [&str; 15] = [
+    "exp", "exp2", "expm1", "log", "log2", "log1p", "rsqrt", "pow", "tanh", "erf", "sin", "cos",
+    "sigmoid", "silu", "softplus",
+];
 const ROUNDINGS: [&str; 3] = ["aten.floor", "aten.ceil", "aten.round"];
 /// These give whole numbers whenever their operands are whole.
 const KEEP_WHOLE: &str = "add sub rsub mul neg abs clamp clamp_min clamp_max minimum maximum amin \

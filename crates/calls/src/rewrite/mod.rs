@@ -4,10 +4,8 @@
 
 mod bytes;
 mod functions;
-mod sums;
 
 use qfuse_ir::DType;
-pub use sums::split_sums;
 
 use crate::survey::why_unfused;
 use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Kind, Tensor, Type};
@@ -30,7 +28,7 @@ pub fn inline_constants(graph: &mut Graph, host: &dyn Host) -> Result<(), HostEr
     Ok(())
 }
 
-/// Gives a lowering to the calls that have none that is exact, where there is one for their operands.
+/// Gives a call an exact lowering that needs no library, where there is one for its operands.
 pub fn replace_functions(graph: &mut Graph, host: &dyn Host) -> Result<(), HostError> {
     let mut wholes = functions::Wholes::default();
     for id in ids_of_calls(graph) {
@@ -47,7 +45,11 @@ pub fn replace_functions(graph: &mut Graph, host: &dyn Host) -> Result<(), HostE
         } else if result.element.is_narrow() && functions::TABULATED.contains(&op) && is_declined()?
         {
             functions::tabulate(graph, id, host)?;
-        } else if is_f32 && op == "log2" && is_declined()? {
+        } else if is_f32
+            && op == "log2"
+            && result.device == Device::Cpu
+            && !host.dialect(result.device)?.fast
+        {
             functions::round_logarithm(graph, id, host)?;
         } else if is_f32 && ["exp2", "pow", "ldexp"].contains(&op) {
             functions::raise_two(graph, id, &mut wholes, host)?;

@@ -6,7 +6,12 @@ use qfuse_ir::{DType, Term, scalar};
 use super::array::{self, Array, Lane};
 
 /// The parts of each result. Each operand is `[elements][columns]`, and a column is a result.
-pub fn fold<L: Lane>(order: &Order, dtype: DType, mut parts: Vec<Vec<L>>, columns: usize) -> Vec<Vec<L>> {
+pub fn fold<L: Lane>(
+    order: &Order,
+    dtype: DType,
+    mut parts: Vec<Vec<L>>,
+    columns: usize,
+) -> Vec<Vec<L>> {
     for level in &order.levels {
         let mut made = vec![Vec::new(); order.parts()];
         for pass in level {
@@ -15,8 +20,12 @@ pub fn fold<L: Lane>(order: &Order, dtype: DType, mut parts: Vec<Vec<L>>, column
             for turn in pass.turns() {
                 let taken = |n: usize| match parts.get(n) {
                     Some(part) => {
-                        let starts = (0..pass.results()).map(|result| turn.place(&pass.shape, result) as usize);
-                        starts.flat_map(|start| &part[start * columns..][..columns]).copied().collect()
+                        let starts = (0..pass.results())
+                            .map(|result| turn.place(&pass.shape, result) as usize);
+                        starts
+                            .flat_map(|start| &part[start * columns..][..columns])
+                            .copied()
+                            .collect()
                     }
                     None => vec![L::from_bits(0); count],
                 };
@@ -35,7 +44,8 @@ pub fn fold<L: Lane>(order: &Order, dtype: DType, mut parts: Vec<Vec<L>>, column
 }
 
 fn eval<L: Lane>(term: &Term, dtype: DType, turn: &Turn, [total, next]: [&[Vec<L>]; 2]) -> Array {
-    let number = |value: i64| vec![L::from_bits(scalar::from_f64(dtype, value as f64)); total[0].len()];
+    let number =
+        |value: i64| vec![L::from_bits(scalar::from_f64(dtype, value as f64)); total[0].len()];
     L::array(match term {
         Term::Total(part) => total.get(*part).map_or_else(|| number(0), Vec::clone),
         Term::Next(part) => next.get(*part).map_or_else(|| number(0), Vec::clone),
@@ -43,7 +53,8 @@ fn eval<L: Lane>(term: &Term, dtype: DType, turn: &Turn, [total, next]: [&[Vec<L
         Term::Adds => number(turn.run.weight),
         Term::One => number(1),
         Term::Apply(op, operands) => {
-            let all: Vec<Array> = operands.iter().map(|each| eval(each, dtype, turn, [total, next])).collect();
+            let all: Vec<Array> =
+                operands.iter().map(|each| eval(each, dtype, turn, [total, next])).collect();
             return array::apply(*op, dtype, dtype, [&all[0], &all[1], &all[all.len() - 1]]);
         }
     })

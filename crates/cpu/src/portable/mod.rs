@@ -65,7 +65,8 @@ impl Interpreter {
         for (id, value) in kernel.iter() {
             for operand in value.expr.operands().iter().map(|id| id.index()) {
                 let is_near = sections[operand] == sections[id.index()];
-                last_use[operand] = last_use[operand].max(if is_near { id.index() } else { usize::MAX });
+                last_use[operand] =
+                    last_use[operand].max(if is_near { id.index() } else { usize::MAX });
             }
             if let Expr::Apply(Op::Library(library, function), _) = value.expr {
                 functions.insert(id, Function::find(library, function, value.dtype)?);
@@ -105,7 +106,13 @@ impl Interpreter {
         self.broadcast(arrays, id, axes, shape).unwrap_or_else(|| arrays[id.index()].clone())
     }
 
-    fn fold<L: Lane>(&self, arrays: &[Array], id: ValueId, fold: &Fold, shape: &[i64]) -> Vec<Vec<L>> {
+    fn fold<L: Lane>(
+        &self,
+        arrays: &[Array],
+        id: ValueId,
+        fold: &Fold,
+        shape: &[i64],
+    ) -> Vec<Vec<L>> {
         let value = &self.kernel[id];
         let (all, columns) = (value.axes | fold.at.axes(), value.axes.volume(shape));
         let mut at = Affine::dense(value.axes, shape, 1);
@@ -119,25 +126,44 @@ impl Interpreter {
             });
             laid
         };
-        folds::fold(&fold.order, value.dtype, value.expr.operands().iter().map(laid_out).collect(), columns as usize)
+        folds::fold(
+            &fold.order,
+            value.dtype,
+            value.expr.operands().iter().map(laid_out).collect(),
+            columns as usize,
+        )
     }
 
     /// Computes the values of one section, and makes the checks on them.
     ///
     /// # Safety
     /// The addresses cover the kernel's loads and lookups.
-    unsafe fn section(&self, section: Section, arrays: &mut [Array], chunk: &Chunk, addresses: Addresses) -> Result<(), FailedCheck> {
+    unsafe fn section(
+        &self,
+        section: Section,
+        arrays: &mut [Array],
+        chunk: &Chunk,
+        addresses: Addresses,
+    ) -> Result<(), FailedCheck> {
         let is_here = |id: ValueId| self.sections[id.index()] == section;
-        for (id, value) in self.kernel.iter().filter(|(id, value)| is_here(*id) && !matches!(value.expr, Expr::Carried(..))) {
+        for (id, value) in self
+            .kernel
+            .iter()
+            .filter(|(id, value)| is_here(*id) && !matches!(value.expr, Expr::Carried(..)))
+        {
             // SAFETY: the caller vouches for the buffers.
-            arrays[id.index()] = unsafe { with_lane!(L = value.dtype, self.compute::<L>(arrays, id, chunk, addresses)) };
+            arrays[id.index()] = unsafe {
+                with_lane!(L = value.dtype, self.compute::<L>(arrays, id, chunk, addresses))
+            };
             let is_spent = |operand: &&ValueId| self.last_use[operand.index()] == id.index();
             for operand in value.expr.operands().iter().filter(is_spent) {
                 arrays[operand.index()] = Array::Narrow(Vec::new());
             }
         }
         let failed = self.kernel.effects.iter().find_map(|effect| match effect.sink {
-            Sink::Check(check) if is_here(effect.value) => u32::of(&arrays[effect.value.index()]).contains(&0).then_some(check),
+            Sink::Check(check) if is_here(effect.value) => {
+                u32::of(&arrays[effect.value.index()]).contains(&0).then_some(check)
+            }
             _ => None,
         });
         failed.map_or(Ok(()), |check| Err(FailedCheck(check)))
@@ -163,24 +189,46 @@ impl Interpreter {
                 let first = at.at(&chunk.start) + offset;
                 out.extend((0..length as i64).map(|col| L::from_bits((first + col * step) as u64)));
             }),
-            Expr::Constants(bits, at) => for_each_row(at, value.axes, shape, |offset, step, length| {
-                let first = at.at(&chunk.start) + offset;
-                out.extend((0..length as i64).map(|col| L::from_bits(bits[(first + col * step) as usize])));
-            }),
-            Expr::Fold(fold, _, part) => out = self.fold(arrays, id, fold, shape).swap_remove(*part),
+            Expr::Constants(bits, at) => {
+                for_each_row(at, value.axes, shape, |offset, step, length| {
+                    let first = at.at(&chunk.start) + offset;
+                    out.extend(
+                        (0..length as i64)
+                            .map(|col| L::from_bits(bits[(first + col * step) as usize])),
+                    );
+                })
+            }
+            Expr::Fold(fold, _, part) => {
+                out = self.fold(arrays, id, fold, shape).swap_remove(*part)
+            }
             Expr::Carried(..) => return arrays[id.index()].clone(),
             Expr::Last(pairs) => return arrays[pairs[0].index()].clone(),
             Expr::Apply(Op::Library(..), operands) => {
-                let is_single = |n: usize| n > 0 && self.kernel[operands[n]].axes.volume(shape) == 1;
-                let axes = |n: usize| if is_single(n) { self.kernel[operands[n]].axes } else { value.axes };
-                let all: Vec<Array> = (0..operands.len()).map(|n| self.spread(arrays, operands[n], axes(n), shape)).collect();
+                let is_single =
+                    |n: usize| n > 0 && self.kernel[operands[n]].axes.volume(shape) == 1;
+                let axes = |n: usize| {
+                    if is_single(n) { self.kernel[operands[n]].axes } else { value.axes }
+                };
+                let all: Vec<Array> = (0..operands.len())
+                    .map(|n| self.spread(arrays, operands[n], axes(n), shape))
+                    .collect();
                 let elements = |n: usize| match &all[n] {
-                    Array::Narrow(lanes) => Elements(lanes.as_ptr().cast(), if is_single(n) { 0 } else { 4 }),
-                    Array::Wide(lanes) => Elements(lanes.as_ptr().cast(), if is_single(n) { 0 } else { 8 }),
+                    Array::Narrow(lanes) => {
+                        Elements(lanes.as_ptr().cast(), if is_single(n) { 0 } else { 4 })
+                    }
+                    Array::Wide(lanes) => {
+                        Elements(lanes.as_ptr().cast(), if is_single(n) { 0 } else { 8 })
+                    }
                 };
                 out.resize(count, L::from_bits(0));
                 // SAFETY: each array has an element of its dtype for each result, or one for all.
-                unsafe { self.functions[&id].apply(out.as_mut_ptr().cast(), [elements(0), elements(all.len() - 1)], count) };
+                unsafe {
+                    self.functions[&id].apply(
+                        out.as_mut_ptr().cast(),
+                        [elements(0), elements(all.len() - 1)],
+                        count,
+                    )
+                };
             }
             Expr::Load(access) => {
                 let base = addresses(access.buffer) as i64 + access.at.at(&chunk.start);
@@ -279,35 +327,40 @@ impl Engine for Interpreter {
         let mut arrays = vec![Array::Narrow(Vec::new()); kernel.values.len()];
         for section in 0..=2 * kernel.loops().len() {
             // SAFETY: the caller vouches for the buffers.
-            let run = |arrays: &mut [Array], chunk: &Chunk| unsafe { self.section(section, arrays, chunk, addresses) };
+            let run = |arrays: &mut [Array], chunk: &Chunk| unsafe {
+                self.section(section, arrays, chunk, addresses)
+            };
             let Some(axis) = kernel.steps_of(section) else {
                 run(&mut arrays, chunk)?;
                 continue;
             };
             let carries = kernel.carries(axis);
             let carry = |arrays: &mut [Array], from: usize| {
-                let each = |ids: &[ValueId; 3]| self.spread(arrays, ids[from], kernel[ids[0]].axes, &chunk.shape);
+                let each = |ids: &[ValueId; 3]| {
+                    self.spread(arrays, ids[from], kernel[ids[0]].axes, &chunk.shape)
+                };
                 let values: Vec<Array> = carries.iter().map(each).collect();
                 carries.iter().zip(values).for_each(|(ids, value)| arrays[ids[0].index()] = value);
             };
             carry(&mut arrays, 1);
-            chunk.each_step(axis, kernel.extents[axis], |chunk| run(&mut arrays, chunk).map(|()| carry(&mut arrays, 2)))?;
+            chunk.each_step(axis, kernel.extents[axis], |chunk| {
+                run(&mut arrays, chunk).map(|()| carry(&mut arrays, 2))
+            })?;
         }
         for (effect, destination) in self.kernel.effects.iter().zip(&self.destinations) {
             let (axes, dtype) = (self.kernel.effect_axes(effect), self.kernel[effect.value].dtype);
             let repeated = self.broadcast(&arrays, effect.value, axes, &chunk.shape);
             let array = repeated.as_ref().unwrap_or(&arrays[effect.value.index()]);
-            if let Some(to) = destination && chunk.leads(to.repeated) {
-                    let (base, mut done) =
-                        (addresses(to.access.buffer) as i64 + to.offset(chunk), 0);
-                    for_each_row(&to.access.at, axes, &chunk.shape, |offset, step, length| {
-                        let places = (0..length as i64).map(|col| base + offset + col * step);
-                        // SAFETY: as for loads, and no other chunk writes these positions.
-                        unsafe {
-                            with_lane!(L = dtype, write(&L::of(array)[done..], places, dtype))
-                        };
-                        done += length;
-                    });
+            if let Some(to) = destination
+                && chunk.leads(to.repeated)
+            {
+                let (base, mut done) = (addresses(to.access.buffer) as i64 + to.offset(chunk), 0);
+                for_each_row(&to.access.at, axes, &chunk.shape, |offset, step, length| {
+                    let places = (0..length as i64).map(|col| base + offset + col * step);
+                    // SAFETY: as for loads, and no other chunk writes these positions.
+                    unsafe { with_lane!(L = dtype, write(&L::of(array)[done..], places, dtype)) };
+                    done += length;
+                });
             }
         }
         Ok(())

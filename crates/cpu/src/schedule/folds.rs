@@ -80,7 +80,8 @@ impl Block {
 
     fn term(&mut self, term: &Term, leaf: &impl Fn(&Term) -> usize) -> usize {
         let Term::Apply(op, operands) = term else { return leaf(term) };
-        let operands: Vec<usize> = operands.iter().map(|operand| self.term(operand, leaf)).collect();
+        let operands: Vec<usize> =
+            operands.iter().map(|operand| self.term(operand, leaf)).collect();
         let mut args = [0; 3];
         for (arg, &operand) in args.iter_mut().zip(&operands) {
             let Node::Const(_, bits) = self.routine.nodes[operand] else {
@@ -137,9 +138,11 @@ impl Folder<'_, '_> {
             place
         };
         let mut array = self.array(operands, [rows, order.length, columns], 0);
-        let operands = array.parts.iter().map(|&start| place(start, array.pitch, columns)).collect();
+        let operands =
+            array.parts.iter().map(|&start| place(start, array.pitch, columns)).collect();
         for level in &order.levels {
-            let widest = level.iter().max_by_key(|pass| pass.results()).map_or(1, |pass| adjacent(pass).1);
+            let widest =
+                level.iter().max_by_key(|pass| pass.results()).map_or(1, |pass| adjacent(pass).1);
             if array.rows > 1 && widest * array.columns < NARROW {
                 array = self.transposed(&array);
             }
@@ -152,11 +155,14 @@ impl Folder<'_, '_> {
             array = made;
         }
         let pitch = if array.rows == rows { array.pitch } else { columns };
-        Ok(Places { operands, results: array.parts.iter().map(|&start| place(start, pitch, 0)).collect() })
+        Ok(Places {
+            operands,
+            results: array.parts.iter().map(|&start| place(start, pitch, 0)).collect(),
+        })
     }
 
     fn array(&mut self, parts: usize, [rows, length, columns]: [i64; 3], padding: i64) -> Array {
-let pitch = length * columns + padding;
+        let pitch = length * columns + padding;
         let part = |_| self.scratch.array(AxisSet::EMPTY, rows * pitch * self.dtype.size()).offset;
         Array { parts: (0..parts).map(part).collect(), rows, length, pitch, columns }
     }
@@ -172,7 +178,11 @@ let pitch = length * columns + padding;
                 (at(to), steps([1, columns, from.columns])),
                 (at(start), steps([1, from.columns, from.pitch])),
             ];
-            self.steps.push(Step::strided(Action::Copy(size as usize), &[from.columns, length, from.rows], streams));
+            self.steps.push(Step::strided(
+                Action::Copy(size as usize),
+                &[from.columns, length, from.rows],
+                streams,
+            ));
         }
         to
     }
@@ -183,8 +193,16 @@ let pitch = length * columns + padding;
         let is_looped = |turn: &Turn| turn.run.turns > UNROLLED && turn.had > 0;
         for turn in pass.turns() {
             match blocks.last_mut() {
-                Some(block) if is_looped(&block[0]) && std::ptr::eq(block[0].run, turn.run) => block.push(turn),
-                Some(block) if !is_looped(&block[0]) && !is_looped(&turn) && (block.len() as i64) < UNROLLED => block.push(turn),
+                Some(block) if is_looped(&block[0]) && std::ptr::eq(block[0].run, turn.run) => {
+                    block.push(turn)
+                }
+                Some(block)
+                    if !is_looped(&block[0])
+                        && !is_looped(&turn)
+                        && (block.len() as i64) < UNROLLED =>
+                {
+                    block.push(turn)
+                }
                 _ => blocks.push(vec![turn]),
             }
         }
@@ -203,25 +221,46 @@ let pitch = length * columns + padding;
                 }
                 all.into_iter().chain(looped.then_some(turn)).chain([col]).collect::<Vec<i64>>()
             };
-            let vectors = Some(cols / lanes(self.isa)).filter(|&n| n <= 4 && cols % lanes(self.isa) == 0);
-            let routine = Routine { isa: self.isa, vectors, operands: vec![], nodes: vec![], writes: vec![] };
+            let vectors =
+                Some(cols / lanes(self.isa)).filter(|&n| n <= 4 && cols % lanes(self.isa) == 0);
+            let routine =
+                Routine { isa: self.isa, vectors, operands: vec![], nodes: vec![], writes: vec![] };
             let mut block = Block { routine, streams: Vec::new(), dtype: self.dtype };
-            let dense = (0..dims.len()).map(|dim| pass.shape[dim + 1..].iter().product::<i64>() * unit);
+            let dense =
+                (0..dims.len()).map(|dim| pass.shape[dim + 1..].iter().product::<i64>() * unit);
             let steps = nest(made.pitch * size, dense.collect(), 0, size);
-            let to = |start: &i64| block.operand(at(start + done * unit), Pattern::Contiguous, steps.clone());
+            let to = |start: &i64| {
+                block.operand(at(start + done * unit), Pattern::Contiguous, steps.clone())
+            };
             let to: Vec<usize> = made.parts.iter().map(to).collect();
             let mut total = block.read(if turns[0].had > 0 { &to } else { &[] }, 0);
             for same in turns.chunk_by(|a, b| std::ptr::eq(a.run, b.run)) {
                 let run = same[0].run;
                 let along = run.strides[..dims.len()].iter().map(|stride| stride * unit).collect();
-                let (steps, pattern) = (nest(from.pitch * size, along, run.step * unit, size), Pattern::Spaced(run.step * unit));
-                let source = |start: &i64| block.operand(at(start + same[0].at * unit), pattern, steps.clone());
+                let (steps, pattern) = (
+                    nest(from.pitch * size, along, run.step * unit, size),
+                    Pattern::Spaced(run.step * unit),
+                );
+                let source = |start: &i64| {
+                    block.operand(at(start + same[0].at * unit), pattern, steps.clone())
+                };
                 let sources: Vec<usize> = from.parts.iter().map(source).collect();
-                for (phase, turn) in same.iter().take(if looped { 1 } else { same.len() }).enumerate() {
+                for (phase, turn) in
+                    same.iter().take(if looped { 1 } else { same.len() }).enumerate()
+                {
                     let had = if looped {
-                        let counts = same.iter().map(|turn| scalar::from_f64(self.dtype, turn.had as f64));
-                        let counts = Memory::constants(self.dtype, &counts.collect::<Arc<_>>(), Affine::default());
-                        let operand = block.operand(counts, Pattern::Uniform, nest(0, vec![0; dims.len()], size, 0));
+                        let counts =
+                            same.iter().map(|turn| scalar::from_f64(self.dtype, turn.had as f64));
+                        let counts = Memory::constants(
+                            self.dtype,
+                            &counts.collect::<Arc<_>>(),
+                            Affine::default(),
+                        );
+                        let operand = block.operand(
+                            counts,
+                            Pattern::Uniform,
+                            nest(0, vec![0; dims.len()], size, 0),
+                        );
                         block.node(Node::Read { operand, phase: 0 })
                     } else {
                         block.number(turn.had)
@@ -234,10 +273,19 @@ let pitch = length * columns + padding;
             for (&operand, node) in to.iter().zip(total) {
                 block.routine.nodes.push(Node::Apply(Op::Bitcast(self.dtype), vec![node]));
                 let nodes = vec![block.routine.nodes.len() - 1];
-                block.routine.writes.push(Write { operand, nodes, combine: None, accumulates: false });
+                block.routine.writes.push(Write {
+                    operand,
+                    nodes,
+                    combine: None,
+                    accumulates: false,
+                });
             }
             let counts = nest(from.rows, dims.to_vec(), turns.len() as i64, cols);
-            self.steps.push(Step::strided(Action::Run(x86::compile(block.routine)?), &counts, block.streams));
+            self.steps.push(Step::strided(
+                Action::Run(x86::compile(block.routine)?),
+                &counts,
+                block.streams,
+            ));
         }
         Ok(())
     }

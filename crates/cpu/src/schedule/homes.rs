@@ -16,7 +16,13 @@ pub struct Key {
 
 impl Key {
     /// The first such key that is `wait` steps behind each of `others`.
-    pub fn new(section: Section, phase: u32, axes: AxisSet, others: impl Iterator<Item = Key>, wait: u32) -> Key {
+    pub fn new(
+        section: Section,
+        phase: u32,
+        axes: AxisSet,
+        others: impl Iterator<Item = Key>,
+        wait: u32,
+    ) -> Key {
         let first = Key { section, phase, rank: axes.iter().count(), axes, waits: 0 };
         let peers = others.filter(|&other| Key { waits: 0, ..other } == first);
         Key { waits: peers.map(|peer| peer.waits + wait).max().unwrap_or(0), ..first }
@@ -24,7 +30,8 @@ impl Key {
 
     /// The first stage over these axes that has all that some others have.
     pub fn after(others: &[Key], axes: AxisSet) -> Key {
-        let (section, phase) = others.iter().map(|key| (key.section, key.phase)).max().unwrap_or((0, 0));
+        let (section, phase) =
+            others.iter().map(|key| (key.section, key.phase)).max().unwrap_or((0, 0));
         Key::new(section, phase, axes, others.iter().copied(), 0)
     }
 
@@ -39,7 +46,8 @@ pub fn homes(kernel: &Kernel) -> Vec<Key> {
     let mut homes: Vec<Key> = Vec::new();
     for ((id, value), section) in kernel.iter().zip(kernel.sections()) {
         let operands = value.expr.operands().iter().map(|id| homes[id.index()]);
-        let waits = value.row_lookup().is_some() || matches!(value.expr, Expr::Apply(Op::Library(..), _));
+        let waits =
+            value.row_lookup().is_some() || matches!(value.expr, Expr::Apply(Op::Library(..), _));
         homes.push(Key::new(section, value.phase, kernel.spread(id), operands, waits.into()));
     }
     homes
@@ -53,7 +61,10 @@ pub fn costs(kernel: &Kernel) -> Vec<u32> {
         let inherited = peers.fold(0u32, |sum, id| sum.saturating_add(costs[id.index()]));
         costs.push(match value.expr {
             Expr::Const(_) | Expr::Load(_) | Expr::Index(_) | Expr::Constants(..) => 0,
-Expr::Carried(..) | Expr::Last(_) | Expr::Fold(..) | Expr::Apply(Op::Library(..), _) => 0,
+            Expr::Carried(..)
+            | Expr::Last(_)
+            | Expr::Fold(..)
+            | Expr::Apply(Op::Library(..), _) => 0,
             Expr::Lookup(..) if value.row_lookup().is_some() => 0,
             Expr::Apply(Op::Bitcast(_), _) => inherited,
             Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _)

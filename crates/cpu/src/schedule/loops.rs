@@ -27,7 +27,8 @@ impl Memory {
 
     /// A list of constants, at a position that counts them.
     pub fn constants(dtype: DType, bits: &[u64], position: Affine) -> Memory {
-        let bytes = bits.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size() as usize));
+        let bytes =
+            bits.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.size() as usize));
         let mut at = Affine::default();
         at.add_scaled(&position, dtype.size());
         Memory::Constants(bytes.collect(), at)

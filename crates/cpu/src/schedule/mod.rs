@@ -65,7 +65,9 @@ impl Engine for Schedule {
             frame.reserve(self.scratch_bytes);
             self.sections.iter().try_for_each(|Section { serial, steps }| {
                 // SAFETY: the caller vouches for the buffers, and the frame has the scratch memory.
-                let mut run = |chunk: &Chunk| steps.iter().try_for_each(|step| unsafe { step.run(chunk, addresses, frame) });
+                let mut run = |chunk: &Chunk| {
+                    steps.iter().try_for_each(|step| unsafe { step.run(chunk, addresses, frame) })
+                };
                 match *serial {
                     Some((axis, extent)) => chunk.each_step(axis, extent, run),
                     None => run(chunk),
@@ -78,7 +80,9 @@ impl Engine for Schedule {
         let section = |Section { serial, steps }: &Section| {
             let steps: String = steps.iter().map(Step::to_string).collect();
             match serial {
-                Some((axis, extent)) => format!("; for each of the {extent} steps along a{axis}\n{steps}; end of the step\n"),
+                Some((axis, extent)) => format!(
+                    "; for each of the {extent} steps along a{axis}\n{steps}; end of the step\n"
+                ),
                 None => steps,
             }
         };

@@ -15,7 +15,10 @@ use crate::{Error, Isa};
 
 /// Whether a value is in scratch memory without a stage's having written it.
 pub fn is_placed(expr: &Expr) -> bool {
-    matches!(expr, Expr::Carried(..) | Expr::Last(_) | Expr::Fold(..) | Expr::Apply(Op::Library(..), _))
+    matches!(
+        expr,
+        Expr::Carried(..) | Expr::Last(_) | Expr::Fold(..) | Expr::Apply(Op::Library(..), _)
+    )
 }
 
 impl Planner<'_> {
@@ -30,7 +33,9 @@ impl Planner<'_> {
                 now.add_term(steps, odd.offset - even.offset);
                 then.add_term(steps, even.offset - odd.offset);
                 self.kept.insert(carried, now);
-                let ends = kernel.iter().filter(|(_, value)| matches!(&value.expr, Expr::Last(pairs) if pairs[0] == carried));
+                let ends = kernel.iter().filter(
+                    |(_, value)| matches!(&value.expr, Expr::Last(pairs) if pairs[0] == carried),
+                );
                 let last = if kernel.extents[steps] % 2 == 0 { &even } else { &odd };
                 self.kept.extend(ends.map(|(id, _)| (id, last.clone())));
                 self.ask(Key::ending(2 * rank, axes), Task::Keep(first, even));
@@ -39,7 +44,10 @@ impl Planner<'_> {
                 if is_own && !is_placed(&kernel[next].expr) {
                     self.kept.insert(next, then.clone());
                 }
-                self.ask(if is_own { home } else { Key::ending(2 * rank + 1, axes) }, Task::Keep(next, then));
+                self.ask(
+                    if is_own { home } else { Key::ending(2 * rank + 1, axes) },
+                    Task::Keep(next, then),
+                );
             }
         }
     }
@@ -54,17 +62,27 @@ impl Planner<'_> {
                     let call = Action::Call(Function::find(library, function, dtype)?);
                     let to = self.scratch.array(axes, dtype.size());
                     let from = operands.iter().map(|&operand| self.keep(operand));
-                    let memories = [to.clone()].into_iter().chain(from).map(Memory::Scratch).collect();
-                    self.ask(home, Task::Steps(vec![Step::over(self.chunks, axes, call, memories)]));
+                    let memories =
+                        [to.clone()].into_iter().chain(from).map(Memory::Scratch).collect();
+                    self.ask(
+                        home,
+                        Task::Steps(vec![Step::over(self.chunks, axes, call, memories)]),
+                    );
                     self.kept.insert(id, to);
                 }
                 Expr::Fold(fold, operands, part) => {
                     if !folded.contains_key(&(fold, operands)) {
-                        let mut folder = Folder { isa, dtype, scratch: &mut self.scratch, steps: Vec::new() };
-                        let (places, steps) = (folder.fold(fold, operands.len(), axes)?, folder.steps);
-                        let homes: Vec<Key> = operands.iter().map(|id| self.homes[id.index()]).collect();
+                        let mut folder =
+                            Folder { isa, dtype, scratch: &mut self.scratch, steps: Vec::new() };
+                        let (places, steps) =
+                            (folder.fold(fold, operands.len(), axes)?, folder.steps);
+                        let homes: Vec<Key> =
+                            operands.iter().map(|id| self.homes[id.index()]).collect();
                         for (&operand, at) in operands.iter().zip(places.operands) {
-                            self.ask(Key::after(&homes, axes | fold.at.axes()), Task::Keep(operand, at));
+                            self.ask(
+                                Key::after(&homes, axes | fold.at.axes()),
+                                Task::Keep(operand, at),
+                            );
                         }
                         self.ask(home, Task::Steps(steps));
                         folded.insert((fold, operands), places.results);
@@ -76,5 +94,4 @@ impl Planner<'_> {
         }
         Ok(())
     }
-
 }

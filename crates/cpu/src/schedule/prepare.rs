@@ -1,6 +1,6 @@
 //! Rewrites a kernel into the ops and accesses that x86 vector code has.
 
-use qfuse_ir::{DType, Op};
+use qfuse_ir::{DType, Library, Math, Op};
 use qfuse_plan::expand::{casts, extremes, math};
 use qfuse_plan::{Access, Builder, Expr, Kernel, Sink, Table, Value, ValueId};
 
@@ -37,6 +37,7 @@ fn expand(b: &mut Builder, op: Op, operands: &[ValueId]) -> Option<ValueId> {
         Op::Cast(_) if in_software(from) => Some(casts::decode(b, x)),
         Op::Minimum | Op::Maximum => Some(extremes::elementwise(b, op, x, operands[1])),
         Op::Math(function) => math::expand(b, function, x),
+        Op::Rem if from.is_float() => Some(remainder(b, x, operands[1])),
         // An f64 quotient of 32-bit integers never rounds across a whole number.
         Op::Div | Op::Rem if from == DType::I32 => {
             let wide = [b.cast(x, DType::F64), b.cast(operands[1], DType::F64)];
@@ -51,6 +52,34 @@ fn expand(b: &mut Builder, op: Op, operands: &[ValueId]) -> Option<ValueId> {
         }
         _ => None,
     }
+}
+
+/// That of two `F32`s is exact in `F64` while the quotient is small. The C library gets the rest.
+fn remainder(b: &mut Builder, x: ValueId, y: ValueId) -> ValueId {
+    let fmod = Op::Library(Library::C, Math::Fmod);
+    if b[x].dtype == DType::F64 {
+        return b.apply(fmod, &[x, y]);
+    }
+    let [sizes, wide] = [DType::F32, DType::F64].map(|dtype| {
+        [x, y].map(|operand| {
+            let size = b.apply(Op::Abs, &[operand]);
+            b.cast(size, dtype)
+        })
+    });
+    let quotient = b.apply(Op::Div, &wide);
+    let factors = [b.apply(Op::Trunc, &[quotient]), wide[1]];
+    let terms = [wide[0], b.apply(Op::Mul, &factors)];
+    let rest = b.apply(Op::Sub, &terms);
+    let [rest, bits] = [b.cast(rest, DType::F32), x].map(|value| b.bitcast(value, DType::I32));
+    let parts = [rest, b.with_bits(Op::And, bits, 1 << 31)];
+    let signed = b.apply(Op::Or, &parts);
+    let factors = [sizes[1], b.number(DType::F32, 28f64.exp2())];
+    let (limit, infinity) = (b.apply(Op::Mul, &factors), b.number(DType::F32, f64::INFINITY));
+    let tests = [b.apply(Op::Lt, &[sizes[0], limit]), b.apply(Op::Lt, &[sizes[1], infinity])];
+    let arms = [b.apply(Op::And, &tests), b.number(DType::F32, f64::NAN), x];
+    let hard = b.apply(Op::Select, &arms);
+    let arms = [arms[0], b.bitcast(signed, DType::F32), b.apply(fmod, &[hard, y])];
+    b.apply(Op::Select, &arms)
 }
 
 /// An access as one of several that together fill memory along its fastest axis.

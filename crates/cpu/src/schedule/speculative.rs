@@ -29,7 +29,9 @@ impl Speculative {
     fn generate_careful(&self) -> Box<dyn Engine> {
         match Schedule::new(&self.kernel, &self.chunks, self.isa) {
             Ok(schedule) => Box::new(schedule),
-            Err(_no_executable_memory) => Box::new(Interpreter::new(&self.kernel).expect("its functions have been found before")),
+            Err(_no_executable_memory) => Box::new(
+                Interpreter::new(&self.kernel).expect("its functions have been found before"),
+            ),
         }
     }
 }

@@ -96,8 +96,9 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
         drafts.push(draft);
     }
     planner.look_ahead(&mut drafts);
-    let section = |number| {
-        Section { serial: kernel.steps_of(number).map(|axis| (axis, kernel.extents[axis])), steps: Vec::new() }
+    let section = |number| Section {
+        serial: kernel.steps_of(number).map(|axis| (axis, kernel.extents[axis])),
+        steps: Vec::new(),
     };
     let mut sections: Vec<Section> = (0..=2 * kernel.loops().len()).map(section).collect();
     let mut totals = Totals::default();
@@ -220,7 +221,11 @@ impl<'a> Planner<'a> {
                 && from.size() <= 4
                 && to.size() <= 4;
             match op {
-                _ if draft.key.section % 2 == 1 && self.homes[value.index()].section < draft.key.section => break,
+                _ if draft.key.section % 2 == 1
+                    && self.homes[value.index()].section < draft.key.section =>
+                {
+                    break;
+                }
                 Op::Bitcast(_) => value = operands[0],
                 Op::Cast(_) if truncates => value = operands[0],
                 _ => break,
@@ -234,16 +239,21 @@ impl<'a> Planner<'a> {
             return node;
         }
         let (value, home) = (&self.kernel[id], self.homes[id.index()]);
-        let along_columns = draft.key.axes.iter().next_back().is_none_or(|axis| value.axes.has(axis));
+        let along_columns =
+            draft.key.axes.iter().next_back().is_none_or(|axis| value.axes.has(axis));
         // A negation is never kept beside its operand, since an FMA that uses it gets it for nothing.
         let is_cheap =
             self.costs[id.index()] <= CHEAP || matches!(value.expr, Expr::Apply(Op::Neg, _));
         let here = home == draft.key || (along_columns && is_cheap);
         let node = match &value.expr {
             Expr::Const(bits) => Node::Const(value.dtype, *bits),
-            Expr::Constants(bits, at) => draft.read(Memory::constants(value.dtype, bits, at.clone()), value.dtype, 0, 1),
+            Expr::Constants(bits, at) => {
+                draft.read(Memory::constants(value.dtype, bits, at.clone()), value.dtype, 0, 1)
+            }
             // What a loop doesn't change is made ready for it once.
-            expr if is_placed(expr) || (draft.key.section % 2 == 1 && home.section < draft.key.section) => {
+            expr if is_placed(expr)
+                || (draft.key.section % 2 == 1 && home.section < draft.key.section) =>
+            {
                 draft.read(Memory::Scratch(self.keep(id)), value.dtype, 0, 1)
             }
             Expr::Load(access) => self.read(draft, id, access, along_columns),
@@ -337,8 +347,9 @@ impl<'a> Planner<'a> {
             return;
         }
         let all = self.kernel.axes();
-        let mut whole =
-            drafts.iter_mut().filter(|draft| draft.key.axes == all && !draft.stage.ports.is_empty());
+        let mut whole = drafts
+            .iter_mut()
+            .filter(|draft| draft.key.axes == all && !draft.stage.ports.is_empty());
         // A batch that fits one chunk has the code of a larger one.
         let batch = AxisSet::of(0) & (all - self.kernel.tile());
         let next = (self.chunks.cut() | batch).iter().next_back();

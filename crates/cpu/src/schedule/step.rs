@@ -131,8 +131,10 @@ impl Step {
                 Memory::Scratch(at) if matches!(self.action, Action::Index) && position == 1 => {
                     at.at(&chunk.start)
                 }
-                Memory::Scratch(at) => scratch + at.offset + chunk.odd.map_or(0, |axis| at.step(axis)),
-Memory::Constants(bytes, at) => bytes.as_ptr() as i64 + at.at(&chunk.start),
+                Memory::Scratch(at) => {
+                    scratch + at.offset + chunk.odd.map_or(0, |axis| at.step(axis))
+                }
+                Memory::Constants(bytes, at) => bytes.as_ptr() as i64 + at.at(&chunk.start),
                 Memory::Buffer(place) => {
                     addresses(place.access.buffer) as i64 + place.offset(chunk)
                 }

@@ -138,7 +138,9 @@ impl Body<'_> {
     fn node(&mut self, node: &Node, values: &[(DType, Registers)], col: i64) -> (DType, Registers) {
         match *node {
             Node::Const(dtype, bits) => (dtype, self.emitter.constant(dtype, bits)),
-            Node::Read { operand, phase } if let Pattern::Spaced(bytes) = self.routine.operands[operand].pattern => {
+            Node::Read { operand, phase }
+                if let Pattern::Spaced(bytes) = self.routine.operands[operand].pattern =>
+            {
                 let Operand { dtype, .. } = self.routine.operands[operand];
                 let address = Address::Operand(operand, col * dtype.size() + phase as i64 * bytes);
                 (dtype, self.emitter.load(dtype, address, 1))

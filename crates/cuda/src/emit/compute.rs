@@ -68,7 +68,10 @@ impl Emitter<'_> {
         let computed = kernel.iter().filter(|(id, value)| {
             self.when(*id) == when
                 && self.forms[id.index()].is_some()
-                && matches!(value.expr, Expr::Apply(..) | Expr::Index(_) | Expr::Constants(..) | Expr::Lookup(..))
+                && matches!(
+                    value.expr,
+                    Expr::Apply(..) | Expr::Index(_) | Expr::Constants(..) | Expr::Lookup(..)
+                )
         });
         let mut waiting: VecDeque<ValueId> = computed.map(|(id, _)| id).collect();
         waiting
@@ -142,12 +145,10 @@ impl Emitter<'_> {
     }
 
     fn index_at(&mut self, at: &Affine) -> String {
-                let term = |&(axis, step)| {
-                    times(&self.position_in_loop(axis, Origin::TensorClamped), step)
-                };
-                let terms: Vec<String> = at.terms().iter().map(term).collect();
-                sum(terms.into_iter().chain([at.offset.to_string()]))
-            }
+        let term = |&(axis, step)| times(&self.position_in_loop(axis, Origin::TensorClamped), step);
+        let terms: Vec<String> = at.terms().iter().map(term).collect();
+        sum(terms.into_iter().chain([at.offset.to_string()]))
+    }
 
     fn right_side(&mut self, id: ValueId) -> String {
         let kernel = self.kernel;
@@ -157,7 +158,11 @@ impl Emitter<'_> {
             (_, Expr::Constants(bits, at)) => {
                 let dtype = kernel[id].dtype;
                 let numbers: Vec<String> = bits.iter().map(|&bits| literal(dtype, bits)).collect();
-                self.out.line(format!("static const {} list_{id}[] = {{{}}};", c_type(dtype), numbers.join(", ")));
+                self.out.line(format!(
+                    "static const {} list_{id}[] = {{{}}};",
+                    c_type(dtype),
+                    numbers.join(", ")
+                ));
                 format!("list_{id}[{}]", self.index_at(at))
             }
             (_, Expr::Lookup(table, position)) => {

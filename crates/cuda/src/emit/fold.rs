@@ -55,11 +55,15 @@ fn from_bits(bits: impl Iterator<Item = (u32, i64)>) -> String {
     let mut runs: Vec<(u32, u32, i64)> = Vec::new();
     for (bit, weight) in bits.filter(|entry| entry.1 != 0) {
         match runs.last_mut() {
-            Some((first, count, low)) if (*first + *count, *low << *count) == (bit, weight) => *count += 1,
+            Some((first, count, low)) if (*first + *count, *low << *count) == (bit, weight) => {
+                *count += 1
+            }
             _ => runs.push((bit, 1, weight)),
         }
     }
-    sum(runs.into_iter().map(|(first, count, weight)| times(&format!("(int)(threadIdx.x >> {first} & {})", (1 << count) - 1), weight)))
+    sum(runs.into_iter().map(|(first, count, weight)| {
+        times(&format!("(int)(threadIdx.x >> {first} & {})", (1 << count) - 1), weight)
+    }))
 }
 
 impl Folding<'_> {
@@ -85,10 +89,12 @@ impl<'a> Emitter<'a> {
             Expr::Fold(fold, operands, _) => Some((fold, operands)),
             _ => None,
         };
-        let mut waiting: Vec<ValueId> = kernel.reductions().map(|(id, _)| id).filter(|&id| self.when(id) == when).collect();
+        let mut waiting: Vec<ValueId> =
+            kernel.reductions().map(|(id, _)| id).filter(|&id| self.when(id) == when).collect();
         waiting.retain(|&id| fold_of(id).is_some());
         while let Some(first) = waiting.first().and_then(|&id| fold_of(id)) {
-            let parts: Vec<ValueId> = waiting.extract_if(.., |id| fold_of(*id) == Some(first)).collect();
+            let parts: Vec<ValueId> =
+                waiting.extract_if(.., |id| fold_of(*id) == Some(first)).collect();
             self.fold(first.0, &parts);
         }
     }
@@ -118,7 +124,11 @@ impl<'a> Emitter<'a> {
         }
         for &id in wanted {
             let Expr::Fold(.., part) = self.kernel[id].expr else { continue };
-            let result = if is_everywhere { format!("level{}[0][{part}]", f.number) } else { format!("array{}[{part}]", f.number) };
+            let result = if is_everywhere {
+                format!("level{}[0][{part}]", f.number)
+            } else {
+                format!("array{}[{part}]", f.number)
+            };
             self.out.line(format!("{} = {result};", self.value(id)));
         }
         self.out.close();
@@ -128,10 +138,16 @@ impl<'a> Emitter<'a> {
         let (t, parts, mut rules) = (c_type(dtype), fold.order.parts(), Vec::<&Rule>::new());
         for run in fold.order.levels.iter().flatten().flat_map(|pass| &pass.runs) {
             if !rules.contains(&&*run.rule) {
-                self.out.open(format!("const auto rule{} = []({t}* a, const {t}* b, {t} had, {t} adds) ", rules.len()));
+                self.out.open(format!(
+                    "const auto rule{} = []({t}* a, const {t}* b, {t} had, {t} adds) ",
+                    rules.len()
+                ));
                 let each: Vec<String> = run.rule.parts.iter().map(formula).collect();
                 let one = literal(dtype, scalar::from_f64(dtype, 1.0));
-                self.out.line(format!("const {t} one = {one}, total[{parts}] = {{{}}};", each.join(", ")));
+                self.out.line(format!(
+                    "const {t} one = {one}, total[{parts}] = {{{}}};",
+                    each.join(", ")
+                ));
                 self.out.line(format!("FOR(part, {parts}) a[part] = total[part];"));
                 self.out.close_with("};");
                 rules.push(&run.rule);
@@ -142,7 +158,10 @@ impl<'a> Emitter<'a> {
         let mut registers: Vec<(i64, Vec<(Axis, i64)>, Vec<String>)> = vec![Default::default()];
         for &(axis, step) in fold.at.terms() {
             let (split, extent) = (self.splits[axis], self.kernel.extents[axis]);
-            bits.extend((0..split.threads.ilog2()).map(|bit| (split.shift + bit, (step * split.vector) << bit)));
+            bits.extend(
+                (0..split.threads.ilog2())
+                    .map(|bit| (split.shift + bit, (step * split.vector) << bit)),
+            );
             let overlaps = extent < split.span() && step * extent < fold.order.length;
             let mut more = Vec::new();
             for (place, numbers, tests) in &registers {
@@ -150,7 +169,11 @@ impl<'a> Emitter<'a> {
                     let (unrolled, lane) = (n / split.vector, n % split.vector);
                     let test = overlaps.then(|| self.inside(axis, &unrolled.to_string())).flatten();
                     let place = place + step * (unrolled * split.threads * split.vector + lane);
-                    more.push((place, [&numbers[..], &[(axis, n)]].concat(), tests.iter().cloned().chain(test).collect()));
+                    more.push((
+                        place,
+                        [&numbers[..], &[(axis, n)]].concat(),
+                        tests.iter().cloned().chain(test).collect(),
+                    ));
                 }
             }
             registers = more;
@@ -158,14 +181,21 @@ impl<'a> Emitter<'a> {
         bits.sort_unstable();
         self.out.open(format!("const {t} level0[][{parts}] = "));
         for (_, numbers, _) in &registers {
-            let number = |axis| numbers.iter().find(|entry| entry.0 == axis).map_or(format!("i{axis}"), |entry| entry.1.to_string());
+            let number = |axis| {
+                numbers
+                    .iter()
+                    .find(|entry| entry.0 == axis)
+                    .map_or(format!("i{axis}"), |entry| entry.1.to_string())
+            };
             let each: Vec<String> = operands.iter().map(|&id| self.element(id, number)).collect();
             self.out.line(format!("{{{}}},", each.join(", ")));
         }
         self.out.close_with("};");
         let (bits, steps) = bits.into_iter().unzip();
-        let (registers, inside) = registers.into_iter().map(|(place, _, tests)| (place, tests)).unzip();
-        let (holding, length, filled) = (Holding { registers, bits: steps }, fold.order.length, operands.len());
+        let (registers, inside) =
+            registers.into_iter().map(|(place, _, tests)| (place, tests)).unzip();
+        let (holding, length, filled) =
+            (Holding { registers, bits: steps }, fold.order.length, operands.len());
         Folding { dtype, parts, rules, bits, holding, number: 0, length, filled, inside }
     }
 
@@ -185,7 +215,10 @@ impl<'a> Emitter<'a> {
                     let (threads, mask) = (self.threads(), 1 << f.bits[bit]);
                     self.out.open("");
                     self.out.line(format!("{t} pair[2][{parts}];"));
-                    self.out.line(format!("pair_up<{threads}, {mask}, {}>(pair, level{number}[{register}]);", !commutes));
+                    self.out.line(format!(
+                        "pair_up<{threads}, {mask}, {}>(pair, level{number}[{register}]);",
+                        !commutes
+                    ));
                     for (n, turn) in pass.turns().enumerate() {
                         self.out.line(f.turn(&turn, &total, &format!("pair[{n}]")));
                     }
@@ -198,7 +231,8 @@ impl<'a> Emitter<'a> {
     /// Copies the array to `array{number}` in shared memory, one part after another.
     fn share(&mut self, f: &Folding) {
         let (t, number, length) = (c_type(f.dtype), f.number, f.length);
-        let others: Vec<u32> = (0..self.threads().ilog2()).filter(|bit| !f.bits.contains(bit)).collect();
+        let others: Vec<u32> =
+            (0..self.threads().ilog2()).filter(|bit| !f.bits.contains(bit)).collect();
         // The padding keeps neighbouring folds' arrays out of each other's banks.
         let pitch = (length * f.filled as i64 + 3) / 4 * 4 + if others.is_empty() { 0 } else { 4 };
         self.folding_bytes = self.folding_bytes.max((pitch << others.len()) * f.dtype.size());
@@ -207,13 +241,20 @@ impl<'a> Emitter<'a> {
         self.out.line("__syncthreads();");
         let steps = || f.bits.iter().copied().zip(f.holding.bits.iter().copied());
         let copies: i64 = steps().filter(|entry| entry.1 == 0).map(|entry| 1 << entry.0).sum();
-        self.out.open(guard(Vec::from_iter((copies != 0).then(|| format!("(threadIdx.x & {copies:#x}) == 0"))).as_slice()));
+        self.out.open(guard(
+            Vec::from_iter((copies != 0).then(|| format!("(threadIdx.x & {copies:#x}) == 0")))
+                .as_slice(),
+        ));
         self.out.line(format!("const int first = {};", from_bits(steps())));
         let furthest: i64 = f.holding.bits.iter().map(|&step| step.max(0)).sum();
         for (register, &place) in f.holding.registers.iter().enumerate() {
             let mut tests = f.inside.get(register).cloned().unwrap_or_default();
-            tests.extend((place + furthest >= length).then(|| format!("first < {}", length - place)));
-            let store = format!("array{number}[part * {length} + first + {place}] = level{number}[{register}][part];");
+            tests.extend(
+                (place + furthest >= length).then(|| format!("first < {}", length - place)),
+            );
+            let store = format!(
+                "array{number}[part * {length} + first + {place}] = level{number}[{register}][part];"
+            );
             self.out.line(format!("{}FOR(part, {}) {store}", guard(&tests), f.filled));
         }
         self.out.close();
@@ -248,14 +289,20 @@ impl<'a> Emitter<'a> {
                 let inner: i64 = pass.shape[dim + 1..].iter().product();
                 times(&format!("({result} / {inner} % {})", pass.shape[dim]), run.strides[dim])
             };
-            let place = sum((0..pass.shape.len()).map(along).chain([run.start.to_string(), times("turn", run.step)]));
-            let parts: Vec<String> = (0..f.filled as i64).map(|part| format!("array{}[{} + {place}]", f.number, part * f.length)).collect();
+            let place = sum((0..pass.shape.len())
+                .map(along)
+                .chain([run.start.to_string(), times("turn", run.step)]));
+            let parts: Vec<String> = (0..f.filled as i64)
+                .map(|part| format!("array{}[{} + {place}]", f.number, part * f.length))
+                .collect();
             self.out.open(match run.turns {
                 turns @ ..=UNROLLED_TURNS => format!("FOR(turn, {turns}) "),
                 turns => format!("for (int turn = 0; turn < {turns}; ++turn) "),
             });
             self.out.line(format!("const {t} element[{}] = {{{}}};", f.parts, parts.join(", ")));
-            let take = |is_copy| f.take(run, is_copy, &format!("{had} + turn * {}", run.weight), &total, "element");
+            let take = |is_copy| {
+                f.take(run, is_copy, &format!("{had} + turn * {}", run.weight), &total, "element")
+            };
             self.out.line(match had == 0 && !run.rule.starts_from_zero {
                 true => format!("if (turn == 0) {{ {} }} else {}", take(true), take(false)),
                 false => take(false),

@@ -17,7 +17,11 @@ impl Emitter<'_> {
             let each = self.each(self.kernel[carried].axes);
             self.out.line(format!("{each}{} = {};", self.value(carried), self.value(first)));
         }
-        let steps = self.parameter("int", format!("trips{axis}"), Parameter::Number(self.kernel.extents[axis]));
+        let steps = self.parameter(
+            "int",
+            format!("trips{axis}"),
+            Parameter::Number(self.kernel.extents[axis]),
+        );
         self.out.line("#pragma unroll 1");
         self.out.open(format!("for (int trip{axis} = 0; trip{axis} < {steps}; ++trip{axis}) "));
     }

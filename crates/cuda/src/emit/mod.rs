@@ -117,7 +117,7 @@ pub fn emit(
         passed: Vec::new(),
         sections: kernel.sections(),
         shared_bytes: 0,
- folding_bytes: 0,
+        folding_bytes: 0,
         out: Text::new(1),
     };
     let grid = e.find_block()?;
@@ -214,13 +214,19 @@ impl Emitter<'_> {
 
     fn section(&mut self, section: Section, streams: &[Stream]) {
         let kernel = self.kernel;
-        let times = (0..=kernel.values.iter().map(|value| value.phase).max().unwrap_or(0)).map(|phase| (section, phase));
-        let when_of = |this: &Self, stream: &Stream| stream.values.iter().map(|&id| this.when(id)).max();
-        let reductions: Vec<ValueId> = times.clone().flat_map(|when| self.reductions(when)).collect();
+        let times = (0..=kernel.values.iter().map(|value| value.phase).max().unwrap_or(0))
+            .map(|phase| (section, phase));
+        let when_of =
+            |this: &Self, stream: &Stream| stream.values.iter().map(|&id| this.when(id)).max();
+        let reductions: Vec<ValueId> =
+            times.clone().flat_map(|when| self.reductions(when)).collect();
         reductions.into_iter().for_each(|id| self.start_reduction(id));
         let mut trips = self.open_trips();
         for (number, stream) in streams.iter().enumerate() {
-            if !stream.is_written() && stream.row.is_none() && when_of(self, stream) == Some((section, 0)) {
+            if !stream.is_written()
+                && stream.row.is_none()
+                && when_of(self, stream) == Some((section, 0))
+            {
                 self.load(number, stream);
             }
         }
@@ -234,7 +240,9 @@ impl Emitter<'_> {
                 }
             }
             for effect in &kernel.effects {
-                if let Sink::Check(position) = effect.sink && self.when(effect.value) == when {
+                if let Sink::Check(position) = effect.sink
+                    && self.when(effect.value) == when
+                {
                     self.check(effect.value, position);
                 }
             }
@@ -255,7 +263,11 @@ impl Emitter<'_> {
                 && !(value.facts.nan || value.facts.fits(DType::BF16) || is_known(id))
                 && self.passed.len() < PASSED_CONSTANTS
             {
-                self.parameter(ops::c_type(value.dtype), id.to_string(), Parameter::Number(*bits as i64));
+                self.parameter(
+                    ops::c_type(value.dtype),
+                    id.to_string(),
+                    Parameter::Number(*bits as i64),
+                );
                 self.passed.push(id);
             }
         }

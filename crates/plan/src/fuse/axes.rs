@@ -89,8 +89,9 @@ pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
         Expr::Fold(fold, ..) => fold.at.axes().has(axis),
         expr => matches!(expr, Expr::Carried(..)) && value.axes.has(axis),
     };
-    if kernel.values.iter().any(is_whole) || kernel.values.iter().filter(|value| value.axes.has(axis)).count() as i64 * extent
-        > UNROLLED_VALUES
+    if kernel.values.iter().any(is_whole)
+        || kernel.values.iter().filter(|value| value.axes.has(axis)).count() as i64 * extent
+            > UNROLLED_VALUES
     {
         return None;
     }
@@ -186,7 +187,8 @@ impl Kernel {
     /// The same kernel with its tile's axes before the parallel ones. It isn't in pieces.
     pub fn with_tile_first(&self) -> Kernel {
         let (tile, mut images) = (self.tile(), unchanged(self));
-        let order: Vec<Axis> = [tile, self.axes() - tile, self.serial].into_iter().flat_map(AxisSet::iter).collect();
+        let order: Vec<Axis> =
+            [tile, self.axes() - tile, self.serial].into_iter().flat_map(AxisSet::iter).collect();
         order.iter().enumerate().for_each(|(new, &old)| images[old] = Affine::axis(new));
         substitute(self, order.iter().map(|&axis| self.extents[axis]).collect(), &images)
     }

@@ -19,7 +19,12 @@ pub fn flat(shape: &[i64], index: &[Affine]) -> Affine {
 }
 
 /// The index that has a row-major position. If there is none, `or_cut` is cut.
-pub fn unflattened(position: &Affine, shape: &[i64], extents: &[i64], or_cut: NodeId) -> Result<Vec<Affine>, Restart> {
+pub fn unflattened(
+    position: &Affine,
+    shape: &[i64],
+    extents: &[i64],
+    or_cut: NodeId,
+) -> Result<Vec<Affine>, Restart> {
     let (mut rest, mut index) = (position.clone(), Vec::new());
     for &size in shape.iter().rev() {
         let (quotient, remainder) = divide(&rest, size, extents, or_cut)?;
@@ -30,11 +35,20 @@ pub fn unflattened(position: &Affine, shape: &[i64], extents: &[i64], or_cut: No
 }
 
 /// The quotient and the remainder as affine functions. If no split makes them so, `or_cut` is cut.
-pub fn divide(index: &Affine, size: i64, extents: &[i64], or_cut: NodeId) -> Result<(Affine, Affine), Restart> {
+pub fn divide(
+    index: &Affine,
+    size: i64,
+    extents: &[i64],
+    or_cut: NodeId,
+) -> Result<(Affine, Affine), Restart> {
     let (mut quotient, mut remainder) =
         (Affine::constant(index.offset / size), Affine::constant(index.offset % size));
     for &(axis, step) in index.terms() {
-        if step % size == 0 { quotient.add_term(axis, step / size) } else { remainder.add_term(axis, step) }
+        if step % size == 0 {
+            quotient.add_term(axis, step / size)
+        } else {
+            remainder.add_term(axis, step)
+        }
     }
     if remainder.max(extents) < size {
         return Ok((quotient, remainder));

@@ -63,7 +63,12 @@ impl Splitter<'_> {
         parts.get(part).copied().or_else(|| self.graphs.add(Kind::Const(0), dtype, shape))
     }
 
-    fn each(&mut self, parts: &Parts, kind: impl Fn(NodeId) -> Kind, shape: &[i64]) -> Option<Parts> {
+    fn each(
+        &mut self,
+        parts: &Parts,
+        kind: impl Fn(NodeId) -> Kind,
+        shape: &[i64],
+    ) -> Option<Parts> {
         parts.iter().map(|&part| self.graphs.like(kind(part), shape.to_vec())).collect()
     }
 
@@ -76,7 +81,8 @@ impl Splitter<'_> {
         let dim = shape.len() - 2;
         shape[dim] = arrays.iter().map(|array| self.shape(array)[dim]).sum();
         let joined = |part| {
-            let pieces = arrays.iter().map(|array| self.part(array, part)).collect::<Option<_>>()?;
+            let pieces =
+                arrays.iter().map(|array| self.part(array, part)).collect::<Option<_>>()?;
             self.graphs.like(Kind::Concat(pieces, dim), shape.clone())
         };
         (0..arrays.iter().map(Vec::len).max()?).map(joined).collect()
@@ -88,7 +94,8 @@ impl Splitter<'_> {
                 return self.whole(order, array);
             }
             let level = order.levels.remove(0);
-            let made: Vec<Parts> = level.iter().map(|pass| self.pass(pass, &array)).collect::<Option<_>>()?;
+            let made: Vec<Parts> =
+                level.iter().map(|pass| self.pass(pass, &array)).collect::<Option<_>>()?;
             (array, order.length) = (self.concat(&made)?, results(&level));
         }
         Some(array)
@@ -117,7 +124,8 @@ impl Splitter<'_> {
                     let weight = runs.iter().map(|run| run.turns * run.weight).sum();
                     let mut rule = qfuse_ir::Rule::clone(&run.rule);
                     rule.starts_from_zero = false;
-                    let total = Run { start: 0, turns: 1, weight, rule: rule.into(), ..runs[0].clone() };
+                    let total =
+                        Run { start: 0, turns: 1, weight, rule: rule.into(), ..runs[0].clone() };
                     taken = vec![self.in_turn(std::mem::replace(&mut runs, vec![total]), &taken)?];
                 }
                 let stretch = Run { start: run.start + first * run.step, turns, ..run.clone() };
@@ -143,14 +151,21 @@ impl Splitter<'_> {
     }
 
     /// A run's elements, with its turns after the `outer` first dimensions of the results.
-    fn stretch(&mut self, results: &[i64], outer: usize, run: &Run, array: &Parts) -> Option<Parts> {
+    fn stretch(
+        &mut self,
+        results: &[i64],
+        outer: usize,
+        run: &Run,
+        array: &Parts,
+    ) -> Option<Parts> {
         let shape = self.shape(array);
         let (before, [_, columns]) = shape.split_last_chunk()?;
         let (slow, fast) = results.split_at(outer);
         let (dim, start, mut strides) = (before.len(), run.start, run.strides.clone());
         strides.insert(outer, run.step);
         let kind = |source| Kind::Strided { source, dim, start, strides: strides.clone() };
-        let strided = self.each(array, kind, &[before, slow, &[run.turns], fast, &[*columns]].concat())?;
+        let strided =
+            self.each(array, kind, &[before, slow, &[run.turns], fast, &[*columns]].concat())?;
         let columns = fast.iter().product::<i64>() * columns;
         self.each(&strided, Kind::Reshape, &[before, slow, &[run.turns, columns]].concat())
     }

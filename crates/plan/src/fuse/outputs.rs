@@ -39,7 +39,11 @@ fn trace_rolled(rolled: &Rolled, limits: &Limits, switches: Switches) -> Result<
 }
 
 /// A kernel for each output, check and temporary that is needed, producers first.
-fn trace_all(storage: &mut Storage, limits: &Limits, switches: Switches) -> Result<Vec<Kernel>, Origin> {
+fn trace_all(
+    storage: &mut Storage,
+    limits: &Limits,
+    switches: Switches,
+) -> Result<Vec<Kernel>, Origin> {
     let mut waiting: BTreeMap<NodeId, Vec<Root>> = BTreeMap::new();
     storage.roots().into_iter().for_each(|root| waiting.entry(root.node).or_default().push(root));
     let mut wanted = Vec::new();
@@ -74,10 +78,16 @@ fn trace_fitting(
             return Ok(kernel);
         }
         // The reduction with the smallest result has the largest tile.
-        let others = reductions.iter().filter(|&&node| node != root.node && storage.loop_of(node).is_none());
+        let others =
+            reductions.iter().filter(|&&node| node != root.node && storage.loop_of(node).is_none());
         match others.min_by_key(|&&node| storage.graph[node].numel()) {
             Some(&reduction) => storage.cut_after(reduction),
-            None => return reductions.iter().find_map(|&node| storage.loop_of(node)).map_or(Ok(kernel), Err),
+            None => {
+                return reductions
+                    .iter()
+                    .find_map(|&node| storage.loop_of(node))
+                    .map_or(Ok(kernel), Err);
+            }
         }
     }
 }

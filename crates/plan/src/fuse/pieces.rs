@@ -17,8 +17,10 @@ fn parallel_line(kernel: &Kernel) -> i64 {
 
 fn tile_fits(kernel: &Kernel, limits: &Limits) -> bool {
     // A fold that waits for no other is as short as it can be made.
-    let is_bare = |(id, _): (ValueId, _)| matches!(kernel[id].expr, Expr::Fold(..)) && kernel[id].phase == 1;
-    let line = if kernel.reductions().all(is_bare) { 1 } else { parallel_line(kernel).min(limits.line) };
+    let is_bare =
+        |(id, _): (ValueId, _)| matches!(kernel[id].expr, Expr::Fold(..)) && kernel[id].phase == 1;
+    let line =
+        if kernel.reductions().all(is_bare) { 1 } else { parallel_line(kernel).min(limits.line) };
     let tile = kernel.tile().volume(&kernel.extents);
     tile.saturating_mul(line) <= limits.tile && tile * kernel.folded_bytes() <= limits.folded_bytes
 }
@@ -28,7 +30,7 @@ fn streams(kernel: &Kernel) -> bool {
     let tile = kernel.tile();
     let returns = |phase: u32, axes: AxisSet| phase > 0 && !(axes & tile).is_empty();
     (kernel.folded_bytes(), kernel.serial) == (0, AxisSet::EMPTY)
- && kernel.reductions().all(|(id, reduced)| reduced == tile && kernel[id].phase == 1)
+        && kernel.reductions().all(|(id, reduced)| reduced == tile && kernel[id].phase == 1)
         && !kernel.values.iter().any(|value| returns(value.phase, value.axes))
         && !kernel
             .effects

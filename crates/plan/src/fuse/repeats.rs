@@ -63,19 +63,27 @@ impl Work {
                     let pairs = likes[start..].iter().zip(&likes[place..]);
                     *end = place + pairs.take_while(|(a, b)| a == b).count();
                     let pairs = likes[..start].iter().rev().zip(likes[..place].iter().rev());
-                    stretches.push((start - pairs.take_while(|(a, b)| a == b).count(), *end, period));
+                    stretches.push((
+                        start - pairs.take_while(|(a, b)| a == b).count(),
+                        *end,
+                        period,
+                    ));
                 }
             }
             earlier.push(place);
         }
         stretches.retain(|&(start, end, period)| {
-            let reduces = |id: &NodeId| matches!(graph[*id].kind, Kind::Reduce(..) | Kind::Fold(..));
+            let reduces =
+                |id: &NodeId| matches!(graph[*id].kind, Kind::Reduce(..) | Kind::Fold(..));
             end - start >= LEAST_STEPS * period
                 && (self.nodes[start..start + period].iter().any(reduces)
                     || (period >= LONG_STEP && end - start >= MANY_NODES))
         });
         stretches.sort_by_key(|&(start, end, period)| (Reverse(end - start), period));
-        stretches.into_iter().map(|(start, end, period)| self.steps(graph, start, end, period)).collect()
+        stretches
+            .into_iter()
+            .map(|(start, end, period)| self.steps(graph, start, end, period))
+            .collect()
     }
 
     /// A number for each node, which is the same for those that are alike but for their operands.
@@ -84,7 +92,11 @@ impl Work {
         let like = |(place, &id): (usize, &NodeId)| {
             let node = &graph[id];
             let kind = node.kind.with_operands(&vec![self.nodes[0]; node.kind.operands().len()]);
-            if free(id) { *known.entry((kind, node.dtype, &node.shape)).or_insert(place) } else { place }
+            if free(id) {
+                *known.entry((kind, node.dtype, &node.shape)).or_insert(place)
+            } else {
+                place
+            }
         };
         self.nodes.iter().enumerate().map(like).collect()
     }
@@ -95,7 +107,10 @@ impl Work {
         let second = start + period;
         for place in second..second + 2 * period {
             for &operand in graph[self.nodes[place]].kind.operands() {
-                if let Some(last) = self.beneath_views(graph, operand).and_then(|n| last_use.get_mut(n.checked_sub(second)?)) {
+                if let Some(last) = self
+                    .beneath_views(graph, operand)
+                    .and_then(|n| last_use.get_mut(n.checked_sub(second)?))
+                {
                     *last = place - second;
                 }
             }
@@ -104,7 +119,8 @@ impl Work {
         let mut passing = vec![0i64; period];
         for (place, &last) in last_use.iter().enumerate() {
             let size = graph[self.nodes[second + place]].numel();
-            (place + 1..=last).for_each(|cut| passing[cut % period] = passing[cut % period].saturating_add(size));
+            (place + 1..=last)
+                .for_each(|cut| passing[cut % period] = passing[cut % period].saturating_add(size));
         }
         let cut = (0..period).min_by_key(|&cut| passing[cut]).unwrap_or(0);
         Repeat { start: start + cut, period, steps: (end - start - cut) / period }

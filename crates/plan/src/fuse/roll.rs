@@ -29,7 +29,9 @@ pub struct Rolled {
 pub fn roll(graph: &Graph, refused: &[Origin], switches: Switches) -> Rolled {
     let loops = vec![None; graph.nodes().len()];
     let mut rolled = Rolled { graph: graph.clone(), loops, twins: FxHashMap::default() };
-    while switches.is_on(Rewrite::RollLoops) && let Some(better) = roll_one(&rolled, refused) {
+    while switches.is_on(Rewrite::RollLoops)
+        && let Some(better) = roll_one(&rolled, refused)
+    {
         rolled = better;
     }
     rolled
@@ -37,7 +39,8 @@ pub fn roll(graph: &Graph, refused: &[Origin], switches: Switches) -> Rolled {
 
 fn roll_one(rolled: &Rolled, refused: &[Origin]) -> Option<Rolled> {
     let (graph, work) = (&rolled.graph, Work::of(&rolled.graph));
-    let free = |id: NodeId| rolled.loops[id.index()].is_none() && !matches!(graph[id].kind, Kind::Last(_));
+    let free =
+        |id: NodeId| rolled.loops[id.index()].is_none() && !matches!(graph[id].kind, Kind::Last(_));
     let name = |repeat: &Repeat| graph[work.nodes[repeat.start]].origin;
     let is_refused = |repeat: &Repeat| {
         work.nodes[repeat.start..repeat.end()].iter().any(|&id| refused.contains(&graph[id].origin))
@@ -46,7 +49,11 @@ fn roll_one(rolled: &Rolled, refused: &[Origin]) -> Option<Rolled> {
     // The first or the last step may look like the others, and yet have other operands or users.
     let trimmed = repeats.take(TRIED).flat_map(|Repeat { start, period, steps }| {
         let trims = [(0, 0), (1, 0), (0, 1), (1, 1)];
-        trims.map(|(first, last)| Repeat { start: start + first * period, period, steps: steps - first - last })
+        trims.map(|(first, last)| Repeat {
+            start: start + first * period,
+            period,
+            steps: steps - first - last,
+        })
     });
     trimmed.filter(|repeat| repeat.steps >= LEAST_STEPS).find_map(|repeat| {
         let roller = Roller {
@@ -103,7 +110,8 @@ impl Roller<'_> {
         let rest = work.nodes[repeat.end()..].iter().copied().chain(self.graphs.roots());
         rest.into_iter().try_for_each(|id| self.image(id).map(drop))?;
         let graph = self.graphs.finish()?;
-        let mut loops: Vec<_> = graph.nodes().map(|(id, _)| self.stepped.contains(&id).then_some(name)).collect();
+        let mut loops: Vec<_> =
+            graph.nodes().map(|(id, _)| self.stepped.contains(&id).then_some(name)).collect();
         for (image, earlier) in self.graphs.images.iter().zip(&before.loops) {
             image.iter().for_each(|image| loops[image.index()] = *earlier);
         }
@@ -113,7 +121,9 @@ impl Roller<'_> {
     /// The step of the node at a place in the work, and its place within that step.
     fn step_of(&self, place: usize) -> Option<(usize, usize)> {
         let Repeat { start, period, .. } = self.repeat;
-        (start..self.repeat.end()).contains(&place).then(|| ((place - start) / period, (place - start) % period))
+        (start..self.repeat.end())
+            .contains(&place)
+            .then(|| ((place - start) / period, (place - start) % period))
     }
 
     fn twins_at(&self, place: usize) -> Vec<NodeId> {
@@ -140,13 +150,19 @@ impl Roller<'_> {
         let kind = &self.graphs.old[id].kind;
         let is_inside = |part: &NodeId| {
             let place = self.work.beneath_views(self.graphs.old, *part);
-            place.is_some_and(|place| self.step_of(place).is_some_and(|(step, _)| step + 1 < self.repeat.steps))
+            place.is_some_and(|place| {
+                self.step_of(place).is_some_and(|(step, _)| step + 1 < self.repeat.steps)
+            })
         };
-        let image = match (self.work.places[id.index()].and_then(|place| self.step_of(place)), kind) {
+        let image = match (self.work.places[id.index()].and_then(|place| self.step_of(place)), kind)
+        {
             (Some((step, place)), _) => self.last(place).filter(|_| step + 1 == self.repeat.steps),
-            (_, Kind::Concat(parts, dim)) if parts.iter().any(is_inside) => self.stacked(id, parts, *dim),
+            (_, Kind::Concat(parts, dim)) if parts.iter().any(is_inside) => {
+                self.stacked(id, parts, *dim)
+            }
             _ => {
-                let operands = kind.operands().iter().map(|&operand| self.deeper(|this| this.image(operand)));
+                let operands =
+                    kind.operands().iter().map(|&operand| self.deeper(|this| this.image(operand)));
                 let operands: Vec<NodeId> = operands.collect::<Option<_>>()?;
                 self.graphs.copy(id, &operands)
             }
@@ -159,10 +175,14 @@ impl Roller<'_> {
     fn last(&mut self, place: usize) -> Option<NodeId> {
         let mut pairs = self.pairs.clone().filter(|pairs| !pairs.is_empty())?;
         let next = self.at(place)?;
-        let (dtype, shape) = (self.graphs.new[next].dtype, self.graphs.new[next].shape[1..].to_vec());
+        let (dtype, shape) =
+            (self.graphs.new[next].dtype, self.graphs.new[next].shape[1..].to_vec());
         let carried = match pairs.chunks(2).find(|pair| pair[1] == next) {
             Some(pair) => pair[0],
-            None => self.graphs.add(Kind::Const(0), dtype, shape.clone()).and_then(|zero| self.carried(zero))?,
+            None => self
+                .graphs
+                .add(Kind::Const(0), dtype, shape.clone())
+                .and_then(|zero| self.carried(zero))?,
         };
         pairs.splice(0..0, [carried, next]);
         self.graphs.add(Kind::Last(pairs), dtype, shape)
@@ -179,7 +199,9 @@ impl Roller<'_> {
 
     fn note(&mut self, node: Option<NodeId>) -> Option<NodeId> {
         let kind = &self.graphs.new[node?].kind;
-        if matches!(kind, Kind::Carried(_)) || kind.operands().iter().any(|id| self.serial.contains(id)) {
+        if matches!(kind, Kind::Carried(_))
+            || kind.operands().iter().any(|id| self.serial.contains(id))
+        {
             self.serial.extend(node);
         }
         self.stepped.extend(node);
@@ -191,7 +213,8 @@ impl Roller<'_> {
     }
 
     fn carried(&mut self, first: NodeId) -> Option<NodeId> {
-        let node = self.graphs.like(Kind::Carried(first), self.with_steps(&self.graphs.new[first].shape));
+        let node =
+            self.graphs.like(Kind::Carried(first), self.with_steps(&self.graphs.new[first].shape));
         self.note(node)
     }
 
@@ -207,7 +230,9 @@ impl Roller<'_> {
         let node = &self.graphs.old[id];
         let mut kind = node.kind.with_operands(operands);
         match &mut kind {
-            Kind::Permute(_, order) => *order = [0].into_iter().chain(order.iter().map(|dim| dim + 1)).collect(),
+            Kind::Permute(_, order) => {
+                *order = [0].into_iter().chain(order.iter().map(|dim| dim + 1)).collect()
+            }
             Kind::Slice { dim, .. } | Kind::Strided { dim, .. } | Kind::Concat(_, dim) => *dim += 1,
             Kind::Carried(_) | Kind::Last(_) => return None,
             _ => {}
@@ -240,12 +265,16 @@ impl Roller<'_> {
         let (old, mut later, mut views) = (self.graphs.old, twins[1..].to_vec(), Vec::new());
         let (step, place) = self.step_of(self.work.beneath_views(old, later[0])?)?;
         let is_view = |id: NodeId| self.work.places[id.index()].is_none();
-        if step > 0 || self.pairs.is_some() || (is_view(later[0]) && self.are_alike(twins[0], later[0])) {
+        if step > 0
+            || self.pairs.is_some()
+            || (is_view(later[0]) && self.are_alike(twins[0], later[0]))
+        {
             return None;
         }
         while is_view(later[0]) {
             let view = later[0];
-            let source = |&id: &NodeId| self.are_alike(id, view).then(|| old[id].kind.operands()[0]);
+            let source =
+                |&id: &NodeId| self.are_alike(id, view).then(|| old[id].kind.operands()[0]);
             later = later.iter().map(source).collect::<Option<_>>()?;
             views.push(view);
         }
@@ -259,7 +288,8 @@ impl Roller<'_> {
     fn merge_alike(&mut self, twins: &[NodeId]) -> Option<NodeId> {
         let (old, first) = (self.graphs.old, twins[0]);
         let (node, alike) = (&old[first], twins.iter().all(|&id| self.are_alike(id, first)));
-        let operand = |n: usize| twins.iter().map(|&id| old[id].kind.operands()[n]).collect::<Vec<_>>();
+        let operand =
+            |n: usize| twins.iter().map(|&id| old[id].kind.operands()[n]).collect::<Vec<_>>();
         let is_one = |nodes: &[NodeId]| nodes.iter().all(|&id| id == nodes[0]);
         if twins.iter().any(|&id| (old[id].dtype, &old[id].shape) != (node.dtype, &node.shape)) {
             return None;
@@ -271,14 +301,17 @@ impl Roller<'_> {
                 self.spread(image, [&[1], &node.shape[..]].concat(), &node.shape)
             }
             Kind::Const(_) => {
-                let bits = |&id: &NodeId| if let Kind::Const(bits) = old[id].kind { Some(bits) } else { None };
+                let bits = |&id: &NodeId| {
+                    if let Kind::Const(bits) = old[id].kind { Some(bits) } else { None }
+                };
                 let kind = Kind::Constants(twins.iter().map(bits).collect::<Option<_>>()?);
                 let table = self.graphs.add(kind, node.dtype, self.with_steps(&[]))?;
                 self.spread(table, self.with_steps(&vec![1; node.shape.len()]), &node.shape)
             }
             Kind::Slice { .. } if !alike => self.moving_slice(twins),
             Kind::Take([table, _]) if alike => {
-                let operands = [self.image(table).filter(|_| is_one(&operand(0)))?, self.merge(operand(1))?];
+                let operands =
+                    [self.image(table).filter(|_| is_one(&operand(0)))?, self.merge(operand(1))?];
                 self.stepwise(first, &operands)
             }
             _ if alike => {
@@ -293,15 +326,19 @@ impl Roller<'_> {
     /// Slices of one tensor that move on by as much at each step.
     fn moving_slice(&mut self, twins: &[NodeId]) -> Option<NodeId> {
         let (first, second) = (&self.graphs.old[twins[0]], &self.graphs.old[twins[1]]);
-        let (&Kind::Slice { source, dim, start, step }, &Kind::Slice { start: next, .. }) = (&first.kind, &second.kind)
+        let (&Kind::Slice { source, dim, start, step }, &Kind::Slice { start: next, .. }) =
+            (&first.kind, &second.kind)
         else {
             return None;
         };
-        let expected = |n: i64| Kind::Slice { source, dim, start: start + n * (next - start), step };
+        let expected =
+            |n: i64| Kind::Slice { source, dim, start: start + n * (next - start), step };
         let moves = (0..).zip(twins).all(|(n, &id)| self.graphs.old[id].kind == expected(n));
         let (source, mut shape) = (moves.then(|| self.image(source))??, first.shape.clone());
         shape.insert(dim, twins.len() as i64);
-        let strided = self.graphs.like(Kind::Strided { source, dim, start, strides: vec![next - start, step] }, shape)?;
+        let strided = self
+            .graphs
+            .like(Kind::Strided { source, dim, start, strides: vec![next - start, step] }, shape)?;
         let node = self.graphs.move_dim(strided, dim, 0);
         self.note(node)
     }

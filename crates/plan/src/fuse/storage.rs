@@ -176,8 +176,12 @@ impl<'a> Storage<'a> {
                     Kind::Expand(_) if grows => {
                         self.cut_with(self.beneath_views(node), Reuse::WhenLarger)
                     }
-                    Kind::Reduce(..) | Kind::Fold(..) => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
-                    _ if self.loop_of(user).is_some() => self.cut_with(self.beneath_views(node), Reuse::WhenLarger),
+                    Kind::Reduce(..) | Kind::Fold(..) => {
+                        self.cut_with(self.beneath_views(node), Reuse::WhenLarger)
+                    }
+                    _ if self.loop_of(user).is_some() => {
+                        self.cut_with(self.beneath_views(node), Reuse::WhenLarger)
+                    }
                     _ if seen.insert(user) => waiting.push(user),
                     _ => {}
                 }

@@ -12,7 +12,9 @@ use rustc_hash::FxHashMap;
 use super::axes;
 use super::index::{self, Restart};
 use super::storage::{Goal, Place, Root, Storage, stacked};
-use crate::{Access, Affine, Axis, AxisSet, Builder, Carry, Fold, Kernel, Sink, Switches, Table, ValueId};
+use crate::{
+    Access, Affine, Axis, AxisSet, Builder, Carry, Fold, Kernel, Sink, Switches, Table, ValueId,
+};
 
 /// Past this many visits or this depth, further nodes are cut. That bounds a kernel and the stack.
 const MAX_VISITS: usize = 2048;
@@ -69,7 +71,7 @@ pub fn trace(storage: &mut Storage, root: &Root, switches: Switches) -> Result<T
             homes: Vec::new(),
             visited: FxHashMap::default(),
             flattened: FxHashMap::default(),
-loops: FxHashMap::default(),
+            loops: FxHashMap::default(),
             choosing: AxisSet::EMPTY,
             reductions: Vec::new(),
             origins: BTreeSet::new(),
@@ -85,10 +87,13 @@ loops: FxHashMap::default(),
                     reductions: tracer.reductions,
                 });
             }
-            Err(Restart::Cut(node)) if let Some(torn) = tracer.storage.loop_of(node) => return Err(torn),
+            Err(Restart::Cut(node)) if let Some(torn) = tracer.storage.loop_of(node) => {
+                return Err(torn);
+            }
             Err(Restart::Cut(node)) => storage.cut(node),
             Err(Restart::Split(axis, _))
-                if let Some((&Some(torn), _)) = tracer.loops.iter().find(|entry| entry.1.steps == axis) =>
+                if let Some((&Some(torn), _)) =
+                    tracer.loops.iter().find(|entry| entry.1.steps == axis) =>
             {
                 return Err(torn);
             }
@@ -199,21 +204,33 @@ impl Tracer<'_, '_> {
                 Ok(self.builder.apply(*op, &values))
             }
             Kind::Reduce(op, source) => self.reduce(id, *op, *source, inner),
-            Kind::Constants(bits) => Ok(self.builder.constants(node.dtype, bits.clone(), inner.remove(0))),
+            Kind::Constants(bits) => {
+                Ok(self.builder.constants(node.dtype, bits.clone(), inner.remove(0)))
+            }
             Kind::Fold(order, operands, part) => {
                 let dim = inner.len() - 2;
                 inner[dim] = self.fresh((id, dim), order.length);
                 self.reductions.push(id);
-                let values = operands.iter().map(|&operand| self.visit(operand, inner.clone(), true));
+                let values =
+                    operands.iter().map(|&operand| self.visit(operand, inner.clone(), true));
                 let values = values.collect::<Result<Vec<_>, _>>()?;
-                Ok(self.builder.fold(Fold { order: order.clone(), at: inner.remove(dim) }, values, *part))
+                Ok(self.builder.fold(
+                    Fold { order: order.clone(), at: inner.remove(dim) },
+                    values,
+                    *part,
+                ))
             }
             Kind::Carried(first) => self.carried(id, *first, inner),
             Kind::Last(pairs) => self.last(id, pairs, inner),
-            Kind::Reshape(source) => self.at_position(*source, index::flat(&node.shape, index), larger),
+            Kind::Reshape(source) => {
+                self.at_position(*source, index::flat(&node.shape, index), larger)
+            }
             Kind::Strided { source, dim, start, strides } => {
                 let mut position = Affine::constant(*start);
-                index[*dim..].iter().zip(strides).for_each(|(each, &stride)| position.add_scaled(each, stride));
+                index[*dim..]
+                    .iter()
+                    .zip(strides)
+                    .for_each(|(each, &stride)| position.add_scaled(each, stride));
                 inner.splice(*dim..dim + strides.len(), [position]);
                 self.visit(*source, inner, larger)
             }
@@ -315,7 +332,12 @@ impl Tracer<'_, '_> {
 
     /// The element of a node at a row-major position. Where no index reaches it, those of an
     /// elementwise op's operands may still be found.
-    fn at_position(&mut self, id: NodeId, position: Affine, larger: bool) -> Result<ValueId, Restart> {
+    fn at_position(
+        &mut self,
+        id: NodeId,
+        position: Affine,
+        larger: bool,
+    ) -> Result<ValueId, Restart> {
         let node = &self.graph[id];
         match index::unflattened(&position, &node.shape, &self.builder.kernel().extents, id) {
             Err(Restart::Cut(_)) => {}
@@ -325,29 +347,44 @@ impl Tracer<'_, '_> {
         if let Some(&value) = self.flattened.get(&key) {
             return Ok(value);
         }
-        let flat = |place: Place| Some(Place { layout: place.layout.reshape(&[node.numel()])?, ..place });
+        let flat =
+            |place: Place| Some(Place { layout: place.layout.reshape(&[node.numel()])?, ..place });
         let place = self.storage.place(id, larger).or_else(|| self.view_of_memory(id, larger));
-        let (is_shallow, position) = (self.depth < MAX_DEPTH && self.flattened.len() < MAX_VISITS, &key.1);
+        let (is_shallow, position) =
+            (self.depth < MAX_DEPTH && self.flattened.len() < MAX_VISITS, &key.1);
         self.depth += 1;
         let value = match (place.map(flat), &node.kind) {
-            (Some(Some(place)), _) => Ok(self.builder.load(access(&place, std::slice::from_ref(position), node.dtype), node.dtype)),
+            (Some(Some(place)), _) => Ok(self
+                .builder
+                .load(access(&place, std::slice::from_ref(position), node.dtype), node.dtype)),
             (None, &Kind::Const(bits)) => Ok(self.builder.bits(node.dtype, bits)),
-            (None, &Kind::Reshape(source)) if is_shallow => self.at_position(source, position.clone(), larger),
-            (None, &Kind::Expand(source)) if self.graph[source].numel() == 1 => self.at_position(source, Affine::default(), true),
+            (None, &Kind::Reshape(source)) if is_shallow => {
+                self.at_position(source, position.clone(), larger)
+            }
+            (None, &Kind::Expand(source)) if self.graph[source].numel() == 1 => {
+                self.at_position(source, Affine::default(), true)
+            }
             (None, Kind::Apply(op, operands)) if is_shallow => {
-                let values = operands.iter().map(|&each| self.at_position(each, position.clone(), larger));
+                let values =
+                    operands.iter().map(|&each| self.at_position(each, position.clone(), larger));
                 values.collect::<Result<Vec<_>, _>>().map(|values| self.builder.apply(*op, &values))
             }
             _ => Err(Restart::Cut(id)),
         };
         self.depth -= 1;
-        let value = value.map_err(|why| if let Restart::Cut(_) = why { Restart::Cut(id) } else { why })?;
+        let value =
+            value.map_err(|why| if let Restart::Cut(_) = why { Restart::Cut(id) } else { why })?;
         self.origins.insert(node.origin);
         self.flattened.insert(key, value);
         Ok(value)
     }
 
-    fn carried(&mut self, id: NodeId, first: NodeId, index: Vec<Affine>) -> Result<ValueId, Restart> {
+    fn carried(
+        &mut self,
+        id: NodeId,
+        first: NodeId,
+        index: Vec<Affine>,
+    ) -> Result<ValueId, Restart> {
         let (name, shape) = (self.storage.loop_of(id), &self.graph[first].shape);
         let steps = self.loops.get(&name).map(|own| own.steps);
         let steps = steps.filter(|&axis| index[0] == Affine::axis(axis)).ok_or(Restart::Cut(id))?;
@@ -361,7 +398,12 @@ impl Tracer<'_, '_> {
     }
 
     /// A carried value after the last step. The next one is traced for each that it needs.
-    fn last(&mut self, id: NodeId, pairs: &[NodeId], mut index: Vec<Affine>) -> Result<ValueId, Restart> {
+    fn last(
+        &mut self,
+        id: NodeId,
+        pairs: &[NodeId],
+        mut index: Vec<Affine>,
+    ) -> Result<ValueId, Restart> {
         let name = self.storage.loop_of(pairs[0]);
         if !self.loops.contains_key(&name) {
             let steps = self.builder.add_axis(self.graph[pairs[0]].shape[0]);
@@ -398,7 +440,8 @@ impl Tracer<'_, '_> {
             start = end;
         }
         let length = stacked(self.graph, parts, dim).ok_or(Restart::Cut(id))?;
-        let (which, within) = index::divide(&index[dim], length, &self.builder.kernel().extents, id)?;
+        let (which, within) =
+            index::divide(&index[dim], length, &self.builder.kernel().extents, id)?;
         index[dim] = within;
         self.choosing = self.choosing | which.axes();
         let which = self.builder.index(which);

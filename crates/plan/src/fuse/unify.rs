@@ -35,7 +35,9 @@ fn streams(kernel: &Kernel) -> Vec<Stream<'_>> {
 
 /// The axes of each value and effect.
 fn axis_sets(kernel: &Kernel) -> impl Iterator<Item = AxisSet> {
-    let values = kernel.iter().map(|(id, value)| kernel.spread(id) | value.expr.reduced().unwrap_or_default());
+    let values = kernel
+        .iter()
+        .map(|(id, value)| kernel.spread(id) | value.expr.reduced().unwrap_or_default());
     values.chain(kernel.effects.iter().map(|effect| kernel.effect_axes(effect)))
 }
 

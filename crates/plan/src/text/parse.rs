@@ -6,7 +6,8 @@ use qfuse_ir::fold::Order;
 use qfuse_ir::{DType, Op, ParseError, scalar};
 
 use crate::{
-    Access, Affine, Axis, AxisSet, Buffer, Carry, Effect, Expr, Fold, Kernel, Plan, Sink, Table, Value, ValueId,
+    Access, Affine, Axis, AxisSet, Buffer, Carry, Effect, Expr, Fold, Kernel, Plan, Sink, Table,
+    Value, ValueId,
 };
 
 type Parsed<T> = Result<T, String>;
@@ -147,16 +148,22 @@ impl<'a> Cursor<'a> {
                 Expr::Constants(bits.into(), self.after("at", Self::affine)?)
             }
             "fold" => {
-                let (part, operands) = (self.number()?, self.after("of", |cursor| Ok(cursor.values()))?);
+                let (part, operands) =
+                    (self.number()?, self.after("of", |cursor| Ok(cursor.values()))?);
                 let at = self.after("at", Self::affine)?;
                 self.expect("by")?;
-                let order = Order::parse(std::mem::take(&mut self.0).trim()).ok_or("expected an order")?;
+                let order =
+                    Order::parse(std::mem::take(&mut self.0).trim()).ok_or("expected an order")?;
                 Expr::Fold(Fold { order: order.into(), at }, operands, part)
             }
             "carried" => {
                 let (tensor, at) = (self.number()?, self.after("at", Self::affine)?);
-                let (of_loop, steps) = (self.after("by loop", Self::number)?, self.after("over", Self::axis)?);
-                Expr::Carried(Carry { of_loop, steps, tensor, at }, self.after("from", Self::value)?)
+                let (of_loop, steps) =
+                    (self.after("by loop", Self::number)?, self.after("over", Self::axis)?);
+                Expr::Carried(
+                    Carry { of_loop, steps, tensor, at },
+                    self.after("from", Self::value)?,
+                )
             }
             "last" => Expr::Last(self.values()),
             text if self.is_done() => Expr::Const(constant(dtype, text)?),

@@ -44,7 +44,8 @@ impl fmt::Display for Value {
         match &self.expr {
             Expr::Const(bits) => f.write_str(&number(self.dtype, *bits)),
             Expr::Constants(bits, at) => {
-                let numbers: Vec<String> = bits.iter().map(|&bits| number(self.dtype, bits)).collect();
+                let numbers: Vec<String> =
+                    bits.iter().map(|&bits| number(self.dtype, bits)).collect();
                 write!(f, "constants [{}] at {at}", numbers.join(", "))
             }
             Expr::Fold(Fold { order, at }, operands, part) => {

@@ -3,7 +3,9 @@
 use qfuse_ir::{DType, Op};
 
 use super::{Checked, Fault, furthest, require};
-use crate::{Affine, AxisSet, Buffer, Effect, Expr, Facts, Fold, Kernel, Sink, Table, Value, ValueId};
+use crate::{
+    Affine, AxisSet, Buffer, Effect, Expr, Facts, Fold, Kernel, Sink, Table, Value, ValueId,
+};
 
 impl Kernel {
     /// Checks the rules that hold for every kernel. The kernel may be broken in any way.
@@ -58,20 +60,37 @@ impl Kernel {
             Expr::Constants(bits, at) => {
                 self.verify_affine(at)?;
                 require!(furthest(at, &self.extents) < bits.len() as i64, "it reads past its list");
-                require!(bits.iter().all(|&bits| bits <= dtype.mask()), "a constant doesn't fit {dtype}");
+                require!(
+                    bits.iter().all(|&bits| bits <= dtype.mask()),
+                    "a constant doesn't fit {dtype}"
+                );
             }
             Expr::Fold(Fold { order, at }, _, part) => {
                 self.verify_affine(at)?;
-                require!(order.is_valid() && *part < order.parts(), "its order doesn't give this part");
-                let alike = dtypes.iter().all(|&each| each == dtype) && (1..=order.parts()).contains(&dtypes.len());
-                require!(alike && matches!(dtype, DType::F32 | DType::F64), "it folds one or two floats of its dtype");
+                require!(
+                    order.is_valid() && *part < order.parts(),
+                    "its order doesn't give this part"
+                );
+                let alike = dtypes.iter().all(|&each| each == dtype)
+                    && (1..=order.parts()).contains(&dtypes.len());
+                require!(
+                    alike && matches!(dtype, DType::F32 | DType::F64),
+                    "it folds one or two floats of its dtype"
+                );
                 let (count, last) = (at.axes().volume(&self.extents), furthest(at, &self.extents));
-                require!(count == order.length && last + 1 == count, "its positions aren't those of its order");
+                require!(
+                    count == order.length && last + 1 == count,
+                    "its positions aren't those of its order"
+                );
             }
             Expr::Carried(carry, first) => {
-                self.verify_affine(&carry.at).and(self.verify_affine(&Affine::axis(carry.steps)))?;
+                self.verify_affine(&carry.at)
+                    .and(self.verify_affine(&Affine::axis(carry.steps)))?;
                 require!(dtypes[0] == dtype, "it starts as another dtype");
-                require!(self[*first].axes.within(carry.at.axes()), "{first} has axes that it lacks");
+                require!(
+                    self[*first].axes.within(carry.at.axes()),
+                    "{first} has axes that it lacks"
+                );
             }
             Expr::Last(pairs) => {
                 let is_pair = |pair: &[ValueId]| {
@@ -79,7 +98,10 @@ impl Kernel {
                         && self[carried].dtype == self[next].dtype
                         && self[next].axes.within(self[carried].axes))
                 };
-                require!(dtypes.first() == Some(&dtype) && pairs.chunks(2).all(is_pair), "it takes pairs of a carried value and its next");
+                require!(
+                    dtypes.first() == Some(&dtype) && pairs.chunks(2).all(is_pair),
+                    "it takes pairs of a carried value and its next"
+                );
             }
             Expr::Reduce(op, operand, axes) => {
                 let holds = dtypes[0] == dtype && op.identity(dtype).is_some();
@@ -127,7 +149,10 @@ impl Kernel {
     fn verify_effect(&self, effect: &Effect) -> Checked {
         require!(effect.value.index() < self.values.len(), "{} is not defined", effect.value);
         let value = &self[effect.value];
-        require!(effect.access().is_none() || (value.axes & self.serial).is_empty(), "it writes inside a loop");
+        require!(
+            effect.access().is_none() || (value.axes & self.serial).is_empty(),
+            "it writes inside a loop"
+        );
         // Each reduction then covers one piece, so nothing that follows one is a whole result.
         let is_of_a_piece = self.pieces.is_some() && value.phase > 0;
         match effect.sink {

@@ -1,7 +1,5 @@
 //! A region compiled for one signature: it allocates, launches and hands back tensors.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use qfuse::{Error, Memory, Program, Queue, Stream, Target};
@@ -13,14 +11,6 @@ use crate::tensors::{Allocation, Few, Torch, address};
 
 /// From this size on, an output gets huge pages and other Python threads may run meanwhile.
 const LARGE_BYTES: usize = 1 << 22;
-
-static LAUNCHED: AtomicUsize = AtomicUsize::new(0);
-
-/// How many kernels have been run in this process.
-#[pyfunction]
-pub fn kernels_run() -> usize {
-    LAUNCHED.load(Ordering::Relaxed)
-}
 
 enum Handback {
     /// The output at this position, as it was allocated.
@@ -73,12 +63,12 @@ impl Compiled {
 
     /// # Safety
     /// `inputs` are the addresses of live operands with the signature that this was compiled for,
-    /// on the device with this ordinal.
+    /// on the device with this ordinal. A CPU uses that many threads.
     pub unsafe fn run<'py>(
         &self,
         py: Python<'py>,
         inputs: &[usize],
-        ordinal: i32,
+        (ordinal, threads): (i32, usize),
         input_bytes: usize,
     ) -> PyResult<Few<Bound<'py, PyAny>>> {
         let (torch, on_cpu) = (Torch::get(py)?, matches!(self.program.target(), Target::Cpu(_)));
@@ -102,7 +92,7 @@ impl Compiled {
         let (outputs, workspace) = addresses.split_at(self.outputs.len());
         let memory = Memory { inputs, outputs, workspace: workspace.first().copied().unwrap_or(0) };
         let queue = match on_cpu {
-            true => Queue::Threads(torch.thread_count(py)?),
+            true => Queue::Threads(threads),
             false => Queue::Stream(Stream {
                 device: ordinal,
                 handle: torch.current_stream(py, ordinal)?,
@@ -116,7 +106,6 @@ impl Compiled {
             Error::Check(message) => PyRuntimeError::new_err(message),
             _ => Fault::new_err(cause.to_string()),
         })?;
-        LAUNCHED.fetch_add(self.program.kernels().len(), Ordering::Relaxed);
         self.handbacks.iter().map(|handback| hand_back(py, handback, &tensors)).collect()
     }
 }

@@ -1,13 +1,14 @@
 //! Runs a graph for every front end: its regions as kernels, and PyTorch's ops between them.
 
 mod compiled;
+mod judge;
 mod observer;
 mod region;
 mod signature;
 
 use std::sync::{Arc, OnceLock};
 
-pub use compiled::kernels_run;
+pub use judge::Judge;
 use observer::Watch;
 pub use observer::{add_observers, is_observed};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
@@ -16,9 +17,10 @@ use pyo3::types::PyList;
 use pyo3::{PyTraverseError, PyVisit};
 use qfuse::log::{self, Stage};
 use qfuse_calls::{self as calls, Arg, Id, Kind, Schedule};
-pub use region::{Plan, Region};
+use region::Settings;
+pub use region::{Plan, Region, kernels_run};
 use rustc_hash::{FxHashMap, FxHashSet};
-use signature::Signature;
+use signature::{Signature, skew};
 
 use crate::faults::{Fault, contained};
 use crate::graph::{Graph, PyTorch, raised, write};
@@ -42,8 +44,24 @@ type Unfused<'a> = (&'a Py<PyAny>, &'a str, usize, &'a str, bool);
 type Values<'py> = Few<Option<Bound<'py, PyAny>>>;
 
 /// What a caller keeps if its inputs have one signature in every run: for each region that reads only
-/// inputs, the plan and the bytes that it reads.
-pub struct Remembered(Vec<OnceLock<(Plan, usize)>>);
+/// inputs, its first plan.
+pub struct Remembered(Vec<OnceLock<Known>>);
+
+struct Known {
+    plan: Plan,
+    /// The bytes that it reads.
+    bytes: usize,
+    /// What else it was made for. Only a GPU's operands have skews.
+    settings: Settings,
+    skews: Vec<u8>,
+}
+
+impl Known {
+    fn holds(&self, settings: Settings, addresses: impl Iterator<Item = usize>) -> bool {
+        self.settings == settings
+            && self.skews.iter().zip(addresses).all(|(&own, at)| own == skew(at))
+    }
+}
 
 /// How a run may go.
 #[derive(Clone, Copy)]
@@ -290,29 +308,44 @@ impl Executor {
             _ => None,
         };
         let (found, mut signature);
+        let settings = region.settings(py)?;
         let (plan, bytes, addresses): (_, _, Few<usize>) = match memory {
-            Some((known, addresses)) if let Some((plan, bytes)) = known.get() => {
-                (plan, *bytes, slots().map(|slot| addresses[slot]).collect())
+            Some((known, addresses))
+                if let Some(known) = known.get()
+                    && known.holds(settings, slots().map(|slot| addresses[slot])) =>
+            {
+                (&known.plan, known.bytes, slots().map(|slot| addresses[slot]).collect())
             }
             _ => {
                 signature = Signature::default();
                 found = region.plan_for(
                     py,
                     &operands().collect::<PyResult<Few<_>>>()?,
+                    settings,
                     &mut signature,
                 )?;
                 if let Some((known, _)) = memory
                     && found.is_compiled()
                     && slots().all(|slot| slot < self.input_count)
                 {
-                    known.get_or_init(|| (found.clone(), signature.bytes));
+                    let on_gpu = signature
+                        .addresses()
+                        .into_iter()
+                        .filter(|_| region.calls.device != calls::Device::Cpu);
+                    let skews = on_gpu.map(skew).collect();
+                    known.get_or_init(|| Known {
+                        plan: found.clone(),
+                        bytes: signature.bytes,
+                        settings,
+                        skews,
+                    });
                 }
                 (&found, signature.bytes, signature.addresses())
             }
         };
         // SAFETY: the plan was found by the signature of these operands, now or in an earlier run for
         // which `run_remembered`'s caller vouches. `values` and `signature` outlive the call.
-        let launched = unsafe { region.launch(py, plan, &addresses, bytes) };
+        let launched = unsafe { region.launch(py, plan, settings, &addresses, bytes) };
         let fault = launched.as_ref().err().filter(|error| error.is_instance_of::<Fault>(py));
         let fault = fault.map(|error| error.value(py).to_string());
         watch.note(object, operands(), plan, &launched, fault.as_deref())?;

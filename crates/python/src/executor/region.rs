@@ -1,5 +1,6 @@
 //! A region's plans: one for each signature of its operands, made when that first comes.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
@@ -10,13 +11,28 @@ use rustc_hash::FxHashMap;
 use super::compiled::Compiled;
 use super::signature::{Fact, Signature};
 use crate::dialect::{self, Dialect};
-use crate::faults::{compiling, contained};
+use crate::faults::{Fault, compiling, contained};
 use crate::graph::{PyTorch, raised, write};
 use crate::tensors::{Few, Torch};
 
 /// A region forgets its plans when it has this many. Their kernels stay compiled.
 const KEPT_PLANS: usize = 256;
 const FLUSHING: &str = "this thread flushes subnormals to zero (torch.set_flush_denormal)";
+
+static LAUNCHED: AtomicUsize = AtomicUsize::new(0);
+
+/// How many kernels have been run in this process.
+#[pyfunction]
+pub fn kernels_run() -> usize {
+    LAUNCHED.load(Ordering::Relaxed)
+}
+
+/// The settings of PyTorch's that eager's bits on a CPU depend on, and that may change between calls.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Settings {
+    threads: usize,
+    uses_onednn: bool,
+}
 
 enum Outcome {
     /// With the node that each lowered call is part of.
@@ -65,7 +81,9 @@ pub struct Region {
     host: Py<PyAny>,
     dialect: qfuse_aten::Dialect,
     target: Target,
-    plans: Mutex<FxHashMap<Vec<Fact>, Plan>>,
+    /// Whether it may have a call that eager hands to oneDNN.
+    minds_onednn: bool,
+    plans: Mutex<FxHashMap<Settings, FxHashMap<Vec<Fact>, Plan>>>,
 }
 
 #[pymethods]
@@ -107,9 +125,10 @@ impl Region {
             host: self.host.clone_ref(py),
             dialect: dialect.0.clone(),
             target: dialect::target(target)?,
+            minds_onednn: false,
             plans: Mutex::default(),
         };
-        elsewhere.plan_for(py, &operands, &mut Signature::default())
+        elsewhere.plan_for(py, &operands, elsewhere.settings(py)?, &mut Signature::default())
     }
 }
 
@@ -120,7 +139,11 @@ impl Region {
         host: &Bound<PyAny>,
     ) -> PyResult<Region> {
         let target = host.call_method1("target", (write::device(host.py(), calls.device)?,))?;
+        let calls_of = calls.nodes.iter().filter_map(|&id| schedule.graph[id].call());
         Ok(Region {
+            minds_onednn: calls_of
+                .into_iter()
+                .any(|call| call.op.name == "aten.gelu" || call.op.traits.is_defined),
             calls: calls.clone(),
             schedule: schedule.clone(),
             host: host.clone().unbind(),
@@ -140,11 +163,23 @@ impl Region {
         if let Device::Cuda(ordinal) = self.calls.device { ordinal } else { -1 }
     }
 
+    pub fn settings(&self, py: Python) -> PyResult<Settings> {
+        if self.dialect.device != qfuse_aten::Device::Cpu {
+            return Ok(Settings::default());
+        }
+        let torch = Torch::get(py)?;
+        Ok(Settings {
+            threads: torch.thread_count(py)?,
+            uses_onednn: self.minds_onednn && torch.uses_onednn(py)?,
+        })
+    }
+
     /// Reads the operands into `signature`, and finds or makes their plan.
     pub fn plan_for(
         &self,
         py: Python,
         operands: &[Bound<PyAny>],
+        settings: Settings,
         signature: &mut Signature,
     ) -> PyResult<Plan> {
         let (torch, ordinal) = (Torch::get(py)?, self.ordinal());
@@ -153,11 +188,14 @@ impl Region {
             return Ok(Plan(Arc::new(Outcome::Declined(reason.into()))));
         }
         let plans = || self.plans.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = plans().get(&signature.facts[..]) {
+        if let Some(known) =
+            plans().get(&settings).and_then(|plans| plans.get(&signature.facts[..]))
+        {
             return Ok(known.clone());
         }
-        let plan = Plan(Arc::new(self.compile(py, &signature.operands())?));
+        let plan = Plan(Arc::new(self.compile(py, &signature.operands(), settings)?));
         let mut plans = plans();
+        let plans = plans.entry(settings).or_default();
         if plans.len() >= KEPT_PLANS {
             plans.clear();
         }
@@ -165,14 +203,33 @@ impl Region {
         Ok(plan)
     }
 
-    fn compile(&self, py: Python, operands: &[qfuse_aten::Operand]) -> PyResult<Outcome> {
-        let (host, dialect, target) =
-            (PyTorch::new(self.host.bind(py).clone()), &self.dialect, self.target);
+    fn compile(
+        &self,
+        py: Python,
+        operands: &[qfuse_aten::Operand],
+        settings: Settings,
+    ) -> PyResult<Outcome> {
+        let (host, mut dialect, target) =
+            (PyTorch::new(self.host.bind(py).clone()), self.dialect.clone(), self.target);
+        if settings.threads > 0 {
+            dialect.processors.threads = settings.threads as i64;
+        }
+        if self.minds_onednn {
+            dialect.uses_onednn = settings.uses_onednn;
+        }
+        let dialect = &dialect;
         let written =
             match contained(|| self.calls.write(&self.schedule.graph, operands, dialect, &host)) {
                 Ok(Ok(written)) => written,
                 Ok(Err(Stop::Declined(reason))) => return Ok(Outcome::Declined(reason)),
-                Ok(Err(Stop::Host(error))) => return Err(raised(error)),
+                Ok(Err(Stop::Host(error))) => {
+                    let error = raised(error);
+                    return if error.is_instance_of::<Fault>(py) {
+                        Ok(Outcome::Fault(error.value(py).to_string()))
+                    } else {
+                        Err(error)
+                    };
+                }
                 Err(panic) => return Ok(Outcome::Fault(panic)),
             };
         let compile = || {
@@ -211,6 +268,7 @@ impl Region {
         &self,
         py: Python<'py>,
         plan: &'a Plan,
+        settings: Settings,
         addresses: &[usize],
         bytes: usize,
     ) -> PyResult<Result<Few<Bound<'py, PyAny>>, &'a str>> {
@@ -219,7 +277,11 @@ impl Region {
             Outcome::Compiled(..) if self.is_flushing() => Ok(Err(FLUSHING)),
             Outcome::Compiled(compiled, _) => {
                 // SAFETY: the caller vouches for the operands.
-                unsafe { compiled.run(py, addresses, self.ordinal(), bytes) }.map(Ok)
+                let results = unsafe {
+                    compiled.run(py, addresses, (self.ordinal(), settings.threads), bytes)
+                }?;
+                LAUNCHED.fetch_add(compiled.program.kernels().len(), Ordering::Relaxed);
+                Ok(Ok(results))
             }
         }
     }

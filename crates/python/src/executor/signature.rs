@@ -11,12 +11,17 @@ use crate::tensors::{Few, Metadata, Torch};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Fact {
-    Tensor(DType, Residence, usize),
+    /// With its rank, and on a GPU the bytes from an aligned address to its own.
+    Tensor(DType, Residence, usize, u8),
     /// A size or a stride of the tensor before it.
     Extent(i64),
     Int(i64),
     Bool(bool),
     Float,
+}
+
+pub fn skew(address: usize) -> u8 {
+    (address % TensorType::LINE) as u8
 }
 
 enum Place {
@@ -74,7 +79,12 @@ impl Signature {
             Target::Cpu(_) => Residence::Device { align: dtype.size() },
             _ => Residence::Device { align: metadata.align() },
         };
-        self.facts.push(Fact::Tensor(dtype, residence, rank));
+        self.facts.push(Fact::Tensor(
+            dtype,
+            residence,
+            rank,
+            if ordinal < 0 { 0 } else { skew(metadata.address) },
+        ));
         self.facts.extend(metadata.extents.iter().map(|&extent| Fact::Extent(extent)));
         self.places.push(Place::Address(metadata.address));
         let bytes = metadata.shape().iter().fold(dtype.size(), |n, &size| n.saturating_mul(size));
@@ -87,7 +97,7 @@ impl Signature {
         let mut operands = Vec::new();
         while let Some(fact) = facts.next() {
             operands.push(match *fact {
-                Fact::Tensor(dtype, residence, rank) => {
+                Fact::Tensor(dtype, residence, rank, skew) => {
                     let mut extents = || {
                         facts
                             .by_ref()
@@ -98,6 +108,7 @@ impl Signature {
                     Operand::Tensor(TensorType {
                         dtype,
                         residence,
+                        skew: i64::from(skew) / dtype.size(),
                         layout: Layout { shape: extents(), strides: extents() },
                     })
                 }

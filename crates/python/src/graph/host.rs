@@ -6,13 +6,14 @@ use std::sync::Arc;
 use pyo3::exceptions::{PyKeyError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use qfuse_aten::{Described, Dialect};
+use qfuse_aten::{Described, Dialect, Question};
 use qfuse_calls::{
-    self as calls, Call, Constant, Device, Host, HostError, Id, Stop, Table, Tensor, Terms,
+    self as calls, Call, Constant, Device, Host, HostError, Id, Stop, Table, Tensor,
 };
 use qfuse_ir::Residence;
 
 use super::{Graph, Op, read, write};
+use crate::executor::Judge;
 use crate::tensors::Torch;
 
 /// The error that the host raised.
@@ -55,10 +56,16 @@ impl<'py> PyTorch<'py> {
         }
     }
 
-    /// Asks about a call of a defined op.
-    fn ask_of_call(
+    /// The host gives its reason to decline a call as a `ValueError`.
+    fn stop(&self, error: PyErr) -> Stop {
+        match error.is_instance_of::<PyValueError>(self.host.py()) {
+            true => Stop::Declined(error.value(self.host.py()).to_string()),
+            false => Stop::Host(error.into()),
+        }
+    }
+
+    fn ask_of_definition(
         &self,
-        question: &str,
         call: &Call,
         sources: &[(Id, Described)],
         device: Device,
@@ -73,7 +80,7 @@ impl<'py> PyTorch<'py> {
         };
         let (args, kwargs) = write::arguments(py, call, &value)?;
         let op = &write::target(&call.op)?.traced;
-        self.host.call_method1(question, (op, args, kwargs, write::device(py, device)?))
+        self.host.call_method1("definition", (op, args, kwargs, write::device(py, device)?))
     }
 
     /// Asks about a function of one tensor, whose place among the arguments has an ellipsis.
@@ -143,29 +150,21 @@ impl Host for PyTorch<'_> {
         sources: &[(Id, Described)],
         device: Device,
     ) -> Result<Arc<calls::Graph>, Stop> {
-        let py = self.host.py();
-        let answer = self.ask_of_call("definition", call, sources, device);
-        answer.and_then(|graph| Ok(graph.cast::<Graph>()?.get().0.clone())).map_err(|error| {
-            match error.is_instance_of::<PyValueError>(py) {
-                true => Stop::Declined(error.value(py).to_string()),
-                false => Stop::Host(error.into()),
-            }
-        })
+        let answer = self.ask_of_definition(call, sources, device);
+        answer
+            .and_then(|graph| Ok(graph.cast::<Graph>()?.get().0.clone()))
+            .map_err(|error| self.stop(error))
     }
 
-    fn terms(
+    fn way(
         &self,
+        question: &Question,
         call: &Call,
-        sources: &[(Id, Described)],
+        sources: &[Id],
+        dialect: &Dialect,
         device: Device,
-    ) -> Result<Option<Terms>, HostError> {
-        let answer: Option<(Bound<PyAny>, _, Bound<PyAny>)> =
-            match self.ask_of_call("terms", call, sources, device) {
-                // The survey comes to the same refusal, and gives it as the reason.
-                Err(error) if error.is_instance_of::<PyValueError>(self.host.py()) => None,
-                answer => answer?.extract()?,
-            };
-        let Some((terms, dims, dtype)) = answer else { return Ok(None) };
-        Ok(Some(Terms { op: op(&terms)?, dims, element: read::element(&dtype)? }))
+    ) -> Result<usize, Stop> {
+        let judge = Judge { host: &self.host, question, call, sources, dialect, device };
+        judge.way().map_err(|error| self.stop(error))
     }
 }

@@ -1,0 +1,157 @@
+//! What must be tried against the running eager before a lowering that follows it is used.
+//!
+//! Such a lowering has one or more ways, since releases and builds differ. They all give results of
+//! the same types.
+
+use qfuse_ir::{DType, Layout, Residence};
+
+use crate::lowering::{Lowering, Value};
+use crate::{Arg, Call, Operand, TensorType};
+
+/// The most elements that a call is tried on. A function's bits don't depend on its size, once
+/// every thread has a share.
+const MOST_REDUCED: [i64; 2] = [1 << 21, 1 << 26];
+const MOST_MAPPED: i64 = 1 << 17;
+/// How many results of a reduction are compared for each way that it must tell apart.
+const RESULTS_PER_WAY: i64 = 16;
+const MOST_RESULTS: i64 = 128;
+
+/// What a lowering follows.
+#[derive(Clone)]
+pub enum Followed {
+    /// The order of a reduction over these dimensions of its first tensor.
+    Order(Vec<usize>),
+    /// A function of each element. Operands with this layout show all of eager's loop for it.
+    Function(Layout),
+}
+
+/// A call to be run alone on samples, by qfuse and by eager.
+#[derive(Clone, Debug)]
+pub struct Trial {
+    /// One for each of the question's sources.
+    pub operands: Vec<Operand>,
+    /// The dimensions that are reduced, along which large samples should cancel.
+    pub reduced: Vec<usize>,
+    /// How many sets of samples it takes.
+    pub rounds: i64,
+}
+
+/// Which way of a call gives eager's bits in every trial?
+#[derive(Clone, Debug)]
+pub struct Question {
+    /// The call's position in its region.
+    pub position: usize,
+    /// The call, with its sources as the operands.
+    pub call: Call,
+    /// The values that it reads, as the region numbers them.
+    pub sources: Vec<usize>,
+    /// How many ways there are.
+    pub ways: usize,
+    #[allow(missing_docs)]
+    pub trials: Vec<Trial>,
+}
+
+fn renumber(arg: &mut Arg, sources: &mut Vec<usize>) {
+    match arg {
+        Arg::Value(place) => {
+            let known = sources.iter().position(|source| source == place);
+            sources.extend(known.is_none().then_some(*place));
+            *place = known.unwrap_or(sources.len() - 1);
+        }
+        Arg::List(items) => items.iter_mut().for_each(|item| renumber(item, sources)),
+        _ => {}
+    }
+}
+
+fn tensors(operands: &mut [Operand]) -> impl Iterator<Item = &mut TensorType> {
+    operands.iter_mut().filter_map(|operand| {
+        if let Operand::Tensor(tensor) = operand { Some(tensor) } else { None }
+    })
+}
+
+/// Shortens the slowest dimensions of the largest operand, and those of the others that match them.
+fn cut_down(mut operands: Vec<Operand>, most: i64) -> Vec<Operand> {
+    loop {
+        let largest =
+            tensors(&mut operands).map(|tensor| tensor.layout.clone()).max_by_key(Layout::numel);
+        let Some(layout) = largest.filter(|layout| layout.numel() > most) else { return operands };
+        let long = layout.dims().rev().enumerate().filter(|(_, (size, _))| *size > 1);
+        let Some((from_last, (size, _))) = long.max_by_key(|(_, (_, stride))| *stride) else {
+            return operands;
+        };
+        for tensor in tensors(&mut operands) {
+            let own =
+                tensor.layout.shape.iter_mut().rev().nth(from_last).filter(|own| **own == size);
+            own.into_iter().for_each(|own| *own = (most / (layout.numel() / size)).max(1));
+        }
+    }
+}
+
+/// The same call on floats of the type that it computes in, whose results hide no rounding.
+fn widened(mut operands: Vec<Operand>, precise: DType) -> Option<Vec<Operand>> {
+    let is_narrower = |tensor: &mut TensorType| {
+        tensor.dtype.is_float() && std::mem::replace(&mut tensor.dtype, precise) != precise
+    };
+    let all_are = tensors(&mut operands).all(is_narrower);
+    all_are.then_some(operands)
+}
+
+fn rounds(operands: &mut [Operand], reduced: &[usize], ways: usize, most: i64) -> i64 {
+    let Some(TensorType { layout, .. }) = tensors(operands).next() else { return 1 };
+    let kept = layout.shape.iter().enumerate().filter(|(dim, _)| !reduced.contains(dim));
+    let wanted = (RESULTS_PER_WAY * ways as i64).min(MOST_RESULTS);
+    (wanted / kept.map(|(_, size)| size).product::<i64>()).clamp(1, (most / layout.numel()).max(3))
+}
+
+impl Question {
+    /// The question that the call which has just been lowered raises, if it follows eager.
+    pub(crate) fn of(
+        cx: &mut Lowering,
+        position: usize,
+        call: &Call,
+        values: &[Value],
+    ) -> Option<Question> {
+        let ((followed, precise), ways) = (cx.followed.take()?, cx.ways);
+        let (mut call, mut sources) = (call.clone(), Vec::new());
+        call.args.iter_mut().for_each(|(_, arg)| renumber(arg, &mut sources));
+        let operand = |&place: &usize| match &values[place] {
+            Value::Tensor(tensor) => Operand::Tensor(tensor.described()),
+            Value::Number(number) => Operand::Number(*number),
+            _ => Operand::Float,
+        };
+        let real: Vec<Operand> = sources.iter().map(operand).collect();
+        let mut trials = match followed {
+            Followed::Order(reduced) => {
+                let most = MOST_REDUCED[usize::from(cx.on_cuda())];
+                let mut operands = cut_down(real, most);
+                vec![Trial {
+                    rounds: rounds(&mut operands, &reduced, ways, most),
+                    operands,
+                    reduced,
+                }]
+            }
+            Followed::Function(layout) => {
+                let mut typical = real.clone();
+                let least =
+                    tensors(&mut typical).map(|tensor| tensor.layout.shape.len().min(1)).max();
+                for tensor in tensors(&mut typical) {
+                    if tensor.residence != Residence::Host
+                        && Some(tensor.layout.shape.len()) >= least
+                    {
+                        (tensor.layout, tensor.skew) = (layout.clone(), 0);
+                    }
+                }
+                // A GPU's kernels compute the same for every layout.
+                let cases = [typical]
+                    .into_iter()
+                    .chain((!cx.on_cuda()).then(|| cut_down(real, MOST_MAPPED)));
+                cases.map(|operands| Trial { operands, reduced: Vec::new(), rounds: 1 }).collect()
+            }
+        };
+        let precise =
+            precise.filter(|_| ways > 1 && call.args.iter().all(|(name, _)| name != "dtype"));
+        let wide = precise.and_then(|precise| widened(trials[0].operands.clone(), precise));
+        trials.extend(wide.map(|operands| Trial { operands, ..trials[0].clone() }));
+        Some(Question { position, call, sources, ways, trials })
+    }
+}

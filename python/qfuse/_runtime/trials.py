@@ -1,0 +1,104 @@
+"""Samples on which a lowering that follows eager is compared with it, before it is used."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qfuse._definitions.check import plainly, summary
+from qfuse._torch.compare import RAW, is_identical
+
+# A prime, so that no two rows of a sample are the same.
+_POOL = 65537
+# The elements from one operand's samples to the next's. That keeps any alignment.
+_APART = 32 * 37
+_SPECIAL = (0.0, -0.0, 1.0, -1.0, 2.0, 0.5, torch.inf, -torch.inf, torch.nan)
+
+
+@functools.cache
+def _pool(dtype: torch.dtype, device: torch.device, is_reduced: bool) -> Tensor:
+    """Values of many sizes. A function also gets special ones, and any bits at all."""
+    options: dict[str, Any] = {"device": "cpu", "generator": torch.Generator().manual_seed(0)}
+    sizes = torch.empty(_POOL, dtype=torch.float32, device="cpu")
+    sizes.random_(1, 9, generator=options["generator"])
+    values = torch.rand(_POOL, dtype=torch.float64, **options).sub_(0.45).mul_(sizes * sizes / 4)
+    if is_reduced or not dtype.is_floating_point:
+        return values.to(dtype).to(device)
+    if dtype.itemsize == 2:
+        return torch.randperm(_POOL, **options).to(torch.int16).view(dtype).to(device)
+    values = values.to(dtype)
+    bits = torch.randint(-(2**63), 2**63 - 1, values[::4].shape, **options)
+    values[::4] = bits.to(RAW[dtype.itemsize]).view(dtype)
+    values[1::64] = values.new_tensor(_SPECIAL).repeat(_POOL // 64)[: len(values[1::64])]
+    return values.to(device)
+
+
+@dataclass
+class Trial:
+    """`qfuse_aten::Trial` says what it is. A `ValueError` has the reason why it can't be held."""
+
+    device: torch.device
+    reduced: Sequence[int]
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise ValueError("it can't be checked against eager while a CUDA graph is captured")
+        try:
+            with plainly():
+                yield
+        except RuntimeError as error:
+            raise ValueError(f"it can't be checked against eager: {summary(error)}") from error
+
+    def samples(self, likes: Sequence[Any], rounds: int) -> list[tuple[Any, ...]]:
+        """Each round's operands. A tensor is given as a tuple, and a float that varies as `None`."""
+        with self._running():
+            each = [
+                self._tensors(*like, n, rounds)
+                if isinstance(like, tuple)
+                else [0.37 if like is None else like] * rounds
+                for n, like in enumerate(likes)
+            ]
+        return [*zip(*each, strict=True)] or [()]
+
+    def _tensors(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        shape: list[int],
+        strides: list[int],
+        skew: int,
+        position: int,
+        rounds: int,
+    ) -> list[Tensor]:
+        span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        start, pitch = _APART * position + skew, -(-span // 32) * 32
+        pool = _pool(dtype, device, bool(self.reduced))
+        memory = pool.repeat(-(-(start + rounds * pitch) // _POOL))
+        samples = memory.as_strided([rounds, *shape], [pitch, *strides], start)
+        if self.reduced and position == 0 and dtype.itemsize == 2:
+            # Large values that cancel make an order show, even after rounding to 16 bits.
+            distinct = samples[(..., *(slice(None if step else 1) for step in strides))]
+            opposed = distinct - distinct.flip([dim + 1 for dim in self.reduced])
+            with contextlib.suppress(RuntimeError):  # It may overlap itself.
+                distinct.copy_(torch.where(opposed.abs() > 4, opposed * 64, distinct / 1024))
+        return [*samples.unbind()]
+
+    def eager(self, op: Any, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
+        with self._running():
+            results = [op(*args, **kwargs) for args, kwargs in calls]
+        return [[each] if isinstance(each, Tensor) else each for each in results]
+
+    def agrees(self, rounds: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> bool:
+        ours, theirs = (zip(*side, strict=True) for side in zip(*rounds, strict=True))
+        with self._running():
+            pairs = zip(ours, theirs, strict=True)
+            return all(is_identical(_joined(a), _joined(e)) for a, e in pairs)
+
+
+def _joined(results: Sequence[Tensor]) -> Tensor:
+    return torch.stack([*results]) if len(results) > 1 else results[0]
