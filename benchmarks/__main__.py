@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.algorithms import ALGORITHMS
 from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS, Workload
 from qfuse import _native
@@ -17,8 +18,8 @@ from qfuse._tools.measure.caches import empty_caches
 from qfuse._tools.measure.contest import machine_of
 from qfuse._torch.compare import count_differing
 
-KNOWN = WORKLOADS | RECIPES | LOOKUPS
-RIVALS = ("eager", "aot_eager", "inductor")
+KNOWN = WORKLOADS | ALGORITHMS | RECIPES | LOOKUPS
+RIVALS = ("eager", "aot_eager", "inductor", "qfuse-fast")
 # What `--sweep` changes in each of its runs.
 SWEEP: list[dict[str, int]] = [
     {"further": True},
@@ -37,7 +38,6 @@ class Result:
 @dataclass
 class Row:
     workload: str
-    fast: bool
     # The time to move the inputs (once for each pass) and the outputs at the copy rate.
     limit_seconds: float
     results: dict[str, Result]
@@ -51,11 +51,7 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
         lambda: workload.inputs(options.rows, options.cols, options.device), device
     )
     expected = workload.fn(*sets[0])
-    fast = workload.inexact and not options.exact
-    contenders = {
-        backend: compiled_with(workload.fn, backend + "-fast" * (fast and backend == "qfuse"))
-        for backend in options.backends
-    }
+    contenders = {backend: compiled_with(workload.fn, backend) for backend in options.backends}
     first = {}
     for backend, fn in contenders.items():
         seconds, result = timing.first_seconds(lambda: fn(*sets[0]), device)  # noqa: B023
@@ -68,13 +64,13 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     moved = workload.passes * sum(x.nbytes for x in sets[0]) + sum(
         x.nbytes for x in tree_leaves(expected)
     )
-    return Row(name, fast, moved / rate, {b: Result(times[b], *first[b]) for b in contenders})
+    return Row(name, moved / rate, {b: Result(times[b], *first[b]) for b in contenders})
 
 
 def _columns(row: Row, unit: float) -> dict[str, str]:
     ours = row.results["qfuse"]
     cells = {
-        "workload": row.workload + " (fast)" * row.fast,
+        "workload": row.workload,
         "limit": f"{row.limit_seconds / unit:.1f}",
     }
     cells |= {backend: f"{result.seconds / unit:.1f}" for backend, result in row.results.items()}
@@ -109,6 +105,7 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="all by default")
     parser.add_argument("--further", action="store_true", help="run the further recipes instead")
+    parser.add_argument("--algorithms", action="store_true", help="run the whole algorithms instead")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--cols", type=int, default=8192)
@@ -118,9 +115,6 @@ def _parse() -> argparse.Namespace:
         help="run the further recipes, and then the workloads at eight other sizes",
     )
     parser.add_argument("--against", default="eager,inductor", help=f"any of {','.join(RIVALS)}")
-    parser.add_argument(
-        "--exact", action="store_true", help="use the default mode on inexact workloads too"
-    )
     parser.add_argument("--json", metavar="FILE", help="also write the figures to FILE")
     options = parser.parse_args()
     options.backends = [*filter(None, options.against.split(",")), "qfuse"]
@@ -147,7 +141,8 @@ def run(options: argparse.Namespace) -> list[Row]:
     for backend in options.backends:
         warm_up(backend, device)
     rows: list[Row] = []
-    for name in options.workloads or (RECIPES if options.further else WORKLOADS):
+    usual = RECIPES if options.further else ALGORITHMS if options.algorithms else WORKLOADS
+    for name in options.workloads or usual:
         try:
             KNOWN[name].fn(*KNOWN[name].inputs(options.rows, options.cols, options.device))
         except (RuntimeError, ValueError):

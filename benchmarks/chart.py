@@ -21,7 +21,7 @@ def _bar(x: float, y: float, length: float, backend: str) -> str:
 
 
 def _row(row: dict[str, Any], top: int) -> Iterator[str]:
-    yield _text(LEFT - 8, top + 13, row["workload"] + " (fast)" * row["fast"], 'text-anchor="end"')
+    yield _text(LEFT - 8, top + 13, row["workload"], 'text-anchor="end"')
     seconds = {backend: row["results"][backend]["seconds"] for backend in COLOURS}
     lengths = {backend: FULL * row["limit_seconds"] / seconds[backend] for backend in COLOURS}
     for place, backend in enumerate(COLOURS):

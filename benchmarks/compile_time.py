@@ -55,10 +55,8 @@ def main() -> None:
     watch = measure(lambda x: x + 1, (torch.ones(8, device=device),), "default")
     print(f"{'set-up':28}{watch.seconds * 1e3:8.1f} ms")
     for name, workload in WORKLOADS.items():
-        for mode in ("default", "fast") if workload.inexact else ("default",):
-            watch = measure(workload.fn, workload.inputs(4096, 8192, device), mode)
-            label = name + " (fast)" * (mode == "fast")
-            print(f"{label:28}{watch.seconds * 1e3:8.1f} ms   kernels: {len(watch.kernels)}")
+        watch = measure(workload.fn, workload.inputs(4096, 8192, device), "default")
+        print(f"{name:28}{watch.seconds * 1e3:8.1f} ms   kernels: {len(watch.kernels)}")
 
 
 if __name__ == "__main__":

@@ -35,10 +35,8 @@ print(time.perf_counter() - start)
 """
 
 
-def _wrapped(fn: Callable[..., Any], way: str, fast: bool) -> Callable[..., Any]:
-    if way == "jit":
-        return qfuse.jit(fn, mode="fast" if fast else "default")
-    return compiled_with(fn, way + "-fast" * (fast and way == "qfuse"))
+def _wrapped(fn: Callable[..., Any], way: str) -> Callable[..., Any]:
+    return qfuse.jit(fn) if way == "jit" else compiled_with(fn, way)
 
 
 def _host_seconds(
@@ -70,7 +68,7 @@ def _one_token(name: str, device: torch.device) -> tuple[Any, ...] | None:
 def _first_calls(name: str, device: torch.device) -> dict[str, float]:
     workload = WORKLOADS[name]
     args = workload.inputs(128, 256, str(device))
-    fns = {way: _wrapped(workload.fn, way, workload.inexact) for way in ("inductor", "jit")}
+    fns = {way: _wrapped(workload.fn, way) for way in ("inductor", "jit")}
     return {way: timing.first_seconds(lambda: fn(*args), device)[0] for way, fn in fns.items()}  # noqa: B023
 
 
@@ -100,7 +98,7 @@ def main() -> None:
             sooner.append(first["inductor"] / first["jit"])
             cells = [*(f"{seconds * 1e3:.1f}" for seconds in first.values()), f"{sooner[-1]:.0f}x"]
         if args := _one_token(name, device):
-            fns = {way: _wrapped(workload.fn, way, workload.inexact) for way in ways}
+            fns = {way: _wrapped(workload.fn, way) for way in ways}
             call = _host_seconds(fns, args, device)
             faster.append(call["inductor"] / call["jit"])
             cells += [*(f"{seconds * 1e6:.1f}" for seconds in call.values()), f"{faster[-1]:.1f}x"]

@@ -58,7 +58,7 @@ def test_every_workload_is_identical_and_explained(name, target):
         args = workload.inputs(128, 256, target)
         assert_identical(call_fused(jitted, *args), workload.fn(*args))
     assert cache_of(jitted).traces.hits == 1
-    report = qfuse.explain(jitted, *args, mode="fast" if workload.inexact else None)
+    report = qfuse.explain(jitted, *args)
     assert report.kernels[0].source_lines[0].file.endswith("workloads.py")
     assert not report.fallbacks
 

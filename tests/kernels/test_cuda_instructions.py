@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch
 
 def last_kernel(name, architecture=90):
     workload = WORKLOADS[name]
-    fused = qfuse.jit(lambda *x: workload.fn(*x), mode="fast" if workload.inexact else "default")
+    fused = qfuse.jit(lambda *x: workload.fn(*x))
     return regions_of(fused, *workload.inputs(512, 4096, "cpu")).compile_for(architecture)[-1]
 
 

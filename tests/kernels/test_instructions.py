@@ -43,7 +43,7 @@ def mnemonics(loop):
     return {text.split()[0] for text in loop}
 
 
-@pytest.mark.parametrize("name", [name for name, each in WORKLOADS.items() if not each.inexact])
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_inner_loops_are_whole_vectors_with_no_call(name, isa):
     loops = inner_loops(name)
     assert loops

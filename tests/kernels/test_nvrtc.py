@@ -25,7 +25,7 @@ ARCHITECTURES = [75, 80, 90, 100]
 def test_workloads(name):
     workload = WORKLOADS[name]
     for size in ((128, 256), (4096, 8192)):
-        for mode in ("default", "fast") if workload.inexact and size[0] == 128 else ("fast",):
+        for mode in ("default",) if size[0] == 128 else ("fast",):
             regions = regions_of(workload.fn, *workload.inputs(*size, "cpu"), mode=mode)
             for architecture in ARCHITECTURES:
                 assert regions.compile_for(architecture, newest=architecture == 100)

@@ -10,13 +10,6 @@ from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS
 from qfuse._tools.verify.hard import KINDS, hardened
 
-INEXACT_OPS = {
-    ("rms_norm_fp8", "cpu"): {"aten.mean"},
-    ("rms_norm_fp8", "cuda"): {"aten.mean"},
-    ("silu_mul_fp8", "cpu"): {"aten.silu"},
-    ("clip_search", "cpu"): {"aten.sum"},
-    ("clip_search", "cuda"): {"aten.sum"},
-}
 every_workload = pytest.mark.parametrize("name", WORKLOADS)
 
 
@@ -100,7 +93,7 @@ def test_ragged_sizes(name, target):
 def test_passes_over_memory(name, device):
     workload = WORKLOADS[name]
     args = arguments(name, 1024, 2048, device)
-    report = qfuse.explain(workload.fn, *args, mode="fast" if workload.inexact else "default")
+    report = qfuse.explain(workload.fn, *args)
     inputs = sum(x.nbytes for x in args)
     outputs = sum(x.nbytes for x in tree_leaves(workload.fn(*args)))
     assert report.fallbacks == []
@@ -112,20 +105,16 @@ def test_passes_over_memory(name, device):
 
 
 @every_workload
-def test_only_inexact_ops_are_left_to_pytorch(name, device):
+def test_pytorch_runs_no_kernel(name, device):
     """The profiler sees every op that PyTorch runs, whatever `explain` says."""
-    args = arguments(name, 128, 256, device)
-    fn, inexact = WORKLOADS[name].fn, INEXACT_OPS.get((name, device), set())
-    expected = {fallback.op for fallback in qfuse.explain(fn, *args).fallbacks}
-    # A 16-bit `silu` is looked up where this processor's eager kernel has one answer for a value.
-    assert inexact - {"aten.silu"} <= expected <= inexact
+    args, fn = arguments(name, 128, 256, device), WORKLOADS[name].fn
     compiled = torch.compile(fn, backend="qfuse")
     compiled(*args)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call_fused(compiled, *args)
     ops = [event for event in profile.events() if event.name.startswith("aten::")]
     outermost = {op.name.replace("::", ".") for op in ops if op.cpu_parent not in ops}
-    assert outermost - {"aten.empty_strided"} == expected
+    assert outermost <= {"aten.empty_strided"}
 
 
 def _in_f64(name, args):
@@ -145,7 +134,7 @@ def _error(results, reference):
     return ((results - reference).norm() / reference.norm()).item()
 
 
-@pytest.mark.parametrize("name", [name for name, workload in WORKLOADS.items() if workload.inexact])
+@pytest.mark.parametrize("name", ["rms_norm_fp8", "silu_mul_fp8", "clip_search"])
 def test_fast_mode_is_as_accurate_as_eager(name, target):
     fn, args = WORKLOADS[name].fn, arguments(name, 256, 2048, target)
     fast = call_fused(torch.compile(fn, backend="qfuse", mode="fast"), *args)

@@ -25,6 +25,9 @@ class Tally(Observer):
 def traced(fn, *args, fast=False):
     """`fn` compiled for these tensors. Its results come as a flat list."""
     module = make_fx(lambda *args: tree_leaves(fn(*args)))(*args)
+    if any(str(node.target).startswith("aten.add_.") for node in module.graph.nodes):
+        # On a CPU, `rms_norm` is made of other ops, and one of them writes in place.
+        module = make_fx(torch.func.functionalize(module))(*args)
     program = Program(module.graph, vars(module) | dict(module.named_buffers()), fast)
     return lambda *args: program(list(args))
 

@@ -12,9 +12,13 @@ use crate::{Arg, Call, Operand, TensorType};
 /// every thread has a share.
 const MOST_REDUCED: [i64; 2] = [1 << 21, 1 << 26];
 const MOST_MAPPED: i64 = 1 << 17;
-/// How many results of a reduction are compared for each way that it must tell apart.
-const RESULTS_PER_WAY: i64 = 16;
-const MOST_RESULTS: i64 = 128;
+/// A reduction's trial has rounds until this many results are compared.
+const FEW_RESULTS: i64 = 16;
+/// Ways may differ in one rounding, so they are told apart on this many results, of at most that
+/// many elements in all. Where no dimension can grow, more rounds make up for some of them.
+const MANY_RESULTS: i64 = 1024;
+const MOST_GROWN: i64 = 1 << 18;
+const MOST_ROUNDS: i64 = 64;
 
 /// What a lowering follows.
 #[derive(Clone)]
@@ -96,11 +100,34 @@ fn widened(mut operands: Vec<Operand>, precise: DType) -> Option<Vec<Operand>> {
     all_are.then_some(operands)
 }
 
-fn rounds(operands: &mut [Operand], reduced: &[usize], ways: usize, most: i64) -> i64 {
-    let Some(TensorType { layout, .. }) = tensors(operands).next() else { return 1 };
-    let kept = layout.shape.iter().enumerate().filter(|(dim, _)| !reduced.contains(dim));
-    let wanted = (RESULTS_PER_WAY * ways as i64).min(MOST_RESULTS);
-    (wanted / kept.map(|(_, size)| size).product::<i64>()).clamp(1, (most / layout.numel()).max(3))
+/// A reduction as it is, and with more results if it has few and there are `several` ways.
+fn of_reduction(mut operands: Vec<Operand>, reduced: Vec<usize>, several: bool) -> Vec<Trial> {
+    let mut grown = operands.clone();
+    let Some(TensorType { layout, .. }) = tensors(&mut operands).next() else { return Vec::new() };
+    let kept: Vec<usize> = (0..layout.shape.len()).filter(|dim| !reduced.contains(dim)).collect();
+    let results: i64 = kept.iter().map(|&dim| layout.shape[dim]).product();
+    let growth = if several {
+        (MANY_RESULTS / results).min(MOST_GROWN / layout.span().max(layout.numel()))
+    } else {
+        1
+    };
+    let slowest = kept.into_iter().max_by_key(|&dim| layout.strides[dim]).filter(|_| growth > 1);
+    let rounds = if slowest.is_none() {
+        (FEW_RESULTS / results).max(growth.min(MOST_ROUNDS))
+    } else {
+        FEW_RESULTS / results
+    };
+    let mut trials = vec![Trial { operands, reduced: reduced.clone(), rounds: rounds.max(1) }];
+    if let Some(dim) = slowest {
+        if let Some(TensorType { layout, .. }) = tensors(&mut grown).next() {
+            let one = layout.span() - (layout.shape[dim] - 1) * layout.strides[dim];
+            layout.strides[dim] =
+                layout.strides[dim].max(if layout.shape[dim] > 1 { 1 } else { one });
+            layout.shape[dim] *= growth;
+        }
+        trials.insert(0, Trial { operands: grown, reduced, rounds: 1 });
+    }
+    trials
 }
 
 impl Question {
@@ -122,13 +149,8 @@ impl Question {
         let real: Vec<Operand> = sources.iter().map(operand).collect();
         let mut trials = match followed {
             Followed::Order(reduced) => {
-                let most = MOST_REDUCED[usize::from(cx.on_cuda())];
-                let mut operands = cut_down(real, most);
-                vec![Trial {
-                    rounds: rounds(&mut operands, &reduced, ways, most),
-                    operands,
-                    reduced,
-                }]
+                let operands = cut_down(real, MOST_REDUCED[usize::from(cx.on_cuda())]);
+                of_reduction(operands, reduced, ways > 1)
             }
             Followed::Function(layout) => {
                 let mut typical = real.clone();

@@ -16,6 +16,7 @@ from qfuse._torch.compare import RAW, is_identical
 _POOL = 65537
 # The elements from one operand's samples to the next's. That keeps any alignment.
 _APART = 32 * 37
+_LARGE = 2**18
 _SPECIAL = (0.0, -0.0, 1.0, -1.0, 2.0, 0.5, torch.inf, -torch.inf, torch.nan)
 
 
@@ -35,6 +36,21 @@ def _pool(dtype: torch.dtype, device: torch.device, is_reduced: bool) -> Tensor:
     values[::4] = bits.to(RAW[dtype.itemsize]).view(dtype)
     values[1::64] = values.new_tensor(_SPECIAL).repeat(_POOL // 64)[: len(values[1::64])]
     return values.to(device)
+
+
+def _harden(x: Tensor, reduced: list[int]) -> None:
+    """Makes the results of a reduction depend on every part of its order."""
+    # PyTorch refuses to write to what it sees overlap itself, which then stays as it is.
+    with contextlib.suppress(RuntimeError):
+        kept = max((dim for dim in range(x.ndim) if dim not in reduced), key=x.size)
+        fastest = min(reduced, key=lambda dim: (x.size(dim) == 1, x.stride(dim)))
+        # The last few elements often have a loop of their own, so they outweigh the rest in half.
+        half = x.narrow(kept, 0, x.size(kept) // 2)
+        half.narrow(fastest, max(0, x.size(fastest) - 7), min(7, x.size(fastest))).mul_(32)
+        if x.itemsize == 2:
+            # Large values that cancel make an order show, even after rounding to 16 bits.
+            opposed = x - x.flip(reduced)
+            x.copy_(torch.where(opposed.abs() > 4, opposed * 64, x / 1024))
 
 
 @dataclass
@@ -76,16 +92,14 @@ class Trial:
         rounds: int,
     ) -> list[Tensor]:
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-        start, pitch = _APART * position + skew, -(-span // 32) * 32
+        # Large samples overlap, which spares memory. Only the first is then made harder.
+        start, pitch = _APART * position + skew, -(-span // 32) * 32 if span < _LARGE else _APART
         pool = _pool(dtype, device, bool(self.reduced))
-        memory = pool.repeat(-(-(start + rounds * pitch) // _POOL))
+        memory = pool.repeat(-(-(start + rounds * pitch + span) // _POOL))
         samples = memory.as_strided([rounds, *shape], [pitch, *strides], start)
-        if self.reduced and position == 0 and dtype.itemsize == 2:
-            # Large values that cancel make an order show, even after rounding to 16 bits.
-            distinct = samples[(..., *(slice(None if step else 1) for step in strides))]
-            opposed = distinct - distinct.flip([dim + 1 for dim in self.reduced])
-            with contextlib.suppress(RuntimeError):  # It may overlap itself.
-                distinct.copy_(torch.where(opposed.abs() > 4, opposed * 64, distinct / 1024))
+        if self.reduced and position == 0 and dtype.is_floating_point:
+            distinct = (slice(None if step else 1) for step in (span < _LARGE, *strides))
+            _harden(samples[(*distinct,)], [dim + 1 for dim in self.reduced])
         return [*samples.unbind()]
 
     def eager(self, op: Any, calls: Sequence[tuple[Any, Any]]) -> list[Any]:

@@ -5,10 +5,10 @@ use qfuse_ir::{NodeId, Op};
 use super::arithmetic::{factors, with_sign};
 use super::elementwise::Elementwise;
 use super::{Entry, library};
-use crate::Result;
 use crate::convert::{compute_type, float_type, must_fit, result_type};
 use crate::dialect::{Division, recognised};
 use crate::lowering::{Args, Lowering, Value};
+use crate::{Result, decline};
 
 pub const OPS: &[Entry] = &[
     ("aten.div", |cx, args| match args["rounding_mode"].text() {
@@ -92,6 +92,11 @@ fn divide_floats(
     floors: bool,
 ) -> Result<Value> {
     let (a, b) = (&args["self"], &args["other"]);
+    if op == Op::Rem && !cx.on_cuda() && !b.float().is_ok_and(|divisor| divisor.abs() >= 1.0) {
+        return decline(
+            "eager's loops differ where the quotient overflows, as it may for this divisor",
+        );
+    }
     let step_type = cx.choose(&[compute_type(e.common), e.common]);
     let is_direct =
         op == Op::Div && (b.is_host_scalar() || (!cx.on_cuda() && b.tensor()?.layout.numel() == 1));

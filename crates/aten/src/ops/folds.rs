@@ -8,10 +8,10 @@ use qfuse_ir::{DType, Kind, Layout, NodeId, Op};
 
 use super::reduce::Over;
 use crate::lowering::{Lowering, Tensor};
-use crate::orders::Walk;
-use crate::orders::cpu::{self, GRAIN, Vectors};
+use crate::orders::cpu::{self, GRAIN, Summing};
 use crate::orders::cuda::{Launch, Unrolling};
-use crate::orders::rules::Rules;
+use crate::orders::rules::{self, Rules};
+use crate::orders::{Totals, Walk};
 use crate::{Result, decline, strides};
 
 /// A fold's result, which is a node for each part.
@@ -27,7 +27,7 @@ pub struct Folding<'a> {
 }
 
 /// A fold of the last dimension but one.
-pub fn fold(cx: &mut Lowering, order: Order, x: NodeId) -> Result<Parts> {
+fn fold(cx: &mut Lowering, order: Order, x: NodeId) -> Result<Parts> {
     let (dtype, mut shape, order) = (cx.graph[x].dtype, cx.graph[x].shape.clone(), Arc::new(order));
     shape[1] = 1;
     let runs = order.levels.iter().flatten().flat_map(|pass| &pass.runs);
@@ -190,33 +190,43 @@ impl<'a> Folding<'a> {
         if let [only] = totals[..] { Ok(only) } else { cx.concat(totals, 1) }
     }
 
-    /// A sum on a CPU, with vectors of this many bytes.
-    pub fn sum_on_cpu(&self, cx: &mut Lowering, bytes: i64, x: NodeId) -> Result<NodeId> {
-        let (walk, threads, size) = (&self.walk, cx.dialect.processors.threads, self.dtype.size());
-        let vectors = Vectors { lanes: bytes / cx.graph[x].dtype.size(), elements: bytes / size };
+    /// A sum on a CPU. That of a whole tensor ends with a sum of each thread's total, or else takes
+    /// them `in_turn`.
+    pub fn sum_on_cpu(
+        &self,
+        cx: &mut Lowering,
+        summing: &Summing,
+        in_turn: bool,
+        x: NodeId,
+    ) -> Result<NodeId> {
+        let (walk, threads) = (&self.walk, cx.dialect.processors.threads);
         if walk.results() > 1 && walk.reduced.len() == 1 {
-            return Ok(self.fold_by(
-                cx,
-                cpu::sums(walk, vectors, size, threads),
-                |cx| self.place(cx, 0),
-                x,
-            )?[0]);
+            let orders = cpu::sums(walk, summing, self.dtype.size(), threads);
+            return Ok(self.fold_by(cx, orders, |cx| self.place(cx, 0), x)?[0]);
         }
         if walk.results() > 1 || walk.count() <= GRAIN || threads == 1 {
-            return Ok(self.fold(cx, cpu::sum(walk, 0..walk.count(), vectors), x)?[0]);
+            return Ok(self.fold(cx, cpu::sum(walk, 0..walk.count(), summing), x)?[0]);
+        }
+        let totals = self.by_threads(cx, |range| cpu::sum(walk, range, summing), x)?;
+        if in_turn {
+            return self.in_turn(cx, totals);
         }
         // Each thread leaves its total in the tensor's dtype, and an idle one leaves 0.
-        let totals = self.by_threads(cx, |range| cpu::sum(walk, range, vectors), x)?;
         let totals = cx.convert(totals, self.dtype).and_then(|rounded| cx.widen(rounded))?;
-        let idle = cx.graph.constant(
-            cx.graph[x].dtype,
-            0.0,
-            &[1, threads - cx.graph[totals].shape[1], 1],
-        )?;
+        let idle = [1, threads - cx.graph[totals].shape[1], 1];
+        let idle = cx.graph.constant(cx.graph[x].dtype, 0.0, &idle)?;
         let all =
             if cx.graph[idle].numel() == 0 { totals } else { cx.concat(vec![totals, idle], 1)? };
         let last = Walk::new(&Layout::contiguous(&[threads]), |_| true);
-        let total = fold(cx, cpu::sum(&last, 0..threads, vectors), all)?[0];
+        let total = fold(cx, cpu::sum(&last, 0..threads, summing), all)?[0];
         cx.reshape(total, &self.over.kept)
+    }
+
+    /// The sum of what [`Folding::by_threads`] gives.
+    pub fn in_turn(&self, cx: &mut Lowering, totals: NodeId) -> Result<NodeId> {
+        let threads = cx.graph[totals].shape[1];
+        let sum =
+            fold(cx, Totals::elements(threads).fold(0, &rules::add()).order(threads), totals)?;
+        cx.reshape(sum[0], &self.over.kept)
     }
 }

@@ -122,14 +122,17 @@ fn layer_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     } else {
         let bytes = cx.choose(&VECTOR_BYTES);
         contracts = cx.choose(&[true, false]);
-        let vectors =
-            Vectors { lanes: bytes / precise.size(), elements: bytes / input.dtype.size() };
-        let mut moments = folding.fold(cx, cpu::moments(over.count, vectors, contracts), x)?;
+        let vectors = Vectors::new(bytes, precise, input.dtype);
+        // The compiler fuses the steps of the scalar loop only for this dtype.
+        let in_tail = contracts && input.dtype == DType::F16;
+        let mut moments = folding.fold(cx, cpu::moments(over.count, vectors, [contracts, in_tail]), x)?;
         if over.count < vectors.elements {
             // Lanes that have taken nothing are joined too, which matters where the mean is huge.
-            let square = cx.apply(Op::Mul, &[moments[0], moments[0]])?;
-            let terms = [square, cx.like(square, 0.0)?, moments[1]];
-            moments[1] = cx.multiply_add(terms, false)?;
+            let sizes = [moments[0], cx.apply(Op::Mul, &[moments[0], moments[0]])?];
+            for (moment, size) in moments.iter_mut().zip(sizes) {
+                let terms = [size, cx.like(size, 0.0)?, *moment];
+                *moment = cx.multiply_add(terms, false)?;
+            }
         }
         moments
     };
@@ -146,8 +149,10 @@ fn layer_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
         cx.apply(Op::Mul, &[centred, spread])?
     };
     let result = match (weight, bias) {
-        (None, Some(bias)) if cx.on_cuda() && norm.has_vectors => {
-            cx.multiply_add([spread, centred, bias], true)?
+        (None, Some(bias))
+            if if cx.on_cuda() { norm.has_vectors } else { !input.dtype.is_narrow_float() } =>
+        {
+            cx.multiply_add([spread, centred, bias], contracts)?
         }
         (Some(weight), None) if cx.on_cuda() && norm.has_vectors => {
             cx.apply(Op::Mul, &[weight, scaled])?

@@ -76,16 +76,15 @@ fn by_library(cx: &mut Lowering, e: Elementwise, base: &Value, exponent: f64) ->
         let result = e.operand(cx, base).and_then(|x| power(cx, Loop::Native, x))?;
         return e.finish(cx, result);
     }
-    let vector = cx.choose(&[Loop::Scalar, Loop::Vector]);
+    // Whether the vector loop and the scalar one keep the exponent as an `F64`.
+    let (vector, scalar) = cx.choose(&[(true, true), (false, true), (false, false)]);
     library::by_loops(cx, e, &[base], None, |cx, by, x| {
-        match if by == Loop::Vector { vector } else { by } {
-            Loop::Scalar if cx.graph[x[0]].dtype == DType::F32 => {
-                let operands =
-                    [x[0], cx.graph.constant(DType::F64, exponent, &cx.graph[x[0]].shape.clone())?];
-                cx.apply(Op::Library(Library::Rounded, Math::Pow), &operands)
-            }
-            by => power(cx, by, x[0]),
+        let keeps = if by == Loop::Vector { vector } else { scalar };
+        if !keeps || cx.graph[x[0]].dtype == DType::F64 {
+            return power(cx, if keeps { Loop::Scalar } else { by }, x[0]);
         }
+        let exponent = cx.graph.constant(DType::F64, exponent, &cx.graph[x[0]].shape.clone())?;
+        cx.apply(Op::Library(Library::Rounded, Math::Pow), &[x[0], exponent])
     })
 }
 

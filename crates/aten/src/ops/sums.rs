@@ -3,14 +3,14 @@
 use qfuse_ir::{DType, Math, NodeId, Op};
 
 use super::Entry;
-use super::folds::{Folding, fold};
+use super::folds::Folding;
 use super::library::Loop;
 use super::reduce::Over;
 use crate::convert::{arithmetic, compute_type};
 use crate::lowering::{Args, Lowering, Tensor, Value};
-use crate::orders::cpu::{self, Vectors};
+use crate::orders::cpu::{self, Summing, Vectors};
 use crate::orders::cuda::Unrolling;
-use crate::orders::{Totals, rules};
+use crate::orders::rules;
 use crate::trial::Followed;
 use crate::{Result, decline};
 
@@ -55,9 +55,8 @@ pub fn total(
         return if averages { over.mean(cx, x, 0.0) } else { over.reduce(cx, Op::Add, x) };
     }
     let sum = if cx.on_cuda() {
-        let (folding, narrow) =
-            (Folding::new(tensor, read_on_gpu(tensor, dtype), over), cx.choose(&[8, 4]));
-        let vector = if folding.dtype.is_narrow_float() { narrow } else { 4 };
+        let folding = Folding::new(tensor, read_on_gpu(tensor, dtype), over);
+        let vector = if folding.dtype.is_narrow_float() { 8 } else { 4 };
         folding.on_gpu(cx, Unrolling { accumulators: 4, vector }, &rules::sum(), x)?[0]
     } else {
         let (folding, bytes) = (Folding::new(tensor, dtype, over), cx.choose(&VECTOR_BYTES));
@@ -67,7 +66,13 @@ pub fn total(
         } else {
             folding
         };
-        folding.sum_on_cpu(cx, bytes, x)?
+        let vectors = Vectors::new(bytes, precise, folding.dtype);
+        folding.sum_on_cpu(
+            cx,
+            &Summing { vectors, fused: rules::add(), plain: rules::add(), group: 1 },
+            false,
+            x,
+        )?
     };
     // Eager's accumulators start from +0.
     let sum = cx.with(Op::Add, sum, 0.0)?;
@@ -97,24 +102,25 @@ fn sum(cx: &mut Lowering, args: &Args, averages: bool) -> Result<Value> {
     over.finish(cx, result, dtype)
 }
 
-/// The mean, and the sum of the squared deviations from it. A CPU's are more precise than `F32`.
+/// The mean, and the sum of the squared deviations from it. A CPU's are `F64`.
 fn moments(cx: &mut Lowering, this: &Tensor, over: &Over, with_mean: bool) -> Result<[NodeId; 2]> {
-    let precise = if cx.on_cuda() || this.dtype.is_narrow_float() {
-        compute_type(this.dtype)
-    } else {
-        DType::F64
-    };
     let x = cx.widen(this.node)?;
-    if !is_ordered(cx, this, over, if cx.on_cuda() { precise } else { DType::F64 }) {
+    let precise = if cx.on_cuda() { compute_type(this.dtype) } else { DType::F64 };
+    if !is_ordered(cx, this, over, precise) {
         let (deviation, mean) = over.centre(cx, x)?;
         let square = cx.apply(Op::Mul, &[deviation, deviation])?;
         return Ok([mean, over.reduce(cx, Op::Add, square)?]);
     }
     let (folding, wide) = (Folding::new(this, this.dtype, over), cx.convert(x, precise)?);
-    let contracts = cx.on_cuda() || cx.choose(&[true, false]);
+    let contracts = [0; 3].map(|_| cx.on_cuda() || cx.choose(&[true, false]));
     let parts = if cx.on_cuda() {
-        folding.on_gpu(cx, Unrolling { accumulators: 2, vector: 2 }, &rules::welford(true), x)?
-    } else if folding.walk.results() > 1 || with_mean || precise != DType::F64 {
+        folding.on_gpu(
+            cx,
+            Unrolling { accumulators: 2, vector: 2 },
+            &rules::welford(contracts),
+            x,
+        )?
+    } else if folding.walk.results() > 1 || with_mean || this.dtype.is_narrow_float() {
         let order =
             cpu::in_turn(&folding.walk, &rules::welford(contracts), cx.dialect.processors.threads);
         folding.fold(cx, order, wide)?
@@ -129,10 +135,7 @@ fn moments(cx: &mut Lowering, this: &Tensor, over: &Over, with_mean: bool) -> Re
             |range| cpu::deviations(&folding.walk, range, &rules),
             deviation,
         )?;
-        let threads = cx.graph[totals].shape[1];
-        let sum =
-            fold(cx, Totals::elements(threads).fold(0, &rules.join).order(threads), totals)?[0];
-        vec![mean, cx.reshape(sum, &over.kept)?]
+        vec![mean, folding.in_turn(cx, totals)?]
     };
     Ok([parts[0], parts[1]])
 }
@@ -150,7 +153,8 @@ fn spread(cx: &mut Lowering, args: &Args, is_root: bool, with_mean: bool) -> Res
     let operands = [squares, cx.with(Op::Sub, count, correction)?];
     let variance = cx.apply(Op::Div, &operands)?;
     let result = if is_root { cx.apply(Op::Sqrt, &[variance])? } else { variance };
-    let result = over.finish(cx, result, this.dtype)?;
+    let [result, mean] = [result, mean].map(|wide| cx.convert(wide, compute_type(this.dtype)));
+    let (result, mean) = (over.finish(cx, result?, this.dtype)?, mean?);
     Ok(if with_mean {
         Value::List(vec![result, over.finish(cx, mean, this.dtype)?])
     } else {
@@ -176,14 +180,15 @@ fn norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
         0.0 => {
             let is_counted = cx.with(Op::Ne, x, 0.0)?;
             let ones = cx.convert(is_counted, compute_type(dtype))?;
-            added(cx, this, &over, dtype, ones, false)?
+            added(cx, this, &over, dtype, ones, Terms::Sizes)?
         }
         _ if over.count == 1 => size,
-        1.0 => added(cx, this, &over, dtype, size, false)?,
-        2.0 => added(cx, this, &over, dtype, x, true).and_then(|sum| cx.apply(Op::Sqrt, &[sum]))?,
+        1.0 => added(cx, this, &over, dtype, size, Terms::Sizes)?,
+        2.0 => added(cx, this, &over, dtype, x, Terms::Squares)
+            .and_then(|sum| cx.apply(Op::Sqrt, &[sum]))?,
         _ => {
             let powers = cx.like(size, order).and_then(|order| power(cx, size, order))?;
-            let sum = added(cx, this, &over, dtype, powers, false)?;
+            let sum = added(cx, this, &over, dtype, powers, Terms::Powers)?;
             let inverse = cx.like(sum, order).and_then(|order| cx.onto(Op::Div, 1.0, order))?;
             power(cx, sum, inverse)?
         }
@@ -191,16 +196,24 @@ fn norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     over.finish(cx, result, dtype)
 }
 
-/// The sum of a norm's terms, or of their squares.
+/// What a norm adds up.
+#[derive(Clone, Copy, PartialEq)]
+enum Terms {
+    Sizes,
+    /// The sum squares its operand.
+    Squares,
+    Powers,
+}
+
 fn added(
     cx: &mut Lowering,
     this: &Tensor,
     over: &Over,
     dtype: DType,
     x: NodeId,
-    squares: bool,
+    terms: Terms,
 ) -> Result<NodeId> {
-    let precise = cx.graph[x].dtype;
+    let (precise, squares) = (cx.graph[x].dtype, terms == Terms::Squares);
     if !is_ordered(cx, this, over, precise) {
         let terms = if squares { cx.apply(Op::Mul, &[x, x])? } else { x };
         return over.reduce(cx, Op::Add, terms);
@@ -215,16 +228,17 @@ fn added(
             x,
         )?[0]);
     }
-    let folding = Folding::new(this, dtype, over);
-    let (mut order, walk) = (None, &folding.walk);
+    let (folding, threads) = (Folding::new(this, dtype, over), cx.dialect.processors.threads);
+    let is_built_on_sum = terms != Terms::Powers && cx.choose(&[true, false]);
     let contracts = squares && cx.choose(&[true, false]);
-    if squares {
-        let (tail, bytes) = (rules(cx.choose(&[contracts, !contracts])), cx.choose(&VECTOR_BYTES));
-        let vectors = Vectors { lanes: bytes / precise.size(), elements: bytes / dtype.size() };
-        let is_rows = matches!(walk.reduced[..], [(_, 1)]) && dtype != DType::F16;
-        order = is_rows.then(|| cpu::squares(over.count, vectors, [&rules(contracts), &tail]));
-    }
-    let order = order
-        .unwrap_or_else(|| cpu::in_turn(walk, &rules(contracts), cx.dialect.processors.threads));
+    let vectors = Vectors::new(cx.choose(&VECTOR_BYTES), precise, dtype);
+    let group = if squares { cx.choose(&[4, i64::MAX, 2, 1]) } else { 1 };
+    let summing =
+        Summing { vectors, fused: rules(contracts).take, plain: rules(false).take, group };
+    let order = match folding.walk.reduced[..] {
+        _ if is_built_on_sum => return folding.sum_on_cpu(cx, &summing, true, x),
+        [(count, 1)] if squares && dtype != DType::F16 => cpu::squares(count, &summing),
+        _ => cpu::in_turn(&folding.walk, &rules(contracts), threads),
+    };
     Ok(folding.fold(cx, order, x)?[0])
 }

@@ -1,8 +1,10 @@
 //! The orders of eager's reductions on a CPU.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use qfuse_ir::fold::Order;
+use qfuse_ir::{DType, Rule};
 
 use super::rules::{self, Rules, add};
 use super::walk::Loop;
@@ -24,51 +26,83 @@ pub fn shares(count: i64, share: i64) -> impl Iterator<Item = Range<i64>> {
     (0..count).step_by(share as usize).map(move |start| start..count.min(start + share))
 }
 
-/// A vector of totals, and one of the elements, which may be narrower.
+/// How many totals fill a vector, and how many elements, which may be narrower.
 #[derive(Clone, Copy)]
 pub struct Vectors {
     pub lanes: i64,
     pub elements: i64,
 }
 
-/// How a sum goes through one loop.
+impl Vectors {
+    pub fn new(bytes: i64, total: DType, element: DType) -> Vectors {
+        Vectors { lanes: bytes / total.size(), elements: bytes / element.size() }
+    }
+}
+
+/// How a sum takes in elements, each of which it may square first.
+#[derive(Clone)]
+pub struct Summing {
+    pub vectors: Vectors,
+    /// The rule for a cascade of vectors, and for the last few scalars after vectors.
+    pub fused: Arc<Rule>,
+    /// The rule for all other elements.
+    pub plain: Arc<Rule>,
+    /// Those scalars are taken by the plain rule in whole groups of this many, which the compiler
+    /// has squared at once.
+    pub group: i64,
+}
+
+/// How a sum goes through one loop, and whether it takes vectors of results.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Method {
+enum Method {
     Vectors,
-    Interleaved,
-    Cascade,
+    Interleaved(bool),
+    Cascade(bool),
+}
+
+fn unrolled<'a>(tail: &Totals, summing: &'a Summing) -> [(Totals, &'a Arc<Rule>); 2] {
+    let (several, rest) = tail.whole(summing.group);
+    [(several, &summing.plain), (rest, &summing.fused)]
 }
 
 impl Method {
     /// Sums the first dimension.
-    fn sum(self, totals: &Totals, vectors: Vectors) -> Totals {
-        let parts = match self {
+    fn sum(self, totals: &Totals, summing: &Summing) -> Totals {
+        let (Vectors { lanes, elements }, add) = (summing.vectors, add());
+        match self {
             Method::Vectors => {
-                let (body, tail) = totals.whole(vectors.elements);
-                let loads = body.split(0, vectors.lanes).split(0, vectors.elements / vectors.lanes);
-                vec![tail, Method::Interleaved.sum(&loads.fold(1, &add()), vectors)]
+                let (body, tail) = totals.whole(elements);
+                let loads = body.split(0, lanes);
+                let by_lane = if elements == lanes {
+                    Method::Interleaved(true).sum(&loads, summing)
+                } else {
+                    let adding = Summing { fused: add.clone(), plain: add.clone(), ..*summing };
+                    let halves = loads.split(0, elements / lanes).fold(1, &summing.plain);
+                    Method::Interleaved(true).sum(&halves, &adding)
+                };
+                Totals::chain(&[&unrolled(&tail, summing)[..], &[(by_lane, &add)]].concat(), None)
             }
-            Method::Interleaved => {
+            Method::Interleaved(in_vectors) => {
                 let (body, rest) = totals.whole(INTERLEAVED);
                 let (first, others) =
-                    Method::Cascade.sum(&body.split(0, INTERLEAVED), vectors).cut(1);
-                vec![first, rest, others]
+                    Method::Cascade(in_vectors).sum(&body.split(0, INTERLEAVED), summing).cut(1);
+                Totals::chain(&[(first, &add), (rest, &summing.plain), (others, &add)], None)
             }
             // Each of four accumulators is emptied into the next when it has taken a run.
-            Method::Cascade => {
+            Method::Cascade(in_vectors) => {
                 let run = 1 << (power_of_two_from(totals.size(0)).ilog2() / 4).max(4);
+                let take = if in_vectors { &summing.fused } else { &summing.plain };
                 let (mut body, rest) = totals.whole(run);
-                let mut parts = vec![rest];
+                let mut parts = vec![(rest, take)];
                 for level in 1..4 {
-                    let runs = body.split(0, run).fold(1, &add());
+                    let runs = body.split(0, run).fold(1, if level == 1 { take } else { &add });
                     let (full, rest) = if level < 3 { runs.whole(run) } else { runs.cut(0) };
-                    parts.push(rest.fold(0, &add()).with_dim(0));
+                    parts.push((rest.fold(0, &add).with_dim(0), &add));
                     body = full;
                 }
-                parts
+                Totals::chain(&parts, None)
             }
-        };
-        Totals::concat(parts).fold(0, &add())
+        }
     }
 }
 
@@ -77,34 +111,38 @@ fn methods(
     [(length, step), (count, stride)]: [Loop; 2],
     vectors: Vectors,
 ) -> Vec<(Range<i64>, Method)> {
-    let together = match () {
+    let (lanes, in_vectors) = match () {
         () if step == 1 && length >= vectors.elements => return vec![(0..count, Method::Vectors)],
-        () if stride == 1 && count >= vectors.elements => INTERLEAVED * vectors.lanes,
-        () if step < stride => return vec![(0..count, Method::Interleaved)],
-        () => INTERLEAVED,
+        () if stride == 1 && count >= vectors.elements => (vectors.lanes, true),
+        () if step < stride => return vec![(0..count, Method::Interleaved(false))],
+        () => (1, false),
     };
-    let whole = count / together * together;
-    let both = [(0..whole, Method::Cascade), (whole..count, Method::Interleaved)];
-    both.into_iter().filter(|each| !each.0.is_empty()).collect()
+    let [together, whole] = [INTERLEAVED * lanes, lanes].map(|width| count / width * width);
+    let all = [
+        (0..together, Method::Cascade(in_vectors)),
+        (together..whole, Method::Interleaved(in_vectors)),
+        (whole..count, Method::Interleaved(false)),
+    ];
+    all.into_iter().filter(|each| !each.0.is_empty()).collect()
 }
 
 /// The sum of some of one result's elements, by one thread.
-pub fn sum(walk: &Walk, range: Range<i64>, vectors: Vectors) -> Order {
+pub fn sum(walk: &Walk, range: Range<i64>, summing: &Summing) -> Order {
     let (elements, first) = (Totals::elements(range.end - range.start), range.start);
     let [(_, step), (_, stride)] = walk.innermost();
     let mut rows = Vec::new();
     for (part, count) in walk.rectangles(range) {
         let length = (part.end - part.start) / count;
         let rectangle = elements.slice(0, part.start - first..part.end - first).split(0, length);
-        for (stretch, method) in methods([(length, step), (count, stride)], vectors) {
-            rows.push(method.sum(&rectangle.slice(0, stretch).first(1), vectors));
+        for (stretch, method) in methods([(length, step), (count, stride)], summing.vectors) {
+            rows.push(method.sum(&rectangle.slice(0, stretch).first(1), summing));
         }
     }
     Totals::concat(rows).fold(0, &add()).order(elements.size(0))
 }
 
 /// The order of a sum over one loop for each stretch of the first kept loop, given by its start.
-pub fn sums(walk: &Walk, vectors: Vectors, element_size: i64, threads: i64) -> Vec<(i64, Order)> {
+pub fn sums(walk: &Walk, summing: &Summing, element_size: i64, threads: i64) -> Vec<(i64, Order)> {
     let [summed, (count, stride)] = walk.innermost();
     // The threads share the slowest kept loop that has work for all, or else the longest.
     let kept = || walk.kept.iter().enumerate();
@@ -112,20 +150,18 @@ pub fn sums(walk: &Walk, vectors: Vectors, element_size: i64, threads: i64) -> V
     let is_shared =
         walk.count() * walk.results() >= GRAIN && shared.is_some_and(|each| each.0 == 0);
     let line = if stride == 1 { 128 / element_size } else { 1 };
-    let mut stretches: Vec<(i64, Method)> = Vec::new();
+    let mut stretches: Vec<(i64, Order)> = Vec::new();
     for Range { start, end } in
         shares(count, if is_shared { share(count, 1, threads) } else { count })
     {
         let [start, end] = [start, end].map(|at| if at == count { at } else { at / line * line });
-        let own = methods([summed, (end - start, stride)], vectors).into_iter();
-        stretches.extend(
-            own.filter(|each| !each.0.is_empty())
-                .map(|(part, method)| (start + part.start, method)),
-        );
+        for (part, method) in methods([summed, (end - start, stride)], summing.vectors) {
+            let order = || method.sum(&Totals::elements(summed.0), summing).order(summed.0);
+            stretches.extend((!part.is_empty()).then(|| (start + part.start, order())));
+        }
     }
-    stretches.dedup_by_key(|each| each.1);
-    let order = |method: Method| method.sum(&Totals::elements(summed.0), vectors).order(summed.0);
-    stretches.into_iter().map(|(start, method)| (start, order(method))).collect()
+    stretches.dedup_by(|a, b| a.1 == b.1);
+    stretches
 }
 
 /// One element after another. Only a lone result is shared among threads.
@@ -145,11 +181,11 @@ pub fn deviations(walk: &Walk, range: Range<i64>, rules: &Rules) -> Order {
     totals.fold(0, &rules.join).order(elements.size(0))
 }
 
-/// The squares of a contiguous row, for its norm. The tail's loop has a rule of its own.
-pub fn squares(count: i64, vectors: Vectors, [body_rules, tail_rules]: [&Rules; 2]) -> Order {
-    let (body, tail) = Totals::elements(count).whole(vectors.elements);
-    let lanes = body.split(0, vectors.lanes).fold(0, &body_rules.take);
-    Totals::chain(&[(lanes, &body_rules.join), (tail, &tail_rules.take)], None).order(count)
+/// The squares of a contiguous row, in releases whose norms aren't built on the sum.
+pub fn squares(count: i64, summing: &Summing) -> Order {
+    let (body, tail) = Totals::elements(count).whole(summing.vectors.elements);
+    let lanes = body.split(0, summing.vectors.lanes).fold(0, &summing.plain);
+    Totals::chain(&[&[(lanes, &add())], &unrolled(&tail, summing)[..]].concat(), None).order(count)
 }
 
 /// The sum of a softmax's row. Its tail goes into the lanes, or is added after them.
@@ -166,7 +202,7 @@ pub fn exponentials(count: i64, lanes: i64, halves: bool, tail_is_last: bool) ->
 }
 
 /// The moments of a layer norm's row. Chunks of vectors are joined in pairs, like a binary counter.
-pub fn moments(count: i64, vectors: Vectors, contracts: bool) -> Order {
+pub fn moments(count: i64, vectors: Vectors, [contracts, in_tail]: [bool; 2]) -> Order {
     let Rules { take, join, alone } = rules::vector_moments(contracts);
     let (body, tail) = Totals::elements(count).whole(vectors.elements);
     let loads = body.split(0, vectors.lanes).split(0, vectors.elements / vectors.lanes);
@@ -190,6 +226,6 @@ pub fn moments(count: i64, vectors: Vectors, contracts: bool) -> Order {
         Totals::chain(&[(Totals::concat([total, place]), &join)], alone).with_dim(0)
     };
     let lanes = places.into_iter().reduce(joined).unwrap_or(passed).fold(0, &join);
-    let parts = [(tail, &rules::update(true, contracts)), (lanes, &rules::lane_moments(contracts))];
+    let parts = [(tail, &rules::update(true, in_tail)), (lanes, &rules::lane_moments(contracts))];
     Totals::chain(&parts, None).order(count)
 }

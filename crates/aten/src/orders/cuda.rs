@@ -126,7 +126,7 @@ pub fn vector_norm(count: i64, rules: &Rules) -> Order {
 
 /// That of any other.
 pub fn scalar_norm(count: i64) -> Order {
-    by_warps(&Totals::elements(count).split(0, BLOCK), &rules::welford(true)).order(count)
+    by_warps(&Totals::elements(count).split(0, BLOCK), &rules::welford([true; 3])).order(count)
 }
 
 /// The kernels for a softmax along contiguous rows.

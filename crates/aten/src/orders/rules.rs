@@ -53,11 +53,11 @@ pub fn update(divides: bool, contracts: bool) -> Arc<Rule> {
     rule([mean.clone(), multiply_add(delta, Next(0) - mean, Total(1), contracts)], true)
 }
 
-/// Those of `var`.
-pub fn welford(contracts: bool) -> Rules {
+/// Those of `var`. It is given whether its update contracts, and each part of its join.
+pub fn welford([contracts, in_mean, in_squares]: [bool; 3]) -> Rules {
     let (delta, share) = (Next(0) - Total(0), Adds / (Had + Adds));
-    let mean = multiply_add(delta.clone(), share.clone(), Total(0), contracts);
-    let squares = multiply_add(delta.clone() * delta * Had, share, Total(1) + Next(1), contracts);
+    let mean = multiply_add(delta.clone(), share.clone(), Total(0), in_mean);
+    let squares = multiply_add(delta.clone() * delta * Had, share, Total(1) + Next(1), in_squares);
     Rules { take: update(true, contracts), join: rule([mean, squares], false), alone: None }
 }
 
