@@ -53,6 +53,11 @@ def chosen(x, top, step):
     return where(size < 9, (size * 4).clamp(max=99).round(), (size * 0.5).round() + step)
 
 
+def stepped(size, first=2, least=0.5):
+    step = where(size < first, least, where(size < 2 * first, 2.0 * least, 4.0 * least))
+    return (size / step).round() * step
+
+
 HALVES = (bf16, torch.float16)
 BYTE_ENDS = ((0, 15), (1, 255), (0, 256), (-1, 255), (-127, 127), (-129, 5), (-128, 128), (9, 9))
 
@@ -119,6 +124,21 @@ EDGES = {
         lambda x, n: [x / power_of_two(x, *ends) for ends in ((0, 254), (1, 254), (1, 255))],
         lambda x, n: [x / torch.full_like(x, 2.0**e) for e in (-126, -127, -128, -149, 127)],
         lambda x, n: x / torch.full_like(x, 1 + 2**-23),
+    ],
+    "divide_by_choice": [
+        lambda x, n: x / where(x < 2, 0.5, where(n > 0, 4.0, -2.0)),
+        lambda x, n: [x / where(x < 2, 0.5, step) for step in (3.0, 2.0**127, 2.0**-127, 0.0)],
+    ],
+    "round_to_step": [
+        lambda x, n: stepped(x.abs().clamp(max=6)),
+        lambda x, n: [stepped(x.abs().clamp(max=top)) for top in (7.99, 8, 2**22, 2**22 + 2)],
+        lambda x, n: [stepped(x.clamp(low, 6)) for low in (-1, -0.0, 0.0)],
+        lambda x, n: [stepped(x.abs().clamp(max=6), first=first) for first in (1, 1.75, 4)],
+        lambda x, n: [stepped(x.abs().clamp(max=6), least=least) for least in (0.25, 0.75, 8)],
+        lambda x, n: stepped((x / peak(x) * 6).abs().clamp(max=6)).copysign(x / peak(x) * 6),
+    ],
+    "roll_loops": [
+        lambda x, n: functools.reduce(lambda y, k: (y - k) / y.abs().amax(1, True), range(5), x),
     ],
     "saturate_in_the_cast": [
         lambda x, n: x.clamp(-448, 448).to(e4m3),
@@ -192,6 +212,9 @@ EDGES = {
         lambda x, n: [(x.to(t) / (peak(x.to(t)) / 100)).round() for t in HALVES],
         lambda x, n: (x.to(bf16).float() / peak(x.to(bf16)), (x.to(bf16) / peak(x)).to(bf16)),
         lambda x, n: x[:, ::2] / peak(x[:, 1::2]).clamp(max=1),
+        lambda x, n: [(x / peak(x)).clamp(min=low) for low in (1e-5, 1e-40, 0.0)],
+        lambda x, n: [x / peak(x) + peak(x).clamp(min=low) for low in (1, 0)],
+        lambda x, n: torch.ones_like(x).copysign(x / peak(x).clamp(1, 2.0**50)),
     ],
     "compute_in_pairs": [
         lambda x, n: x.to(bf16) * x.to(bf16).flip(0),

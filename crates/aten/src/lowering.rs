@@ -35,6 +35,14 @@ impl Tensor {
             % (TensorType::LINE as i64 / self.dtype.size())
     }
 
+    /// The result of an op that stands for a write into it, which eager has at its address.
+    pub fn in_place(&self, mut written: Value) -> Value {
+        if let Value::Tensor(tensor) = &mut written {
+            tensor.base = self.skew() * self.dtype.size();
+        }
+        written
+    }
+
     pub fn described(&self) -> TensorType {
         let align = self.dtype.size();
         let residence = if self.on_host { Residence::Host } else { Residence::Device { align } };

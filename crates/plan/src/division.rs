@@ -165,6 +165,10 @@ fn forgets_small(
             Op::Lt | Op::Le | Op::Eq | Op::Ne => apart || (is_zero && tested_for_zero),
             Op::Neg | Op::Abs | Op::Select => follow(user, slack, tested_for_zero),
             Op::Cast(DType::BF16 | DType::F32) => follow(user, slack, false),
+            Op::Max | Op::Maximum if other.is_some_and(|other| other.lo > 1e-6) => true,
+            Op::Bitcast(DType::I32) => every_user(kernel, user, |_, op, operands| {
+                op == Op::And && kernel[operands[1]].expr == Expr::Const(1 << 31)
+            }),
             Op::Min | Op::Max | Op::Minimum | Op::Maximum => {
                 apart && follow(user, slack, tested_for_zero)
             }
@@ -177,11 +181,11 @@ fn forgets_small(
     })
 }
 
-/// Whether a sum or an FMA adds a tiny value, or a small multiple of it, to a constant of 1 or more.
+/// Whether a sum or an FMA adds a tiny value, or a small multiple of it, to a constant of 1 or more, or to
+/// what is never less than 1.
 fn is_lost_in_the_sum(kernel: &Kernel, id: ValueId, operands: &[ValueId], slack: f64) -> bool {
     let (addend, factors) =
         (&kernel[operands[operands.len() - 1]], &operands[..operands.len() - 1]);
-    matches!(addend.expr, Expr::Const(_))
-        && addend.facts.size() >= 1.0
+    (addend.facts.lo >= 1.0 || (matches!(addend.expr, Expr::Const(_)) && addend.facts.size() >= 1.0))
         && factors.iter().all(|&x| x == id || kernel[x].facts.size() <= slack)
 }

@@ -156,10 +156,7 @@ impl Facts {
         let mut facts = match op {
             Op::Select => args[1].either(&args[2]),
             Op::Cast(_) => cast(from, to, &args[0]),
-            Op::Bitcast(DType::F32) if args[0].low_zeros >= 23 => {
-                Facts { exact_reciprocal: true, nan: false, ..Facts::of(to) }
-            }
-            Op::Bitcast(_) => Facts::of(to),
+            Op::Bitcast(_) => bitcast(from, to, &args[0]),
             _ if to == DType::Bool => Facts::of(to),
             Op::Min | Op::Max | Op::Minimum | Op::Maximum => extreme(op, &args[0], &args[1]),
             _ if to.is_int() => integer(op, to, &args[0], args.last().unwrap_or(&args[0])),
@@ -233,6 +230,24 @@ fn cast(from: DType, to: DType, a: &Facts) -> Facts {
     }
 }
 
+/// Positive floats are in the same order as their bits.
+fn bitcast(from: DType, to: DType, a: &Facts) -> Facts {
+    let is_positive = a.lo > 0.0 && !a.nan;
+    let facts = match (from, to) {
+        (DType::F32, DType::I32) if is_positive => {
+            let [lo, hi] = [a.lo, a.hi].map(|bound| (bound as f32).to_bits().into());
+            Facts::between(to, lo, hi)
+        }
+        (DType::I32, DType::F32) if is_positive && a.hi <= f32::INFINITY.to_bits().into() => {
+            let [lo, hi] = [a.lo, a.hi].map(|bound| f32::from_bits(bound as u32).into());
+            Facts { negative_zero: false, ..Facts::between(to, lo, hi).with_nan(false) }
+        }
+        _ => Facts::of(to),
+    };
+    let is_power = to == DType::F32 && a.low_zeros >= 23;
+    if is_power { Facts { exact_reciprocal: true, nan: false, ..facts } } else { facts }
+}
+
 fn extreme(op: Op, a: &Facts, b: &Facts) -> Facts {
     let greater = matches!(op, Op::Max | Op::Maximum);
     let (mut lo, mut hi) = corners(a, b, if greater { f64::max } else { f64::min });
@@ -256,6 +271,10 @@ fn integer(op: Op, dtype: DType, a: &Facts, b: &Facts) -> Facts {
         Op::Sub => corners(a, b, |x, y| x - y),
         Op::Mul => corners(a, b, |x, y| x * y),
         Op::Div | Op::Rem if natural => (0.0, a.hi),
+        // A mask that clears only low bits rounds down.
+        Op::And if natural && b.lo == b.hi && b.hi < EXACT / 2.0 && a.hi < b.lo + f64::from(b.low_zeros).exp2() && (b.lo as u64 + (1 << b.low_zeros.min(53))).is_power_of_two() => {
+            corners(a, b, |x, mask| (x as u64 & mask as u64) as f64)
+        }
         Op::And if natural => (0.0, a.hi.min(b.hi)),
         Op::And if a.lo >= 0.0 => (0.0, a.hi),
         Op::And if b.lo >= 0.0 => (0.0, b.hi),

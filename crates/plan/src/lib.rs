@@ -16,6 +16,7 @@ pub mod fuse;
 mod kernel;
 mod loops;
 mod rewrite;
+mod steps;
 mod switches;
 mod text;
 mod verify;

@@ -3,7 +3,7 @@
 
 use qfuse_ir::{DType, Op, scalar};
 
-use crate::{Builder, Expr, Facts, Rewrite, ValueId};
+use crate::{Builder, Expr, Facts, Rewrite, ValueId, steps};
 
 /// An op that is about to be added.
 pub(crate) struct Proposal<'a> {
@@ -26,6 +26,8 @@ const RULES: &[(Rewrite, Rule)] = &[
     (Rewrite::NarrowIntegers, narrow_integers),
     (Rewrite::MergeShifts, merge_shifts),
     (Rewrite::DivideByPowerOfTwo, divide_by_power_of_two),
+    (Rewrite::DivideByChoice, steps::divide_by_choice),
+    (Rewrite::RoundToStep, steps::round_to_step),
     (Rewrite::SaturateInTheCast, saturate_in_the_cast),
     (Rewrite::TestBoolDirectly, test_bool_directly),
     (Rewrite::StraightThrough, straight_through),

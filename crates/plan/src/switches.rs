@@ -27,6 +27,8 @@ rewrites! {
     NarrowIntegers = "narrow_integers",
     MergeShifts = "merge_shifts",
     DivideByPowerOfTwo = "divide_by_power_of_two",
+    DivideByChoice = "divide_by_choice",
+    RoundToStep = "round_to_step",
     SaturateInTheCast = "saturate_in_the_cast",
     TestBoolDirectly = "test_bool_directly",
     StraightThrough = "straight_through",

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from qfuse._graph import mutation
 from qfuse._graph.limits import Obstacle, Unrecordable
+from qfuse._graph.masks import Picks
 from qfuse._graph.nodes import PLAIN, traced
 from qfuse._graph.registry import is_defined
 from qfuse._graph.tape import Tape, Value
@@ -98,6 +99,7 @@ def _is_composite(op: Any, device: str) -> bool:
 class Recorder:
     def __init__(self, admit: Callable[[Tensor], bool]) -> None:
         self.tape = Tape(admit)
+        self.picks = Picks(self.tape)
         # Once there is one, the tape is good only for undoing the call's writes.
         self.obstacle: Obstacle | None = None
         # The tensors that Python handed to PyTorch, and the inputs whose `.data` it set.
@@ -236,18 +238,21 @@ class Recorder:
         if isinstance(result, Tensor):
             self.tape.own(result, node)
             if _has_data_dependent_shape(op, given):
-                self.expect(self.tape.emit(shape, [node]), result.shape)
+                size = self.tape.emit(shape, [node])
+                checks = [size, self.expect(size, result.shape)]
+                if op is aten.index.Tensor and self.function == "__getitem__":
+                    self.picks.checks[node] = checks
         elif isinstance(result, list | tuple):
             raise Unrecordable(f"{op} gives lists of tensors", self.tape.line())
         elif result is not None:
             self.expect(node, result)
 
-    def expect(self, node: fx.Node, value: Any) -> None:
+    def expect(self, node: fx.Node, value: Any) -> fx.Node:
         if self.rewinds:
             raise Unrecordable("it reads a value after it draws random numbers", self.tape.line())
         if self.has_acted:
             raise Unrecordable("it reads a value after an op with an effect", self.tape.line())
-        self.tape.emit(Expectation(value, self.tape.line()), [node])
+        return self.tape.emit(Expectation(value, self.tape.line()), [node])
 
     def _view(self, op: Any, parent: Value, given: Sequence[Any], kwargs: Any, result: Any) -> None:
         tape, name = self.tape, op.overloadpacket.__name__
@@ -403,6 +408,8 @@ class _Functions(TorchFunctionMode):
         for arg in (*args, *kwargs.values()):
             recorder.touched.update(map(id, arg) if type(arg) in (list, tuple) else [id(arg)])
         name = recorder.function = _name_of(function)
+        if recorder.picks.checks:
+            _untraced(recorder.picks.see_function, name, [*args, *kwargs.values()])
         is_setter = getattr(function, "__name__", "") == "__set__"
         if name in _WATCHED or is_setter:
             _untraced(self._see, function, args, kwargs)

@@ -222,7 +222,9 @@ class Session:
         tape, speculation, backward = self.tape, None, None
         tape.nodes_for(outputs)
         tape.write_back()
-        results, forward = tape.nodes_for(outputs), set(tape.graph.nodes)
+        results = tape.nodes_for(outputs)
+        self.recorder.picks.replace(results)
+        forward = set(tape.graph.nodes)
         if any(x.grad_fn is not None for x in outputs):
             speculation = Speculation(self.recorder, self.state, outputs, first_node)
             backward = speculation.record(forward, add_up=self.fast)

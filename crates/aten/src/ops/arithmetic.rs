@@ -147,10 +147,11 @@ fn lerp(cx: &mut Lowering, args: &Args) -> Result<Value> {
 /// `x` with the sign of `model`.
 pub fn with_sign(cx: &mut Lowering, x: NodeId, model: NodeId) -> Result<NodeId> {
     let dtype = cx.graph[x].dtype;
-    let (size, raw) = (cx.apply(Op::Abs, &[x])?, Op::Bitcast(DType::raw(dtype.size())));
-    let bits = cx.apply(raw, &[model])?;
-    let parts =
-        [cx.apply(raw, &[size])?, cx.with(Op::And, bits, -((8 * dtype.size() - 1) as f64).exp2())?];
+    let raw = Op::Bitcast(DType::raw(dtype.size()));
+    let (own, other) = (cx.apply(raw, &[x])?, cx.apply(raw, &[model])?);
+    let sign = cx.like(own, -((8 * dtype.size() - 1) as f64).exp2())?;
+    let rest = cx.apply(Op::Not, &[sign])?;
+    let parts = [cx.apply(Op::And, &[own, rest])?, cx.apply(Op::And, &[other, sign])?];
     let joined = cx.apply(Op::Or, &parts)?;
     cx.apply(Op::Bitcast(dtype), &[joined])
 }

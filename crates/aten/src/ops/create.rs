@@ -57,7 +57,8 @@ fn copy(cx: &mut Lowering, args: &Args) -> Result<Value> {
     if strides::may_overlap_unnoticed(&args.this()?.layout) {
         return decline("it writes to a tensor that may overlap itself");
     }
-    like(cx, args, &args["src"])
+    let written = like(cx, args, &args["src"])?;
+    Ok(args.this()?.in_place(written))
 }
 
 fn full(cx: &mut Lowering, args: &Args, value: &Value) -> Result<Value> {

@@ -112,7 +112,7 @@ fn overwrite(
         cx.slice(this.node, dim, end, this.shape()[dim] - end, 1)?,
     ];
     let node = cx.concat(parts, dim)?;
-    Ok(cx.fresh(node, same_strides(this)?))
+    Ok(this.in_place(cx.fresh(node, same_strides(this)?)))
 }
 
 /// The layout of a functional op that stands for a write into `this`.
@@ -151,7 +151,7 @@ pub fn slice_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let parts = (0..step).map(phase).collect::<Result<_>>()?;
     let stacked = cx.concat(parts, dim + 1)?;
     let node = cx.reshape(stacked, this.shape())?;
-    Ok(cx.fresh(node, same_strides(this)?))
+    Ok(this.in_place(cx.fresh(node, same_strides(this)?)))
 }
 
 pub fn select_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {

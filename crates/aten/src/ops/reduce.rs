@@ -127,7 +127,8 @@ fn first_extreme(cx: &mut Lowering, args: &Args, op: Op) -> Result<Value> {
     let indices = cx.graph.add(Kind::Iota, DType::I32, vec![over.count])?;
     let indices = cx.reshape(indices, &along)?;
     let indices = cx.broadcast(indices, this.shape())?;
-    let arms = [cx.apply(Op::Or, &tests)?, indices, cx.like(indices, over.count as f64)?];
+    // Some element passes the tests, so the last index can stand for those that don't.
+    let arms = [cx.apply(Op::Or, &tests)?, indices, cx.like(indices, (over.count - 1) as f64)?];
     let candidates = cx.apply(Op::Select, &arms)?;
     let first = over.reduce(cx, Op::Min, candidates)?;
     over.finish(cx, first, DType::I64)
