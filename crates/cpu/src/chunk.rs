@@ -9,8 +9,6 @@ use crate::{FailedCheck, threads};
 
 /// A chunk has at least this many elements, to pay for the calls that run it.
 const LEAST: i64 = 1 << 13;
-/// A loop goes over its chunk many times, which had best stay in the first-level cache.
-const LEAST_IN_A_LOOP: i64 = 1 << 12;
 /// A chunk grows up to this many elements to have long runs in memory.
 const MOST: i64 = 1 << 17;
 /// The runs, in bytes, that the hardware prefetcher follows well, and those that fill cache lines.
@@ -146,11 +144,8 @@ impl Chunks {
             }
         }
         let is_narrow = |value: &qfuse_plan::Value| matches!(&value.expr, Expr::Fold(fold, ..) if qfuse_ir::fold::results(&fold.order.levels[0]) < NARROW);
-        let least = match kernel.serial.is_empty() {
-            _ if kernel.values.iter().any(is_narrow) => LEAST.max(tile.volume(&shape) * ABREAST),
-            true => LEAST,
-            false => LEAST_IN_A_LOOP,
-        };
+        let abreast = if kernel.values.iter().any(is_narrow) { ABREAST } else { 1 };
+        let least = LEAST.max(tile.volume(&shape) * abreast);
         for axis in all.iter().rev() {
             let factor = ((least - 1) / all.volume(&shape) + 1) as u64;
             grow(&mut shape, axis, factor.next_power_of_two() as i64);

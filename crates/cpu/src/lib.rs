@@ -41,7 +41,7 @@ pub const LIMITS: Limits = Limits {
     piece_line: 1024,
 };
 
-const SHORT_TILE: i64 = 256;
+const SHORT_TILE: i64 = 64;
 
 static COMPILATIONS: AtomicUsize = AtomicUsize::new(0);
 

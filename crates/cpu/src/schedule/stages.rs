@@ -242,18 +242,19 @@ impl<'a> Planner<'a> {
         let along_columns =
             draft.key.axes.iter().next_back().is_none_or(|axis| value.axes.has(axis));
         // A negation is never kept beside its operand, since an FMA that uses it gets it for nothing.
-        let is_cheap =
-            self.costs[id.index()] <= CHEAP || matches!(value.expr, Expr::Apply(Op::Neg, _));
+        let is_free = matches!(value.expr, Expr::Apply(Op::Neg, _));
+        // A loop is bound by its arithmetic, so it computes nothing twice.
+        let is_in_loop = draft.key.section % 2 == 1;
+        let is_cheap = self.costs[id.index()] <= if is_in_loop { 0 } else { CHEAP } || is_free;
         let here = home == draft.key || (along_columns && is_cheap);
+        let is_invariant = is_in_loop && home.section < draft.key.section && !(here && is_free);
         let node = match &value.expr {
             Expr::Const(bits) => Node::Const(value.dtype, *bits),
             Expr::Constants(bits, at) => {
                 draft.read(Memory::constants(value.dtype, bits, at.clone()), value.dtype, 0, 1)
             }
             // What a loop doesn't change is made ready for it once.
-            expr if is_placed(expr)
-                || (draft.key.section % 2 == 1 && home.section < draft.key.section) =>
-            {
+            expr if is_placed(expr) || is_invariant => {
                 draft.read(Memory::Scratch(self.keep(id)), value.dtype, 0, 1)
             }
             Expr::Load(access) => self.read(draft, id, access, along_columns),
