@@ -105,7 +105,9 @@ def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help="all by default")
     parser.add_argument("--further", action="store_true", help="run the further recipes instead")
-    parser.add_argument("--algorithms", action="store_true", help="run the whole algorithms instead")
+    parser.add_argument(
+        "--algorithms", action="store_true", help="run the whole algorithms instead"
+    )
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--cols", type=int, default=8192)

@@ -23,7 +23,9 @@ def values(dtype, device):
     if dtype.itemsize == 2:
         return every_value(dtype, device)[torch.randperm(2**16, device=device)]
     wide = every_value(torch.bfloat16, device)[::3].double() * 1.001
-    mixed = torch.cat([wide, torch.randn(2**16 - len(wide), dtype=torch.float64, device=device) * 4])
+    mixed = torch.cat(
+        [wide, torch.randn(2**16 - len(wide), dtype=torch.float64, device=device) * 4]
+    )
     return mixed[torch.randperm(2**16, device=device)].to(dtype)
 
 
@@ -63,7 +65,11 @@ def test_powers_of_tensors(device, dtype):
 
 def test_powers_of_integers(target):
     x = torch.arange(-100, 100, device=target)
-    assert_followed((partial(torch.pow, exponent=n), x.to(dtype)) for n in (0, 3, 13) for dtype in (torch.int8, torch.int64))
+    assert_followed(
+        (partial(torch.pow, exponent=n), x.to(dtype))
+        for n in (0, 3, 13)
+        for dtype in (torch.int8, torch.int64)
+    )
 
 
 @by_dtype
@@ -88,7 +94,9 @@ def test_linspace(device, dtype):
         return x * torch.linspace(*ends, len(x), dtype=dtype, device=device)
 
     cases = [((0.5, 1), 20), ((-3.3, 7), 1001), ((2, 1), 1), ((0.1, -0.7), 2)]
-    assert_followed((partial(scaled, ends=ends), torch.ones(n, dtype=dtype, device=device)) for ends, n in cases)
+    assert_followed(
+        (partial(scaled, ends=ends), torch.ones(n, dtype=dtype, device=device)) for ends, n in cases
+    )
 
 
 def test_roll(target):
@@ -103,7 +111,9 @@ def test_integer_scatter_add(target, dtype):
         return words.scatter_add(1, places, codes * 77)
 
     def case(width, count):
-        words, codes = (torch.randint(0, 200, (50, n), device=target).to(dtype) for n in (width, count + 2))
+        words, codes = (
+            torch.randint(0, 200, (50, n), device=target).to(dtype) for n in (width, count + 2)
+        )
         return packed, words, torch.randint(0, width, (50, count), device=target), codes
 
     assert_followed([case(3, 32), case(100, 5), case(1, 1)])

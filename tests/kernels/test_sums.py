@@ -68,10 +68,14 @@ def test_reductions_of_random_views(device, seed, long):
         order = choose.sample(range(len(shape)), len(shape))
         whole = [shape[d] * steps[d] + choose.choice([0, 0, 1]) for d in order]
         x = cancelling(whole, choose.choice(FLOATS), device).movedim([*range(len(shape))], order)
-        x = x[tuple(slice(None, size * step, step) for size, step in zip(shape, steps, strict=True))]
+        x = x[
+            tuple(slice(None, size * step, step) for size, step in zip(shape, steps, strict=True))
+        ]
         if choose.random() < 0.15:
             x = x.narrow(choose.randrange(x.ndim), 0, 1).expand(shape)
-        fn = choose.choice([torch.sum, torch.sum, torch.mean, row_norm, partial(torch.var, correction=0)])
+        fn = choose.choice(
+            [torch.sum, torch.sum, torch.mean, row_norm, partial(torch.var, correction=0)]
+        )
         return partial(fn, dim=dims, keepdim=choose.random() < 0.5), x
 
     assert_followed(case() for _ in range(300 if long else 12))
@@ -92,7 +96,13 @@ def test_a_sum_of_negative_zeros_is_positive(target):
 @by_dtype
 def test_variances(target, dtype):
     def cases():
-        for shape, dim in (((300, 2), 1), ((300, 64), 1), ((65, 1027), 1), ((20, 4096), 1), ((700, 96), 0)):
+        for shape, dim in (
+            ((300, 2), 1),
+            ((300, 64), 1),
+            ((65, 1027), 1),
+            ((20, 4096), 1),
+            ((700, 96), 0),
+        ):
             x = (torch.randn(shape, device=target) + 3).to(dtype)
             yield partial(torch.std_mean, dim=dim), x
         yield partial(torch.var, dim=0, correction=0), x
@@ -127,7 +137,9 @@ def rms_norm(x, weight, bias):
 def test_norms(target, dtype, norm):
     def cases():
         for width in (1, 5, 16, 100, 131, 256, 768, 1300, 4096, 5504):
-            x, weight, bias = (torch.randn(shape, device=target) for shape in ((67, width), width, width))
+            x, weight, bias = (
+                torch.randn(shape, device=target) for shape in ((67, width), width, width)
+            )
             x[0], x[1, 0] = 1e30, 3e38
             x, weight, bias = (each.to(dtype) for each in (x + 2, weight, bias))
             yield norm, x, weight, bias

@@ -46,11 +46,13 @@ impl Powers {
     fn new(exponent: f64, pow: Pow) -> Option<Powers> {
         (exponent.abs() <= 16.0).then_some(())?;
         let mut terms = [1.0; 9];
-        (1..terms.len()).for_each(|n| terms[n] = terms[n - 1] * (exponent + 1.0 - n as f64) / n as f64);
+        (1..terms.len())
+            .for_each(|n| terms[n] = terms[n - 1] * (exponent + 1.0 - n as f64) / n as f64);
         let size = |n: usize| terms[n].abs() * LARGEST_R.powi(n as i32);
         // The terms that are left out, the roundings in `f32`, and those in `f64` with the library's.
         let error = 2.0 * size(8) + (3..8).map(size).sum::<f64>() / (1 << 21) as f64 + 1e-14;
-        let of_mantissas: Vec<f64> = (0..1 << LEADING).map(|n| pow(inverse(n << REST).into(), -exponent)).collect();
+        let of_mantissas: Vec<f64> =
+            (0..1 << LEADING).map(|n| pow(inverse(n << REST).into(), -exponent)).collect();
         let mut table = Box::new([f64::NAN; ENTRIES]);
         for (field, entries) in table.chunks_mut(1 << LEADING).enumerate().take(255).skip(1) {
             let of_exponent = pow(f32::from_bits((field as u32) << 23).into(), exponent);
@@ -82,12 +84,16 @@ impl Powers {
                 *rest = later[..4].iter().rev().fold(later[4], |sum, &term| sum.mul_add(*r, term));
             }
             for (((base, r), rest), end) in bases.iter().zip(&rs).zip(&mut rests).zip(&mut ends) {
-                let series = [first[1], first[0], 1.0].iter().fold(f64::from(*rest), |sum, &term| sum.mul_add((*r).into(), term));
+                let series = [first[1], first[0], 1.0]
+                    .iter()
+                    .fold(f64::from(*rest), |sum, &term| sum.mul_add((*r).into(), term));
                 let power = series * self.table[(base.to_bits() >> REST) as usize % ENTRIES];
                 (*rest, *end) = (power as f32, power.to_bits() as u32);
             }
             let mut doubts = 0;
-            for (((result, base), end), power) in results.iter_mut().zip(bases).zip(&ends).zip(&rests) {
+            for (((result, base), end), power) in
+                results.iter_mut().zip(bases).zip(&ends).zip(&rests)
+            {
                 let past_tie = end.wrapping_add(doubt + (1 << (EXCESS - 1))) % (1 << EXCESS);
                 let is_sure = (past_tie as i32 > 2 * doubt as i32) & (base.to_bits() as i32 > 0);
                 let known = if base.to_bits() == 0 { of_zero } else { f32::NAN };
@@ -95,7 +101,8 @@ impl Powers {
                 doubts |= u32::from(result.is_nan());
             }
             if doubts != 0 {
-                for (result, &base) in results.iter_mut().zip(bases).filter(|pair| pair.0.is_nan()) {
+                for (result, &base) in results.iter_mut().zip(bases).filter(|pair| pair.0.is_nan())
+                {
                     *result = pow(base.into(), self.exponent) as f32;
                 }
             }
@@ -150,7 +157,10 @@ mod tests {
         for bits in (0..1 << 23).step_by(61).chain((1..=32).map(|n| (n << super::REST) - 1)) {
             let (mantissa, inverse) = (f32::from_bits(bits | 0x3f80_0000), super::inverse(bits));
             let r = f64::from(mantissa) * f64::from(inverse) - 1.0;
-            assert!(r.abs() <= super::LARGEST_R && f64::from(r as f32) == r, "{mantissa} leaves {r}");
+            assert!(
+                r.abs() <= super::LARGEST_R && f64::from(r as f32) == r,
+                "{mantissa} leaves {r}"
+            );
         }
     }
 
@@ -160,8 +170,21 @@ mod tests {
         let near_one = (0..200_000).map(|n| f32::from_bits(0x3f00_0000 + n * 83));
         let bases: Vec<f32> =
             bases.into_iter().chain(near_one).chain([-0.0, f32::INFINITY]).collect();
-        for exponent in [2.4, -0.3, 1e-9, 4.0, -7.0, 15.9, -16.0, 61.7, 1e6, 1e300, 0.0, f64::INFINITY, f64::NAN]
-        {
+        for exponent in [
+            2.4,
+            -0.3,
+            1e-9,
+            4.0,
+            -7.0,
+            15.9,
+            -16.0,
+            61.7,
+            1e6,
+            1e300,
+            0.0,
+            f64::INFINITY,
+            f64::NAN,
+        ] {
             let mut results = vec![0.0; bases.len()];
             super::rounded(&mut results, &bases, exponent, pow);
             for (&base, result) in bases.iter().zip(results) {

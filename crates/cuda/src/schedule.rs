@@ -27,6 +27,8 @@ const ENOUGH_BLOCKS: i64 = 32;
 /// The most columns that a thread reduces at once, since threads combine and scale each one apart.
 const COLUMNS_PER_THREAD: i64 = 4;
 
+/// The most positions that a thread holds so as to keep a fold in its registers.
+const LONGEST_CHAIN: i64 = 64;
 /// The shared memory that a block's folds take by choice.
 const FOR_FOLDS: i64 = 32 << 10;
 
@@ -65,7 +67,7 @@ impl Split {
 
 /// About how much code a value is, beside a simple op.
 fn instructions(value: &Value) -> i64 {
-    if matches!(value.expr, Expr::Apply(Op::Math(Math::Pow), _)) { 128 } else { 1 }
+    if matches!(value.expr, Expr::Apply(Op::Math(Math::Pow), _)) { 48 } else { 1 }
 }
 
 fn ceil_div(a: i64, b: i64) -> i64 {
@@ -107,12 +109,15 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
     kernel.serial.iter().for_each(|axis| s.splits[axis].trips = kernel.extents[axis]);
     if let Some(inner) = kernel.axes().iter().next_back() {
         s.choose_vectors(inner);
+        let is_settled = s.hold_chains(inner);
         let registers = s.registers_wanted(inner);
         // A loop is bound by its arithmetic, of which there is least when few threads share a tile.
         if kernel.serial.is_empty() {
             s.large.clone().into_iter().for_each(|stream| s.share_run(stream, inner));
         }
-        s.cover_tile(registers);
+        if !is_settled {
+            s.cover_tile(registers);
+        }
         s.fill_block(registers);
         s.finish(inner);
     }
@@ -196,6 +201,36 @@ impl Scheduler<'_> {
             }
             self.splits[axis].vector = vector;
         }
+    }
+
+    /// Gives each thread all that one result of a fold's first level takes in, where such chains
+    /// are few and long. They would otherwise pass through shared memory, and leave threads idle.
+    fn hold_chains(&mut self, inner: Axis) -> bool {
+        let (kernel, tile) = (self.kernel, self.kernel.tile());
+        let first = kernel.values.iter().find_map(|value| match &value.expr {
+            Expr::Fold(fold, ..) => Some(&fold.order.levels[0][..]),
+            _ => None,
+        });
+        let (Some([pass]), &[axis]) = (first, &tile.iter().collect::<Vec<_>>()[..]) else {
+            return false;
+        };
+        let (chains, run) = (pass.results(), &pass.runs[0]);
+        let length = kernel.extents[axis] / chains;
+        let is_columns = chains == 1 && axis != inner;
+        let is_vectors = axis == inner
+            && run.step == 1
+            && chains == BLOCK
+            && run.turns <= self.splits[axis].vector;
+        if length > LONGEST_CHAIN || !kernel.serial.is_empty() || !(is_columns || is_vectors) {
+            return false;
+        }
+        self.splits[inner].vector = match is_columns {
+            true => self.splits[inner].vector.min(round_down(LONGEST_CHAIN / length)),
+            false => round_down(run.turns),
+        };
+        self.splits[axis].threads = chains;
+        self.splits[axis].unroll = self.left(axis);
+        true
     }
 
     /// The positions that a thread should hold.

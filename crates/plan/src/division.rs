@@ -186,6 +186,7 @@ fn forgets_small(
 fn is_lost_in_the_sum(kernel: &Kernel, id: ValueId, operands: &[ValueId], slack: f64) -> bool {
     let (addend, factors) =
         (&kernel[operands[operands.len() - 1]], &operands[..operands.len() - 1]);
-    (addend.facts.lo >= 1.0 || (matches!(addend.expr, Expr::Const(_)) && addend.facts.size() >= 1.0))
+    (addend.facts.lo >= 1.0
+        || (matches!(addend.expr, Expr::Const(_)) && addend.facts.size() >= 1.0))
         && factors.iter().all(|&x| x == id || kernel[x].facts.size() <= slack)
 }

@@ -272,7 +272,13 @@ fn integer(op: Op, dtype: DType, a: &Facts, b: &Facts) -> Facts {
         Op::Mul => corners(a, b, |x, y| x * y),
         Op::Div | Op::Rem if natural => (0.0, a.hi),
         // A mask that clears only low bits rounds down.
-        Op::And if natural && b.lo == b.hi && b.hi < EXACT / 2.0 && a.hi < b.lo + f64::from(b.low_zeros).exp2() && (b.lo as u64 + (1 << b.low_zeros.min(53))).is_power_of_two() => {
+        Op::And
+            if natural
+                && b.lo == b.hi
+                && b.hi < EXACT / 2.0
+                && a.hi < b.lo + f64::from(b.low_zeros).exp2()
+                && (b.lo as u64 + (1 << b.low_zeros.min(53))).is_power_of_two() =>
+        {
             corners(a, b, |x, mask| (x as u64 & mask as u64) as f64)
         }
         Op::And if natural => (0.0, a.hi.min(b.hi)),

@@ -19,7 +19,9 @@ struct Choice {
 impl Choice {
     fn of(b: &Builder, mut id: ValueId) -> Option<Choice> {
         let mut cases = Vec::new();
-        while let Some(&[condition, yes, no]) = b.as_apply(id, Op::Select).filter(|_| cases.len() < MOST_SELECTS) {
+        while let Some(&[condition, yes, no]) =
+            b.as_apply(id, Op::Select).filter(|_| cases.len() < MOST_SELECTS)
+        {
             cases.push((condition, b.as_number(yes)?));
             id = no;
         }
@@ -37,12 +39,17 @@ impl Choice {
 
     /// The first threshold, if the choice goes by `x` and doubles at each power of two from there.
     fn doubles_from(&self, b: &Builder, x: ValueId) -> Option<f64> {
-        let threshold = |condition| b.as_apply(condition, Op::Lt).filter(|sides| sides[0] == x).and_then(|sides| b.as_number(sides[1]));
+        let threshold = |condition| {
+            b.as_apply(condition, Op::Lt)
+                .filter(|sides| sides[0] == x)
+                .and_then(|sides| b.as_number(sides[1]))
+        };
         let (first, least) = (threshold(self.cases[0].0)?, self.cases[0].1);
         let doubled = |value: f64, times: usize| value * (1 << times) as f64;
         let mut cases = self.cases.iter().enumerate();
-        let doubles = cases.all(|(n, case)| (threshold(case.0), case.1) == (Some(doubled(first, n)), doubled(least, n)))
-            && self.otherwise == doubled(least, self.cases.len())
+        let doubles = cases.all(|(n, case)| {
+            (threshold(case.0), case.1) == (Some(doubled(first, n)), doubled(least, n))
+        }) && self.otherwise == doubled(least, self.cases.len())
             && b[x].facts.hi < doubled(first, self.cases.len());
         (doubles && first.to_bits() << 12 == 0 && (1e-30..1e30).contains(&first)).then_some(first)
     }
@@ -60,7 +67,8 @@ pub fn divide_by_choice(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
 /// neither negative nor many steps. A sum with 2^23 steps has just that spacing.
 pub fn round_to_step(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     let (Op::Mul, DType::F32, &[whole, step]) = (p.op, p.dtype, p.operands) else { return None };
-    let (whole, step) = if b.as_apply(step, Op::Round).is_some() { (step, whole) } else { (whole, step) };
+    let (whole, step) =
+        if b.as_apply(step, Op::Round).is_some() { (step, whole) } else { (whole, step) };
     let &[x, inverse] = b.as_apply(b.as_apply(whole, Op::Round)?[0], Op::Mul)? else { return None };
     let (choice, steps, size) = (Choice::of(b, step)?, b[step].facts, b[x].facts);
     let is_moderate = steps.exact_reciprocal && steps.lo > 1e-30 && steps.hi < 1e30;
@@ -74,7 +82,8 @@ pub fn round_to_step(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
             let raised = b.with_number(Op::Max, x, first / 2.0);
             let bits = b.bitcast(raised, DType::I32);
             let exponent = b.with_bits(Op::And, bits, 0x7f80_0000);
-            let places = (choice.cases[0].1 * STEPS_THAT_ROUND / (first / 2.0)).log2().round() as i64;
+            let places =
+                (choice.cases[0].1 * STEPS_THAT_ROUND / (first / 2.0)).log2().round() as i64;
             let scaled = b.with_bits(Op::Add, exponent, (places << 23) as u64);
             b.bitcast(scaled, DType::F32)
         }

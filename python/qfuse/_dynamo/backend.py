@@ -15,7 +15,7 @@ from qfuse._graph.nodes import PLAIN, source_line
 from qfuse._jit.cache import Cache
 from qfuse._runtime import cuda_graphs
 from qfuse._runtime.observer import OBSERVER
-from qfuse._runtime.overlap import overlaps
+from qfuse._runtime.overlap import is_skewed, overlaps
 from qfuse._runtime.program import COMPILE_MODES, Program, check_mode
 from qfuse._runtime.second_order import refuse_through
 from qfuse._torch.autograd import dual_level
@@ -56,7 +56,10 @@ def compile_graph(
 
     def run(*args: Any) -> Any:
         # AOTAutograd has made the graph's writes functional, and knows nothing of tangents.
-        if dual_level() >= 0 or (written and overlaps(args, written, tensors)):
+        is_unlike_new = written and (
+            overlaps(args, written, tensors) or any(is_skewed(args[n]) for n in written)
+        )
+        if dual_level() >= 0 or is_unlike_new:
             return recorded()(*args)
         results = compiled(*args)
         if trained and (node := _compiled_node(results)):

@@ -1,6 +1,7 @@
 """Whether a tensor that a graph writes to shares memory with another that it uses.
 
-A graph holds writes as new values, which is right only for inputs that lie apart.
+A graph holds writes as new values, which is right only for inputs that lie apart, and that start
+where a new tensor might.
 """
 
 import itertools
@@ -26,6 +27,11 @@ def overlaps(tensors: Sequence[Any], written: Iterable[int], used: Sequence[int]
         for n in written
         for other, (start, end) in spans.items()
     )
+
+
+def is_skewed(tensor: Tensor) -> bool:
+    """Whether a GPU would add its elements in another order than those of a new value like it."""
+    return tensor.is_cuda and _native.address_to_read(tensor) % 32 != 0
 
 
 def _storage_span(tensor: Tensor) -> tuple[int, int]:

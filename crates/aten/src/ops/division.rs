@@ -83,7 +83,7 @@ fn divide_whole(cx: &mut Lowering, args: &Args, op: Op, floors: bool) -> Result<
     e.finish(cx, result)
 }
 
-/// The same for floats. Some of eager's kernels round each step to 16 bits.
+/// The same for floats. Some of eager's kernels round some steps to 16 bits.
 fn divide_floats(
     cx: &mut Lowering,
     args: &Args,
@@ -97,7 +97,8 @@ fn divide_floats(
             "eager's loops differ where the quotient overflows, as it may for this divisor",
         );
     }
-    let step_type = cx.choose(&[compute_type(e.common), e.common]);
+    let (wide, narrow) = (compute_type(e.common), e.common);
+    let (step_type, floor_type) = cx.choose(&[(wide, wide), (wide, narrow), (narrow, narrow)]);
     let is_direct =
         op == Op::Div && (b.is_host_scalar() || (!cx.on_cuda() && b.tensor()?.layout.numel() == 1));
     let (x, y) = (e.operand(cx, a)?, e.operand_or_direct(cx, b, is_direct)?);
@@ -133,6 +134,7 @@ fn divide_floats(
     let arms = [differs, step(cx, Op::Sub, [count, one])?, count];
     let count = cx.apply(Op::Select, &arms)?;
     let floor = cx.apply(Op::Floor, &[count])?;
+    let floor = cx.convert(floor, floor_type).and_then(|floor| cx.widen(floor))?;
     let fraction = cx.apply(Op::Sub, &[count, floor])?;
     let arms = [cx.onto(Op::Lt, 0.5, fraction)?, cx.apply(Op::Add, &[floor, one])?, floor];
     let (quotient, zero) = (over(cx, x)?, cx.like(x, 0.0)?);

@@ -2,8 +2,9 @@
 
 use qfuse_ir::{Library, Math, NodeId, Op};
 
+use super::Entry;
 use super::elementwise::Elementwise;
-use super::{Entry, library};
+use super::library::{self, Loop};
 use crate::convert::{compute_type, float_type};
 use crate::lowering::{Args, Lowering, Value};
 use crate::{Result, decline};
@@ -126,18 +127,14 @@ pub fn reciprocal_root(cx: &mut Lowering, args: &Args) -> Result<Value> {
 /// A function that a CPU computes with one library for every layout.
 fn math(cx: &mut Lowering, args: &Args, function: Math) -> Result<Value> {
     let e = Elementwise::in_type(cx, &[&args["self"]], float_type(cx, args.this()?.dtype))?;
-    let op = if library::is_native(cx, &e, &[function]) {
-        Op::Math(function)
-    } else {
-        library::unless_tabulated(&e)?;
-        library::follow_anywhere(cx, &e);
-        let sleefs = matches!(function, Math::Log1p | Math::Expm1);
-        let libraries = if sleefs {
-            [Library::Sleef, Library::Mkl, Library::C]
-        } else {
-            [Library::Mkl, Library::Sleef, Library::C]
-        };
-        Op::Library(cx.choose(&libraries), function)
+    if library::is_native(cx, &e, &[function]) {
+        return map(cx, args, e, |cx, x| Loop::Native.call(cx, function, &[x]));
+    }
+    library::unless_tabulated(&e)?;
+    library::follow_anywhere(cx, &e);
+    let library = match function {
+        Math::Log1p | Math::Expm1 => cx.choose(&[Library::Sleef, Library::Mkl, Library::C]),
+        _ => cx.choose(&[Library::Mkl, Library::Sleef, Library::C]),
     };
-    map(cx, args, e, |cx, x| cx.apply(op, &[x]))
+    map(cx, args, e, |cx, x| cx.apply(Op::Library(library, function), &[x]))
 }

@@ -20,6 +20,9 @@ const ODD_ROW: i64 = 63;
 const POLYNOMIALS: [Math; 6] =
     [Math::Exp, Math::Exp2, Math::Log, Math::Log2, Math::Tanh, Math::Erf];
 
+/// The functions whose `F64` form on a GPU changes with NVRTC's `--fmad`, which kernels must have off.
+const CONTRACTED: [Math; 4] = [Math::Log, Math::Log2, Math::Log1p, Math::Pow];
+
 /// The kind of loop that computes an element.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Loop {
@@ -31,6 +34,10 @@ pub enum Loop {
 
 impl Loop {
     pub fn call(self, cx: &mut Lowering, function: Math, operands: &[NodeId]) -> Result<NodeId> {
+        let is_wide = cx.graph[operands[0]].dtype == DType::F64;
+        if self == Loop::Native && is_wide && CONTRACTED.contains(&function) {
+            cx.inexact("eager's compiler fuses some steps of its f64 form, and qfuse's doesn't")?;
+        }
         let op = match self {
             Loop::Native => Op::Math(function),
             Loop::Vector => Op::Library(Library::Sleef, function),

@@ -125,7 +125,8 @@ fn layer_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
         let vectors = Vectors::new(bytes, precise, input.dtype);
         // The compiler fuses the steps of the scalar loop only for this dtype.
         let in_tail = contracts && input.dtype == DType::F16;
-        let mut moments = folding.fold(cx, cpu::moments(over.count, vectors, [contracts, in_tail]), x)?;
+        let mut moments =
+            folding.fold(cx, cpu::moments(over.count, vectors, [contracts, in_tail]), x)?;
         if over.count < vectors.elements {
             // Lanes that have taken nothing are joined too, which matters where the mean is huge.
             let sizes = [moments[0], cx.apply(Op::Mul, &[moments[0], moments[0]])?];
@@ -148,12 +149,11 @@ fn layer_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     } else {
         cx.apply(Op::Mul, &[centred, spread])?
     };
+    // Whether the compiler has seen that there is no weight, and so fused the product before it.
+    let fuses_bias = if cx.on_cuda() { !norm.has_vectors } else { !input.dtype.is_narrow_float() };
+    let fuses_bias = weight.is_none() && bias.is_some() && cx.choose(&[fuses_bias, !fuses_bias]);
     let result = match (weight, bias) {
-        (None, Some(bias))
-            if if cx.on_cuda() { norm.has_vectors } else { !input.dtype.is_narrow_float() } =>
-        {
-            cx.multiply_add([spread, centred, bias], contracts)?
-        }
+        (None, Some(bias)) if fuses_bias => cx.multiply_add([spread, centred, bias], contracts)?,
         (Some(weight), None) if cx.on_cuda() && norm.has_vectors => {
             cx.apply(Op::Mul, &[weight, scaled])?
         }

@@ -208,6 +208,9 @@ impl Totals {
                 .collect();
         }
         passes.retain(|pass| !pass.is_empty());
+        for pass in &mut passes {
+            pass.dedup_by(|next, run| run.1 == next.1 && run.0.absorb(&next.0));
+        }
         let is_lone =
             |pass: &[(Block, Arc<Rule>)]| matches!(pass, [(only, _)] if only.sizes()[0] == 1);
         for pass in passes.iter_mut().filter(|pass| is_lone(pass)) {

@@ -58,5 +58,11 @@ fn try_merge(first: &Kernel, second: &Kernel, limits: &Limits) -> Option<Kernel>
     let both = axes::side_by_side(first, second)?;
     let both =
         axes::normalize(if shares { unify::by_loads(both) } else { unify::by_extents(both) });
+    // An axis that no load has, such as that of a search's candidates, is matched if that shares work.
+    let matched =
+        (!unify::is_one_domain(&both)).then(|| axes::normalize(unify::by_extents(both.clone())));
+    let both = matched
+        .filter(|each| each.reductions().count() < both.reductions().count())
+        .unwrap_or(both);
     (both.values.len() <= MERGED_VALUES && pieces::fits(&both, limits)).then_some(both)
 }
