@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 
+from benchmarks.algorithms import ALGORITHMS
 from benchmarks.workloads import WORKLOADS
 from qfuse._runtime import program as _program
 from qfuse._runtime.observer import Observer
@@ -54,7 +55,7 @@ def main() -> None:
     # The first graph of a process also probes PyTorch and loads the libraries.
     watch = measure(lambda x: x + 1, (torch.ones(8, device=device),), "default")
     print(f"{'set-up':28}{watch.seconds * 1e3:8.1f} ms")
-    for name, workload in WORKLOADS.items():
+    for name, workload in (WORKLOADS | ALGORITHMS).items():
         watch = measure(workload.fn, workload.inputs(4096, 8192, device), "default")
         print(f"{name:28}{watch.seconds * 1e3:8.1f} ms   kernels: {len(watch.kernels)}")
 

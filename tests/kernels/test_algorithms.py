@@ -40,11 +40,11 @@ def error_of(groups, scale):
     return ((groups / scale).round().clamp(-8, 7) * scale - groups).square().sum(-1, keepdim=True)
 
 
-def in_a_loop(w, steps=12):
+def in_a_loop(w, steps=12, shrink=0.003):
     peak = w.abs().amax(-1, keepdim=True)
     best, least = peak.clone(), torch.full_like(peak, torch.inf)
     for step in range(steps):
-        scale = peak * (1 - step / (4 * steps)) / 7
+        scale = peak * (1 - step * shrink) / 7
         error = error_of(w, scale)
         best, least = torch.where(error < least, scale, best), torch.minimum(error, least)
     return best
@@ -123,6 +123,15 @@ def test_code_does_not_grow_with_the_steps(target):
     short, long = (qfuse.explain(qfuse.jit(in_a_loop), w, steps).kernels for steps in (10, 80))
     assert len(short) == len(long) == 1
     assert len(long[0].code.splitlines()) <= len(short[0].code.splitlines())
+
+
+def test_searches_that_differ_in_constants_share_a_gpus_code():
+    def search(shrink):
+        return lambda w: in_a_loop(w, 12, shrink)
+
+    w = torch.randn(64, 128)
+    first, second = (cuda_sources(search(shrink), w) for shrink in (0.0171, 0.0213))
+    assert first == second and "trip" in first[0]
 
 
 @by_both_routes

@@ -52,8 +52,7 @@ NUMBERS = [
 
 UNARY = """neg abs sign round floor ceil trunc reciprocal rsqrt sqrt relu hardtanh isnan isinf
     logical_not bitwise_not nan_to_num clone isposinf isneginf zeros_like"""
-# On a CPU these mostly run in PyTorch, between fused regions.
-LIBRARY = "exp exp2 log log2 tanh erf sin cos sigmoid silu gelu"
+LIBRARY = "exp exp2 expm1 log log2 log1p tanh erf sin cos sigmoid silu gelu softplus"
 ARITHMETIC = """add sub mul div add sub mul div eq ne lt le gt ge bitwise_and bitwise_or
     bitwise_xor __lshift__ __rshift__ remainder fmod copysign rsub"""
 BINARY = "minimum maximum logical_and logical_or logical_xor floor_divide"
@@ -84,6 +83,7 @@ class RandomGraph:
         growers = [self.unary, self.cast, self.clamp, self.choose, self.join, self.reinterpret]
         growers += 3 * [self.binary, self.view] + 2 * [self.reduce, self.normalize]
         growers += [self.look_up, self.exponent, self.rearrange, self.quantize]
+        growers += [self.add_up, self.add_up, self.neighbour, self.search]
         self.mutates = self.random.random() < 0.2
         growers += 5 * [self.mutate] + [self.draw, self.alias_input] if self.mutates else []
         for _ in range(self.random.randint(1, 14)):
@@ -174,7 +174,9 @@ class RandomGraph:
 
     def unary(self, x):
         if self.random.random() < 0.1:
-            return self.call(aten.pow.Tensor_Scalar, x, self.random.choice([2, 0.5, -0.5, -1]))
+            return self.call(
+                aten.pow.Tensor_Scalar, x, self.random.choice([2, 0.5, -0.5, -1, 3, 2.4, 5])
+            )
         names = LIBRARY if self.random.random() < 0.2 else UNARY
         return self.call(getattr(aten, self.random.choice(names.split())).default, x)
 
@@ -277,11 +279,76 @@ class RandomGraph:
             keep=lambda result: not (result.is_floating_point() and (result == 0).any()),
         )
 
+    def add_up(self, x, keepdim=None):
+        """A reduction whose bits depend on its order."""
+        r, value = self.random, x.meta["val"]
+        dims = r.sample(range(value.dim()), r.randint(1, value.dim()))
+        keepdim = r.random() < 0.5 if keepdim is None else keepdim
+        spread = {"correction": 0, "keepdim": keepdim}
+        if not value.numel():
+            raise Unspecified
+        return r.choice(
+            [
+                lambda: self.call(aten.sum.dim_IntList, x, dims, keepdim),
+                lambda: self.call(aten.mean.dim, x, dims, keepdim),
+                lambda: self.call(aten.std.correction, x, dims, **spread),
+                lambda: self.call(aten.var_mean.correction, x, dims, **spread),
+                lambda: self.call(
+                    aten.linalg_vector_norm.default, x, r.choice([1, 2, 2, 3]), dims, keepdim
+                ),
+                lambda: self.call(aten._softmax.default, x, dims[0], False),
+                lambda: self.call(
+                    aten.native_layer_norm.default, x, value.shape[-1:], None, None, 1e-5
+                ),
+            ]
+        )()
+
+    def neighbour(self, x):
+        r, value, scaled = self.random, x.meta["val"], {"value": self.random.choice([1, 0.3, -2])}
+        ends = {"dtype": r.choice(FLOATS), "device": value.device}
+        return r.choice(
+            [
+                lambda: self.call(
+                    aten.addcmul.default, x, self.partner(x), self.partner(x), **scaled
+                ),
+                lambda: self.call(
+                    aten.addcdiv.default, x, self.partner(x), self.partner(x), **scaled
+                ),
+                lambda: self.call(aten.pow.Tensor_Tensor, x, self.partner(x)),
+                lambda: self.call(aten.round.decimals, x, decimals=r.choice([-1, 1, 2])),
+                lambda: self.call(aten.roll.default, x, [r.choice([1, -3, 8])], [self.dim(x)]),
+                lambda: self.call(
+                    aten.mul.Tensor,
+                    x,
+                    self.call(aten.linspace.default, -1, 2.5, value.shape[-1], **ends),
+                ),
+            ]
+        )()
+
+    def search(self, x):
+        """Steps that are alike but for a number, each of which may use what the last one left."""
+        r, value = self.random, x.meta["val"]
+        if value.dtype not in FLOATS or not value.numel():
+            raise Unspecified
+        dim, feeds_back, keeps = self.dim(x), r.random() < 0.4, r.choice(["least", "codes", "all"])
+        least, codes, errors = self.call(aten.mean.dim, x, [dim], True), x, []
+        for step in range(r.randint(4, 7)):
+            tried = self.call(aten.mul.Tensor, codes if feeds_back else x, 1 + step / 7)
+            tried = self.call(aten.round.default, tried)
+            miss = self.call(aten.sub.Tensor, tried, x)
+            errors.append(self.call(aten.sum.dim_IntList, miss, [dim], True))
+            better = self.call(aten.lt.Tensor, errors[-1], least)
+            codes = self.call(aten.where.self, better, tried, codes)
+            least = self.call(aten.where.self, better, errors[-1], least)
+        if keeps == "all":
+            return self.call(aten.cat.default, errors, dim)
+        return self.call(aten.neg.default, least if keeps == "least" else codes)
+
     def normalize(self, x):
         """The shape of a quantizer: groups, a reduction, and an op on both."""
         if self.random.random() < 0.5:
             x = self.regroup(x)
-        peak = self.reduce(
+        peak = self.random.choice([self.reduce, self.reduce, self.add_up])(
             self.call(aten.abs.default, x) if self.random.random() < 0.5 else x, keepdim=True
         )
         return self.call(self.random.choice([aten.div.Tensor, aten.sub.Tensor]), x, peak)
@@ -370,7 +437,13 @@ class RandomGraph:
 
     def look_up(self, x):
         r, dim, shape = self.random, self.dim(x), list(x.meta["val"].shape)
-        size, kind = shape[dim], r.randrange(5)
+        size, kind = shape[dim], r.randrange(6)
+        if kind == 5:
+            shape[dim] = r.choice([1, 3, 16])
+            added = self.new_input(
+                shape, x.meta["val"].dtype if x.meta["val"].dtype in INTEGERS else torch.int32
+            )
+            return self.call(aten.scatter_add.default, x, dim, self.indices(shape, size), added)
         if kind == 0:
             shape[dim] = r.choice([1, 2, size])
             return self.call(aten.gather.default, x, dim, self.indices(shape, size))

@@ -154,6 +154,7 @@ impl Executable {
         let value = |parameter: &Parameter| match *parameter {
             Parameter::Address(buffer, offset) => addresses(buffer) as u64 + offset as u64,
             Parameter::Number(number) => number as u64,
+            Parameter::List(_) => 0,
             Parameter::HostValue(buffer, size) => {
                 let mut bytes = [0; 8];
                 // SAFETY: the buffer of a host input is host memory that holds its one element.
@@ -167,8 +168,12 @@ impl Executable {
         };
         // A parameter narrower than 8 bytes takes the low ones, as hosts of CUDA are little-endian.
         let mut values: Vec<u64> = self.source.parameters.iter().map(value).collect();
+        let pointer = |(parameter, value): (&Parameter, &mut u64)| match parameter {
+            Parameter::List(bytes) => bytes.as_ptr().cast_mut().cast(),
+            _ => std::ptr::from_mut(value).cast(),
+        };
         let mut pointers: Vec<*mut c_void> =
-            values.iter_mut().map(|value| std::ptr::from_mut(value).cast()).collect();
+            self.source.parameters.iter().zip(&mut values).map(pointer).collect();
         let context = driver::enter(stream.device)?;
         let function = self.binary.function(&context)?;
         // SAFETY: the parameters are those that the source declares, and the caller vouches for memory.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use qfuse_plan::{Affine, Axis, Expr, ValueId};
 use rustc_hash::FxHashSet;
 
-use super::ops::{c_type, expression, literal, memory_type};
+use super::ops::{c_type, expression, memory_type};
 use super::positions::Origin;
 use super::text::{sum, times};
 use super::{Emitter, Parameter, When};
@@ -155,16 +155,7 @@ impl Emitter<'_> {
         match (&self.forms[id.index()], &kernel[id].expr) {
             (Some(Form::Folded(term)), _) => term.spell(&|lane| self.lane(lane, None)),
             (_, Expr::Index(at)) => self.index_at(at),
-            (_, Expr::Constants(bits, at)) => {
-                let dtype = kernel[id].dtype;
-                let numbers: Vec<String> = bits.iter().map(|&bits| literal(dtype, bits)).collect();
-                self.out.line(format!(
-                    "static const {} list_{id}[] = {{{}}};",
-                    c_type(dtype),
-                    numbers.join(", ")
-                ));
-                format!("list_{id}[{}]", self.index_at(at))
-            }
+            (_, Expr::Constants(bits, at)) => format!("{}[{}]", self.list(id, bits), self.index_at(at)),
             (_, Expr::Lookup(table, position)) => {
                 let pointer = format!("const {}*", memory_type(kernel[id].dtype));
                 let address = Parameter::Address(table.first.buffer, table.first.at.offset);

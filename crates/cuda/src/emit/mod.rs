@@ -4,6 +4,7 @@
 //! them is unrolled, so all of it lives in registers. Large extents and strides are parameters.
 
 mod compute;
+mod constants;
 mod fold;
 mod loops;
 mod memory;
@@ -14,7 +15,7 @@ mod reduce;
 mod stage;
 mod text;
 
-use qfuse_ir::{DType, Graph, Math, Op};
+use qfuse_ir::{Graph, Op};
 use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Section, Sink, ValueId};
 
 use crate::driver::Shape;
@@ -26,13 +27,15 @@ use crate::{Architecture, Error, driver};
 use text::Text;
 
 /// What a launch passes for a parameter.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Parameter {
     /// A buffer's address plus an offset.
     Address(Buffer, i64),
     /// The element of this size in a host buffer.
     HostValue(Buffer, i64),
     Number(i64),
+    /// The bytes of a list of numbers.
+    List(Box<[u8]>),
 }
 
 /// A kernel as CUDA C, and how it is launched.
@@ -49,9 +52,6 @@ impl Source {
         format!("// Launched as {grid:?} blocks of {threads} threads.\n{}", self.text)
     }
 }
-
-/// The most constants that are passed as parameters.
-const PASSED_CONSTANTS: usize = 64;
 
 /// A section, and a phase in it.
 type When = (Section, u32);
@@ -247,29 +247,6 @@ impl Emitter<'_> {
                 }
             }
             (0..std::mem::take(&mut trips)).for_each(|_| self.out.close());
-        }
-    }
-
-    /// Makes parameters of the floats that are no round numbers, so that kernels which differ only
-    /// in those share their code. The compiler gains from knowing a divisor or an exponent.
-    fn pass_constants(&mut self) {
-        let kernel = self.kernel;
-        let is_known = |id: ValueId| {
-            let fixes = |expr: &Expr| matches!(expr, Expr::Apply(Op::Div | Op::Math(Math::Pow), by) if by[1] == id);
-            kernel.values.iter().any(|user| fixes(&user.expr))
-        };
-        for (id, value) in kernel.iter().filter(|(id, _)| self.forms[id.index()].is_some()) {
-            if let (Expr::Const(bits), DType::F32 | DType::F64) = (&value.expr, value.dtype)
-                && !(value.facts.nan || value.facts.fits(DType::BF16) || is_known(id))
-                && self.passed.len() < PASSED_CONSTANTS
-            {
-                self.parameter(
-                    ops::c_type(value.dtype),
-                    id.to_string(),
-                    Parameter::Number(*bits as i64),
-                );
-                self.passed.push(id);
-            }
         }
     }
 

@@ -11,6 +11,8 @@ __device__ __forceinline__ void await_turn() {
 
 template <int N, int ALIGN> struct __align__(ALIGN) Words { unsigned word[N]; };
 
+template <class T, int N> struct List { T at[N]; };
+
 // Loads what won't be read again, which the caches then drop first.
 template <int N, int ALIGN> __device__ __forceinline__ Words<N, ALIGN> load_once(const Words<N, ALIGN>* from) {
     Words<N, ALIGN> run;

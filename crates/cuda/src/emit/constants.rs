@@ -1,0 +1,60 @@
+//! Constants as parameters, so that kernels which differ only in those share their code.
+
+use qfuse_ir::{DType, Math, Op};
+use qfuse_plan::{Expr, ValueId};
+
+use super::ops::{c_type, literal};
+use super::{Emitter, Parameter};
+
+/// The most single constants that are passed.
+const PASSED_CONSTANTS: usize = 64;
+
+/// The most bytes of lists that are passed. All of a kernel's parameters may take 4 KiB.
+const PASSED_BYTES: usize = 2048;
+
+impl Emitter<'_> {
+    /// Passes the floats that are no round numbers. The compiler gains from knowing a divisor or an
+    /// exponent.
+    pub(super) fn pass_constants(&mut self) {
+        let kernel = self.kernel;
+        let is_known = |id: ValueId| {
+            let fixes = |expr: &Expr| matches!(expr, Expr::Apply(Op::Div | Op::Math(Math::Pow), by) if by[1] == id);
+            kernel.values.iter().any(|user| fixes(&user.expr))
+        };
+        for (id, value) in kernel.iter().filter(|(id, _)| self.forms[id.index()].is_some()) {
+            if let (Expr::Const(bits), DType::F32 | DType::F64) = (&value.expr, value.dtype)
+                && !(value.facts.nan || value.facts.fits(DType::BF16) || is_known(id))
+                && self.passed.len() < PASSED_CONSTANTS
+            {
+                self.parameter(
+                    c_type(value.dtype),
+                    id.to_string(),
+                    Parameter::Number(*bits as i64),
+                );
+                self.passed.push(id);
+            }
+        }
+    }
+
+    /// The name of an array of these constants. It is passed if a loop's step alone picks from it:
+    /// threads that read different parameters take turns.
+    pub(super) fn list(&mut self, id: ValueId, bits: &[u64]) -> String {
+        let (value, name) = (&self.kernel[id], format!("list_{id}"));
+        let (t, size) = (c_type(value.dtype), value.dtype.size() as usize);
+        let passed = self.parameters.iter().map(|parameter| match &parameter.1 {
+            Parameter::List(bytes) => bytes.len(),
+            _ => 0,
+        });
+        if matches!(value.dtype, DType::F32 | DType::F64)
+            && value.axes.iter().all(|axis| self.kernel.loops().iter().any(|steps| steps.1 == axis))
+            && passed.sum::<usize>() + bits.len() * size <= PASSED_BYTES
+        {
+            let bytes = bits.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(size));
+            let list = Parameter::List(bytes.collect());
+            return self.parameter(&format!("const List<{t}, {}>", bits.len()), name, list) + ".at";
+        }
+        let numbers: Vec<String> = bits.iter().map(|&bits| literal(value.dtype, bits)).collect();
+        self.out.line(format!("static const {t} {name}[] = {{{}}};", numbers.join(", ")));
+        name
+    }
+}
