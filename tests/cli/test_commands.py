@@ -148,5 +148,5 @@ def test_a_crash_is_reported(tmp_path):
 
 def test_explain_takes_a_log_and_names_its_source_lines():
     (graph,) = qfuse_json("explain", LOGS / "exported_program.txt", "--device", "cpu")["graphs"]
-    assert [fallback["op"] for fallback in graph["fallbacks"]] == ["aten.mean"]
+    assert not graph["fallbacks"] and "aten.mean" in graph["kernels"][0]["ops"]
     assert graph["kernels"][-1]["source_lines"][0]["file"] == "/home/user/project/run.py"

@@ -234,7 +234,6 @@ OUTSIDE = torch.ones(1)
         (rounded, lambda x: rounded(x) * OUTSIDE, "isn't one of its arguments"),
         (rounded, lambda x: rounded(x) * (x.amax().item() != -1), "reads a tensor's value"),
         (lambda x: x.cumsum(0), lambda x: x.cumsum(0), "aten.cumsum: qfuse has no lowering"),
-        (lambda x: x - x.mean(), lambda x: x - x.mean(), "order of its additions"),
     ],
 )
 def test_the_op_runs_in_pytorch_with_a_reason(real, definition, reason):

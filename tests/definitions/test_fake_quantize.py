@@ -150,7 +150,7 @@ def test_learnable(device, fn, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize("fn", LEARNABLE)
-def test_only_the_sums_of_a_learnable_gradient_run_in_pytorch(device, fn, dtype):
+def test_a_learnable_gradient_is_fused_with_its_sums(device, fn, dtype):
     x, *rest = learnable_operands(fn, device, dtype)
     if dtype != torch.float32:
         with skipped_if_eager_says("BFloat16"):
@@ -159,7 +159,7 @@ def test_only_the_sums_of_a_learnable_gradient_run_in_pytorch(device, fn, dtype)
         for hard in [x, *(hardened(x, kind) for kind in KINDS)]:
             actual, observed = gradients_by(compiled, hard, *rest)
             assert_identical(actual, gradients_by(fn, hard, *rest)[0])
-            assert [each.op for each in observed.fallbacks] == ["aten.sum"] * 2
+            assert not observed.fallbacks
 
 
 @pytest.mark.parametrize("fn", LEARNABLE)
@@ -178,7 +178,7 @@ def test_learnable_with_changing_sizes(device, fn):
     for part in (x, x[:3, :, :40].clone()):
         actual, observed = gradients_by(compiled, part, *rest)
         assert_identical(actual, gradients_by(fn, part, *rest)[0])
-        assert [each.op for each in observed.fallbacks] == ["aten.sum"] * 2
+        assert not observed.fallbacks
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])

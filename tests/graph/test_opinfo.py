@@ -24,13 +24,11 @@ LOWERED = [op[5:] for op in _native.supported_ops() if op.startswith("aten.")]
 LOWERED = [op for op in LOWERED if op not in ("sym_size", "sym_numel", "_assert_async")]
 QUICK_DTYPES = "bool int8 int64 bfloat16 float32".split()
 DTYPES = [*QUICK_DTYPES, *"uint8 int16 int32 float16 float64".split()]
-# On a CPU these have no exact lowering, so the fast mode's is held to a tolerance.
-ONLY_FAST = ("mean", "var", "gelu", "silu", "native_layer_norm", "_fused_rms_norm")
 QUICK_SAMPLES = 4
 # Part of each reason to leave a quick sample to PyTorch on a CPU, and the ops that may give it.
 DECLINED = {
     "with this alpha": "add sub rsub",
-    "only integers have a fused rounding division": "div floor_divide remainder fmod",
+    "where the quotient overflows": "remainder fmod",
     "only f32 and f64 tensors of one dtype": "lerp",
     "fused only for floats": "isposinf isneginf",
     "isn't defined on bool": "clamp_min clamp_max signbit sign sgn",
@@ -38,24 +36,28 @@ DECLINED = {
     "only a range of small whole numbers": "arange",
     "eager refuses this range": "arange",
     "only a float of up to 32 bits and an integer exponent": "ldexp",
-    "only without `decimals`": "round",
-    "the CPU's vector library": "sqrt exp exp2 log log2 tanh erf sigmoid",
+    "evenly spaced floats": "linspace",
+    "a parameter": "linspace",
+    "eager refuses these shifts": "roll",
+    "too few elements": "var std var_mean std_mean",
     "eager rounds it differently": "rsqrt",
-    "only constant powers": "pow",
-    "no fused sine or cosine": "sin cos",
+    "by the exponent's value": "pow",
+    "a whole power of bools": "pow",
     "a write with a step": "slice_backward slice_scatter",
     "there is nothing to join": "cat",
-    "there is no dimension 0": "gather index_select scatter",
+    "there is no dimension 0": "gather index_select scatter scatter_add",
     "the indices aren't integers": "gather",
     "the indices don't fit": "gather",
     "the indexed dimensions aren't neighbours": "index",
     "only a search in one sorted vector": "searchsorted",
     "expected a tensor": "searchsorted",
     "only a plain scatter": "scatter",
+    "only a scatter of a few values": "scatter_add",
+    "the order of a float sum varies": "scatter_add",
+    "only a softmax of some floats": "_softmax",
+    "some of its columns": "_softmax",
     "only a norm of some floats": "native_layer_norm _fused_rms_norm",
     "an empty list of dimensions": "all any",
-    "the bits of a float sum": "sum linalg_vector_norm",
-    "only the norms of order": "linalg_vector_norm",
 }
 # A GPU has other samples, some of them on two devices, so there the demand is a share. It applies
 # to the ops that `DECLINED` doesn't name, which a CPU fuses every time.
@@ -86,10 +88,12 @@ BORROWED = {
     "__lshift__": ("bitwise_left_shift", lambda _info: aten.__lshift__),
     "__rshift__": ("bitwise_right_shift", lambda _info: aten.__rshift__),
     "_fused_rms_norm": ("nn.functional.rms_norm", lambda _info: _rms_norm),
+    "_softmax": ("softmax", None),
     "_to_copy": ("to", None),
     "_unsafe_view": ("view", lambda _info: aten._unsafe_view),
     "copy": ("mul", lambda _info: aten.copy),
     "index": ("__getitem__", None),
+    "linalg_vector_norm": ("linalg.vector_norm", None),
     "select_backward": ("select", _backward),
     "slice_backward": ("slice", _backward),
     "threshold_backward": ("nn.functional.relu", _backward),
@@ -99,17 +103,12 @@ BORROWED |= {
     for op in ("alias", "detach", "lift_fresh_copy", "zero")
 }
 BORROWED |= {
-    op: (f"nn.functional.{op}", None) for op in ("relu", "hardtanh", "silu", "gelu", "embedding")
+    op: (f"nn.functional.{op}", None) for op in ("relu", "hardtanh", "silu", "gelu", "softplus", "embedding")
 }
 # Only this form is fused, and PyTorch has no sample of it.
 BORROWED["index_put"] = ("clone", _only_first(lambda x: x.index_put([x > 0], x.new_ones(()))))
-# Few of their samples have a form that is fused, so each is also called in one.
-BORROWED["pow"] = ("pow", lambda info: lambda x, n: (x**2, info(x, n)))
+# Few of its samples have a form that is fused, so each is also called in one.
 BORROWED["ldexp"] = ("ldexp", lambda info: lambda x, n: (info(x, n), info(x, n.int())))
-BORROWED["linalg_vector_norm"] = (
-    "linalg.vector_norm",
-    lambda info: lambda x, *args, **kwargs: (info(x, *args, **kwargs), info(x, torch.inf)),
-)
 BORROWED["fill"] = ("fill", lambda _info: lambda x, value: aten.fill(x, value))
 
 
@@ -153,10 +152,10 @@ def _some(samples, chooser):
     return chooser.sample(samples, min(QUICK_SAMPLES, len(samples)))
 
 
-def run(op, args, kwargs, fast):
+def run(op, args, kwargs):
     """qfuse's results and eager's, and why PyTorch ran the call, or None if it was fused."""
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
-    program, inputs, expected = one_op(op, args, kwargs, op(*args, **kwargs), fast)
+    program, inputs, expected = one_op(op, args, kwargs, op(*args, **kwargs))
     with Tally() as tally:
         actual = program(inputs)
     if tally.fallbacks:
@@ -178,14 +177,11 @@ def compare(name, device, long):
     fused, reasons = 0, []
     for op, args, kwargs in calls_of(name, device, long):
         try:
-            actual, expected, reason = run(op, args, kwargs, fast=False)
+            actual, expected, reason = run(op, args, kwargs)
             if races(op, args):
                 assert reason is not None
                 continue
             assert_identical(actual, expected)
-            if reason is not None and name in ONLY_FAST:
-                actual, expected, reason = run(op, args, kwargs, fast=True)
-                torch.testing.assert_close(actual, expected, equal_nan=True, rtol=0.02, atol=0.02)
         except AssertionError as error:
             error.add_note(f"{op} of {args} and {kwargs}")
             raise

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from conformance import assert_identical, call_fused
+from conformance import assert_identical, bytes_read, call_fused
+from cuda_without_gpu import regions_of
 from followed import threads
 from routes import ROUTES, by_both_routes
 
@@ -13,10 +14,7 @@ from qfuse._tools.verify.hard import hardened
 
 
 def reads_once(report, *args, passes=1):
-    """A 16-bit function's table is no input."""
-    tables = sum("silu" in op for kernel in report.kernels for op in kernel.ops) * 2**17
-    read = sum(kernel.bytes_read for kernel in report.kernels) - tables
-    return not report.fallbacks and read <= 1.2 * passes * sum(x.nbytes for x in args)
+    return not report.fallbacks and bytes_read(report) <= 1.2 * passes * sum(x.nbytes for x in args)
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -130,7 +128,7 @@ def test_searches_that_differ_in_constants_share_a_gpus_code():
         return lambda w: in_a_loop(w, 12, shrink)
 
     w = torch.randn(64, 128)
-    first, second = (cuda_sources(search(shrink), w) for shrink in (0.0171, 0.0213))
+    first, second = (regions_of(search(shrink), w).compile_for(90) for shrink in (0.0171, 0.0213))
     assert first == second and "trip" in first[0]
 
 

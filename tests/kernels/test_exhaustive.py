@@ -26,9 +26,9 @@ UNARY = {
     name: getattr(torch, name)
     for name in """neg abs sign sgn round floor ceil trunc reciprocal sqrt rsqrt exp exp2 log log2
     tanh erf sin cos sigmoid relu nan_to_num isnan isinf isposinf isneginf logical_not bitwise_not
-    frexp clone""".split()
+    expm1 log1p frexp clone""".split()
 }
-UNARY |= {name: getattr(F, name) for name in ("silu", "gelu", "hardtanh")}
+UNARY |= {name: getattr(F, name) for name in ("silu", "gelu", "hardtanh", "softplus")}
 UNARY |= {f"pow {n}": functools.partial(torch.pow, exponent=n) for n in (2, 3, 0.5, -0.5, -1, -2)}
 # A NaN's sign isn't promised.
 UNARY["signbit"] = lambda x: torch.signbit(x) | x.isnan()

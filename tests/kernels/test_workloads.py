@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conformance import assert_identical, call_fused
+from conformance import bytes_read, assert_identical, call_fused
 from torch.utils._pytree import tree_leaves
 
 import qfuse
@@ -100,7 +100,7 @@ def test_passes_over_memory(name, device):
     assert len(report.kernels) == (1 if workload.passes == 1 else 3)
     # Partial results add a little.
     slack = inputs * 0.01 * workload.passes
-    assert abs(sum(k.bytes_read for k in report.kernels) - workload.passes * inputs) <= slack
+    assert abs(bytes_read(report) - workload.passes * inputs) <= slack
     assert abs(sum(k.bytes_written for k in report.kernels) - outputs) <= min(slack, outputs * 0.1)
 
 

@@ -80,11 +80,11 @@ def test_the_benchmark(device, tmp_path):
 
 def test_a_bar_of_the_chart_is_a_share_of_the_copy_rate():
     results = {"inductor": {"seconds": 4}, "qfuse": {"seconds": 2}}
-    row = {"workload": "a < b", "fast": True, "limit_seconds": 1, "results": results}
+    row = {"workload": "a < b", "limit_seconds": 1, "results": results}
     drawn = ElementTree.fromstring(chart.chart([row], "title"))
     *_, slow, quick = (int(bar.get("width")) for bar in drawn.findall("{*}rect"))
     assert (slow * 4, quick * 2) == (chart.FULL, chart.FULL)
-    assert {"a < b (fast)", "2.0x"} <= {text.text for text in drawn.findall("{*}text")}
+    assert {"a < b", "2.0x"} <= {text.text for text in drawn.findall("{*}text")}
 
 
 def test_the_sweep_sums_up_each_size_that_eager_accepts(monkeypatch, capsys):

@@ -103,7 +103,7 @@ int cuLibraryLoadData() { return 200; }
     f"int cu{name}() {{ return 0; }}\n"
     for name in """Init DeviceGet DevicePrimaryCtxRetain CtxGetCurrent CtxPushCurrent_v2
     CtxPopCurrent_v2 CtxGetDevice LibraryGetKernel LaunchKernelEx DriverGetVersion
-    StreamIsCapturing StreamBeginCapture_v2 StreamEndCapture""".split()
+    KernelSetAttribute StreamIsCapturing StreamBeginCapture_v2 StreamEndCapture""".split()
 )
 # A region is compiled for a GPU but holds CPU tensors, so PyTorch can do what the GPU then can't.
 FALLING_BACK = """

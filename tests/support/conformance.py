@@ -58,3 +58,10 @@ def around_every_tie(dtype):
     )
     points = torch.cat([points, (points[1:] + points[:-1]) / 2])
     return torch.cat([points, points.nextafter(points * 2), points.nextafter(points / 2)])
+
+
+def bytes_read(report):
+    """Those of the inputs. A CPU also reads a table for a 16-bit `silu`."""
+    on_cpu = (kernel for kernel in report.kernels if "cuda" not in kernel.target)
+    tables = sum(kernel.ops.count("aten.silu") for kernel in on_cpu)
+    return sum(kernel.bytes_read for kernel in report.kernels) - tables * 2**17

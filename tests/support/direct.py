@@ -32,7 +32,7 @@ def traced(fn, *args, fast=False):
     return lambda *args: program(list(args))
 
 
-def one_op(op, args, kwargs, result, fast=False):
+def one_op(op, args, kwargs, result):
     """The program for one call whose eager result is known, its inputs and its results.
 
     A view is followed by a copy, since by itself it would run no kernel.
@@ -60,4 +60,4 @@ def one_op(op, args, kwargs, result, fast=False):
         clone = torch.ops.aten.clone.default
         results = [node(graph.call_function(clone, (x,)), clone(x.meta["val"])) for x in results]
     graph.output(tuple(results))
-    return Program(graph, {}, fast), inputs, [x.meta["val"] for x in results]
+    return Program(graph, {}, fast=False), inputs, [x.meta["val"] for x in results]

@@ -37,6 +37,7 @@ USUAL = {
     "index": INDICES,
 }
 UNUSUAL = {
+    "addcdiv addcmul": {"tensor1": MATRIX, "tensor2": MATRIX},
     "arange": {"end": 4},
     "bucketize": {"boundaries": VECTOR},
     "cat stack": {"tensors": [MATRIX, MATRIX]},
@@ -50,7 +51,12 @@ UNUSUAL = {
     "index_select": {"index": ROWS},
     "ldexp": {"other": INDICES},
     "lerp": {"end": MATRIX, "weight": 0.5},
-    "linalg_vector_norm": {"ord": float("inf")},
+    "linalg_vector_norm": {"ord": 2},
+    "linspace": {"start": 0, "end": 1, "steps": 4},
+    "fmod remainder": {"other": 2},
+    "roll": {"shifts": [1], "dims": [0]},
+    "_softmax": {"dim": 1},
+    "softplus": {"beta": 1, "threshold": 20},
     "bitwise_not max min": {"other": None},
     "native_layer_norm _fused_rms_norm": {"input": MATRIX, "normalized_shape": [4], "eps": 0.1},
     "permute": {"dims": [1, 0]},
@@ -68,7 +74,7 @@ UNUSUAL = {
     "transpose": {"dim0": 0, "dim1": 1},
     "_assert_async": {"self": SINGLE, "assert_msg": "failed"},
 }
-MAKERS = "arange full ones scalar_tensor zeros".split()
+MAKERS = "arange full linspace ones scalar_tensor zeros".split()
 
 INTRODUCTION = """\
 # Ops
@@ -79,7 +85,7 @@ These are the ATen ops that qfuse lowers, with the dtypes of their first operand
 and int8 to int64, and *fp8* is `e4m3fn`, `e5m2`, their `fnuz` forms and `e8m0fnu`. What only
 `mode="fast"` fuses is in brackets. PyTorch turns other ops, such as `reshape`, `to` and
 `repeat_interleave`, into these. [Usage](usage.md#what-is-fused) has the limits on their other
-arguments, and the library functions that are fused from tables. What eager itself refuses raises.
+arguments. On a CPU, the library functions of 16-bit floats are also fused from tables. What eager itself refuses raises.
 
 | ops | on a CPU | on CUDA |
 | --- | --- | --- |
@@ -88,18 +94,19 @@ arguments, and the library functions that are fused from tables. What eager itse
 
 def is_lowered(op, dtype, cuda, fast):
     args = USUAL | next((more for ops, more in UNUSUAL.items() if op in ops.split()), {})
+    # Nothing is tried against eager for tensors of another device than the dialect's.
+    other = torch.device("cpu" if cuda else "cuda:0")
     args |= {"dtype": dtype, "self": None} if op in MAKERS else {}
     kinds = [(dtype, [4, 4]), (dtype, [4]), (dtype, []), (torch.bool, [4, 4])]
     kinds += [(torch.int64, [4, 4]), (torch.int64, [4])]
-    cpu = torch.device("cpu")
     nodes = [
-        (name, (kind, cpu, shape, [4, 1][2 - len(shape) :]), ("input",))
+        (name, (kind, other, shape, [4, 1][2 - len(shape) :]), ("input",))
         for name, (kind, shape) in zip(OPERANDS, kinds, strict=True)
     ]
     traits = "is_defined is_higher_order is_view may_alias mutates has_effects".split()
     parameters = [(name, None) for name in args]
     called = _native.Op(None, None, f"aten.{op}", "", parameters, **dict.fromkeys(traits, False))
-    graph = _native.Graph([*nodes, (called, None, ("call", called, (), args, False))])
+    graph = _native.Graph([*nodes, (called, (dtype, other, [], []), ("call", called, (), args, False))])
     host = types.SimpleNamespace(dialect=lambda _device: dialect(cuda=cuda, fast=fast))
     return not graph.survey(host)
 

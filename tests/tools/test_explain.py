@@ -16,7 +16,7 @@ from benchmarks.workloads import per_token_int8
 
 
 def normalize(x):
-    centred = x - x.mean(-1, keepdim=True)
+    centred = x - x.prod(-1, keepdim=True)
     return (centred * 16).round().to(torch.int8)
 
 
@@ -31,11 +31,11 @@ def test_kernels_and_fallbacks(target):
     assert (kernel.bytes_read, kernel.bytes_written, kernel.bytes_moved) == (26_000, 6_400, 32_400)
     expected_code = {"avx512": "vrndscaleps zmm", "avx2": "vroundps ymm", "portable": "= round v"}
     assert expected_code.get(kernel.target, "__global__") in kernel.code
-    assert fallback.op == "aten.mean"
+    assert fallback.op == "aten.prod"
     assert fallback.source_line == qfuse.SourceLine(
-        file=__file__, line=FIRST_LINE + 1, text="centred = x - x.mean(-1, keepdim=True)"
+        file=__file__, line=FIRST_LINE + 1, text="centred = x - x.prod(-1, keepdim=True)"
     )
-    assert 'mode="fast"' in fallback.reason
+    assert "no lowering" in fallback.reason
 
 
 def test_the_printed_report(monkeypatch):
@@ -43,36 +43,51 @@ def test_the_printed_report(monkeypatch):
     assert str(qfuse.explain(normalize, torch.randn(100, 64))) == inspect.cleandoc(f"""
         1 graph, 1 kernel, 1 fallback
 
-        fallback: the bits of a float sum depend on the order of its additions; mode="fast" fuses it
-          aten.mean  test_explain.py:{FIRST_LINE + 1}  centred = x - x.mean(-1, keepdim=True)
+        fallback: qfuse has no lowering for this op
+          aten.prod  test_explain.py:{FIRST_LINE + 1}  centred = x - x.prod(-1, keepdim=True)
 
         kernel 1: portable, reads 26.0 kB, writes 6.4 kB
           ops: sub, mul, round, _to_copy
-          test_explain.py:{FIRST_LINE + 1}  centred = x - x.mean(-1, keepdim=True)
+          test_explain.py:{FIRST_LINE + 1}  centred = x - x.prod(-1, keepdim=True)
           test_explain.py:{FIRST_LINE + 2}  return (centred * 16).round().to(torch.int8)
         """)
 
 
-class Normalize(torch.nn.Module):
+def centre(x):
+    return x - x.mean(-1, keepdim=True)
+
+
+class Centre(torch.nn.Module):
     def forward(self, x, *, gain=1):
-        return normalize(x * gain)
+        return centre(x * gain)
 
 
-@pytest.mark.parametrize("fn", [normalize, Normalize()])
-def test_the_mode_is_given_or_taken_from_the_compiled_function(fn):
+@pytest.fixture
+def mode_of(monkeypatch):
+    """Tells a report's mode from how it sums, which the portable executor's code shows."""
+    monkeypatch.setenv("QFUSE_CPU", "portable")
+
+    def mode(report):
+        (kernel,) = report.kernels
+        return "fast" if "reduce add" in kernel.code else "default"
+
+    return mode
+
+
+@pytest.mark.parametrize("fn", [centre, Centre()])
+def test_the_mode_is_given_or_taken_from_the_compiled_function(fn, mode_of):
     x = torch.randn(8, 8)
-    assert qfuse.explain(fn, x, mode="fast").fallbacks == []
-    assert qfuse.explain(torch.compile(fn, backend="qfuse", mode="fast"), x).fallbacks == []
-    assert len(qfuse.explain(torch.compile(fn, backend="qfuse"), x).fallbacks) == 1
+    assert mode_of(qfuse.explain(fn, x, mode="fast")) == "fast"
+    assert mode_of(qfuse.explain(torch.compile(fn, backend="qfuse", mode="fast"), x)) == "fast"
+    assert mode_of(qfuse.explain(torch.compile(fn, backend="qfuse"), x)) == "default"
 
 
-def test_the_mode_is_found_in_a_module_and_behind_a_partial():
-    module, x = Normalize(), torch.randn(8, 8)
+def test_the_mode_is_found_in_a_module_and_behind_a_partial(mode_of):
+    module, x = Centre(), torch.randn(8, 8)
     module.compile(backend="qfuse", mode="fast")
-    jitted = qfuse.jit(lambda gain, x, mode: normalize(x * gain) * len(mode), mode="fast")
+    jitted = qfuse.jit(lambda gain, x, mode: centre(x * gain) * len(mode), mode="fast")
     for fn in (module, functools.partial(module, gain=2), functools.partial(jitted, 3, mode="up")):
-        report = qfuse.explain(fn, x)
-        assert report.kernels and not report.fallbacks
+        assert mode_of(qfuse.explain(fn, x)) == "fast"
 
 
 def test_explaining_uses_up_no_recompilations():
@@ -168,14 +183,13 @@ def test_a_second_report_has_the_same_graph_breaks():
 
 
 @pytest.mark.parametrize("mode", ["default", "fast"])
-def test_an_accelerated_model_is_explained_as_one_in_any_mode(mode):
+def test_an_accelerated_model_is_explained_as_one_in_any_mode(mode, mode_of):
     class MeanQuantizer(torch.nn.Module):
         def forward(self, x):
             return (x / x.abs().mean()).round()
 
     report = qfuse.explain(qfuse.accelerate(MeanQuantizer()), torch.ones(4, 64), mode=mode)
-    assert report.kernels
-    assert [each.op for each in report.fallbacks] == ["aten.mean"] * (mode == "default")
+    assert not report.fallbacks and (mode_of(report) == "fast") == (mode == "fast")
 
 
 def test_each_part_of_a_padding_has_its_op_and_line():

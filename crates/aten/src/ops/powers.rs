@@ -17,19 +17,16 @@ pub const OPS: &[Entry] = &[("aten.pow", |cx, args| match &args["exponent"] {
 
 fn to_number(cx: &mut Lowering, args: &Args, exponent: f64) -> Result<Value> {
     let common = result_type(cx, &[&args["self"], &args["exponent"]])?;
-    if common == DType::Bool || (common != args.this()?.dtype && (cx.on_cuda() || common.is_int()))
-    {
-        return decline("a power of bools, or one that changes the dtype");
+    if common == DType::Bool || (common != args.this()?.dtype && common.is_int()) {
+        return decline("a whole power of bools");
     }
     let e = Elementwise::in_type(cx, &[&args["self"]], common)?;
     if common != args.this()?.dtype && ![0.5, -0.5, -1.0].contains(&exponent) {
         let converted = Args(vec![("self", args["self"].clone()), ("dtype", Value::DType(common))]);
         let converted = super::lower(cx, "aten._to_copy", &converted)?;
-        return to_number(
-            cx,
-            &Args(vec![("self", converted), ("exponent", args["exponent"].clone())]),
-            exponent,
-        );
+        let converted = Args(vec![("self", converted), ("exponent", args["exponent"].clone())]);
+        let power = to_number(cx, &converted, exponent)?;
+        return Ok(cx.fresh(power.tensor()?.node, e.layout));
     }
     if common == DType::F16 && exponent != 2.0 && !cx.on_cuda() {
         cx.inexact("the CPU's vector library decides its last bits")?;
