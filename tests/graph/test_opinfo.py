@@ -55,7 +55,6 @@ DECLINED = {
     "only a scatter of a few values": "scatter_add",
     "the order of a float sum varies": "scatter_add",
     "only a softmax of some floats": "_softmax",
-    "some of its columns": "_softmax",
     "only a norm of some floats": "native_layer_norm _fused_rms_norm",
     "an empty list of dimensions": "all any",
 }

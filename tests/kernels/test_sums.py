@@ -159,7 +159,7 @@ def test_softmax(target, dtype):
             x = torch.randn(19, width, device=target) * 3
             x[0, 0], x[1, -1], x[2, 0] = torch.nan, torch.inf, -torch.inf
             yield partial(torch.softmax, dim=1), x.to(dtype)
-        for shape in ((100, 256), (4, 70, 64)):
+        for shape in ((100, 256), (4, 70, 64), (700, 259), (5, 40, 3), (3, 20, 37)):
             yield partial(torch.softmax, dim=-2), torch.randn(shape, device=target).to(dtype)
 
     with threads(2):

@@ -23,8 +23,9 @@ const MOST_ROUNDS: i64 = 64;
 /// What a lowering follows.
 #[derive(Clone)]
 pub enum Followed {
-    /// The order of a reduction over these dimensions of its first tensor.
-    Order(Vec<usize>),
+    /// The order of a reduction over these dimensions of its first tensor. `hard` samples have
+    /// large values that cancel.
+    Order { dims: Vec<usize>, hard: bool },
     /// A function of each element. Operands with this layout show all of eager's loop for it.
     Function(Layout),
 }
@@ -34,8 +35,9 @@ pub enum Followed {
 pub struct Trial {
     /// One for each of the question's sources.
     pub operands: Vec<Operand>,
-    /// The dimensions that are reduced, along which large samples should cancel.
-    pub reduced: Vec<usize>,
+    /// The dimensions along which large samples should cancel. A function has `None`, and gets
+    /// samples of every kind.
+    pub cancelling: Option<Vec<usize>>,
     /// How many sets of samples it takes.
     pub rounds: i64,
 }
@@ -101,8 +103,14 @@ fn widened(mut operands: Vec<Operand>, precise: DType) -> Option<Vec<Operand>> {
 }
 
 /// A reduction as it is, and with more results if it has few and there are `several` ways.
-fn of_reduction(mut operands: Vec<Operand>, reduced: Vec<usize>, several: bool) -> Vec<Trial> {
+fn of_reduction(
+    mut operands: Vec<Operand>,
+    reduced: &[usize],
+    hard: bool,
+    several: bool,
+) -> Vec<Trial> {
     let mut grown = operands.clone();
+    let cancelling = Some(if hard { reduced.to_vec() } else { Vec::new() });
     let Some(TensorType { layout, .. }) = tensors(&mut operands).next() else { return Vec::new() };
     let kept: Vec<usize> = (0..layout.shape.len()).filter(|dim| !reduced.contains(dim)).collect();
     let results: i64 = kept.iter().map(|&dim| layout.shape[dim]).product();
@@ -117,7 +125,8 @@ fn of_reduction(mut operands: Vec<Operand>, reduced: Vec<usize>, several: bool) 
     } else {
         FEW_RESULTS / results
     };
-    let mut trials = vec![Trial { operands, reduced: reduced.clone(), rounds: rounds.max(1) }];
+    let mut trials =
+        vec![Trial { operands, cancelling: cancelling.clone(), rounds: rounds.max(1) }];
     if let Some(dim) = slowest {
         if let Some(TensorType { layout, .. }) = tensors(&mut grown).next() {
             let one = layout.span() - (layout.shape[dim] - 1) * layout.strides[dim];
@@ -125,7 +134,7 @@ fn of_reduction(mut operands: Vec<Operand>, reduced: Vec<usize>, several: bool) 
                 layout.strides[dim].max(if layout.shape[dim] > 1 { 1 } else { one });
             layout.shape[dim] *= growth;
         }
-        trials.insert(0, Trial { operands: grown, reduced, rounds: 1 });
+        trials.insert(0, Trial { operands: grown, cancelling, rounds: 1 });
     }
     trials
 }
@@ -148,9 +157,9 @@ impl Question {
         };
         let real: Vec<Operand> = sources.iter().map(operand).collect();
         let mut trials = match followed {
-            Followed::Order(reduced) => {
+            Followed::Order { dims, hard } => {
                 let operands = cut_down(real, MOST_REDUCED[usize::from(cx.on_cuda())]);
-                of_reduction(operands, reduced, ways > 1)
+                of_reduction(operands, &dims, hard, ways > 1)
             }
             Followed::Function(layout) => {
                 let mut typical = real.clone();
@@ -167,7 +176,7 @@ impl Question {
                 let cases = [typical]
                     .into_iter()
                     .chain((!cx.on_cuda()).then(|| cut_down(real, MOST_MAPPED)));
-                cases.map(|operands| Trial { operands, reduced: Vec::new(), rounds: 1 }).collect()
+                cases.map(|operands| Trial { operands, cancelling: None, rounds: 1 }).collect()
             }
         };
         let precise =

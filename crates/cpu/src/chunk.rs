@@ -29,6 +29,8 @@ const STREAMED: i64 = 32 << 20;
 pub const NARROW: i64 = 8;
 /// The rows that a chunk has, if it can, for a fold that takes each row's elements one by one.
 const ABREAST: i64 = 32;
+/// Fewer such rows than this are taken one after another.
+pub const FEWEST_ABREAST: i64 = 4;
 
 /// A box in a kernel's domain. Along a serial axis it has one step.
 #[derive(Clone)]
@@ -144,7 +146,8 @@ impl Chunks {
             }
         }
         let is_narrow = |value: &qfuse_plan::Value| matches!(&value.expr, Expr::Fold(fold, ..) if qfuse_ir::fold::results(&fold.order.levels[0]) < NARROW);
-        let abreast = if kernel.values.iter().any(is_narrow) { ABREAST } else { 1 };
+        let has_room = tile.volume(&shape) * FEWEST_ABREAST <= MOST;
+        let abreast = if has_room && kernel.values.iter().any(is_narrow) { ABREAST } else { 1 };
         let least = LEAST.max(tile.volume(&shape) * abreast);
         for axis in all.iter().rev() {
             let factor = ((least - 1) / all.volume(&shape) + 1) as u64;

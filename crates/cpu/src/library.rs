@@ -128,24 +128,36 @@ impl Function {
 
     /// # Safety
     /// As for [`Function::apply`], and the function is the C library's for `T`.
-    unsafe fn one_by_one<T: Copy + Into<f64>>(
+    unsafe fn one_by_one<T: Copy + PartialOrd>(
         &self,
         to: *mut T,
         [a, b]: [Elements; 2],
         count: usize,
     ) {
-        for n in 0..count {
+        const RUN: usize = 32;
+        let mut n = 0;
+        while n < count {
             // SAFETY: the caller vouches for the memory and the signature.
             unsafe {
+                // Most elements are NaN where only a vector loop's tail is wanted.
+                if n % RUN == 0 && n + RUN <= count && a.1 != 0 {
+                    let run = a.0.cast::<T>().add(n).cast::<[T; RUN]>().read_unaligned();
+                    if run.iter().fold(true, |all, x| all & x.partial_cmp(x).is_none()) {
+                        to.add(n).cast::<[T; RUN]>().write(run);
+                        n += RUN;
+                        continue;
+                    }
+                }
                 let (x, y): (T, T) = (a.get(n), b.get(n));
                 to.add(n).write(match self.function {
-                    _ if x.into().is_nan() => x,
+                    _ if x.partial_cmp(&x).is_none() => x,
                     Math::Pow | Math::Fmod => {
                         transmute::<usize, extern "C" fn(T, T) -> T>(self.address)(x, y)
                     }
                     _ => transmute::<usize, extern "C" fn(T) -> T>(self.address)(x),
                 });
             }
+            n += 1;
         }
     }
 }

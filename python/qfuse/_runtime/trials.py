@@ -58,7 +58,7 @@ class Trial:
     """`qfuse_aten::Trial` says what it is. A `ValueError` has the reason why it can't be held."""
 
     device: torch.device
-    reduced: Sequence[int]
+    cancelling: Sequence[int] | None
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -94,12 +94,12 @@ class Trial:
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         # Large samples overlap, which spares memory. Only the first is then made harder.
         start, pitch = _APART * position + skew, -(-span // 32) * 32 if span < _LARGE else _APART
-        pool = _pool(dtype, device, bool(self.reduced))
+        pool = _pool(dtype, device, self.cancelling is not None)
         memory = pool.repeat(-(-(start + rounds * pitch + span) // _POOL))
         samples = memory.as_strided([rounds, *shape], [pitch, *strides], start)
-        if self.reduced and position == 0 and dtype.is_floating_point:
+        if self.cancelling and position == 0 and dtype.is_floating_point:
             distinct = (slice(None if step else 1) for step in (span < _LARGE, *strides))
-            _harden(samples[(*distinct,)], [dim + 1 for dim in self.reduced])
+            _harden(samples[(*distinct,)], [dim + 1 for dim in self.cancelling])
         return [*samples.unbind()]
 
     def eager(self, op: Any, calls: Sequence[tuple[Any, Any]]) -> list[Any]:

@@ -99,7 +99,7 @@ fn slowest_first(layout: &Layout) -> Vec<usize> {
 }
 
 /// Whether each element is among the last of its row or its thread's share that fill no whole turn.
-fn in_tail(cx: &mut Lowering, layout: &Layout, [row, share, turn]: [i64; 3]) -> Result<NodeId> {
+pub fn in_tail(cx: &mut Lowering, layout: &Layout, [row, share, turn]: [i64; 3]) -> Result<NodeId> {
     let place = cx.coordinate(&[layout.numel()], 0)?;
     let (mut start, mut end) = (cx.like(place, 0.0)?, cx.like(place, layout.numel() as f64)?);
     for length in [row, share].into_iter().filter(|&length| length < layout.numel()) {

@@ -1,16 +1,17 @@
 //! Softmax, whose sum has an order for each of eager's kernels.
 
-use qfuse_ir::{DType, Math, NodeId, Op};
+use qfuse_ir::{DType, Layout, Math, NodeId, Op};
 
 use super::Entry;
 use super::folds::Folding;
-use super::library::Loop;
+use super::library::{Loop, in_tail};
 use super::reduce::Over;
-use super::sums::{VECTOR_BYTES, is_ordered};
+use super::sums::VECTOR_BYTES;
 use crate::convert::{arithmetic, compute_type};
 use crate::lowering::{Args, Lowering, Value};
 use crate::orders::cuda::{self, Softmax};
 use crate::orders::{Totals, cpu, rules};
+use crate::trial::Followed;
 use crate::{Result, decline};
 
 pub const OPS: &[Entry] = &[("aten._softmax", softmax)];
@@ -31,7 +32,11 @@ fn softmax(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let greatest = over.extreme(cx, Op::Max, x)?;
     let operands = [x, cx.broadcast(greatest, this.shape())?];
     let (x, columns) = (cx.apply(Op::Sub, &operands)?, this.shape()[dim + 1..].iter().product());
-    let is_ordered = is_ordered(cx, this, &over, precise);
+    let is_ordered = !cx.dialect.fast;
+    if is_ordered {
+        // Beside a large value, the other elements' shares would all be 0.
+        cx.follow(Followed::Order { dims: vec![dim], hard: false }, Some(precise));
+    }
     let result =
         if is_ordered && !cx.on_cuda() {
             on_cpu(cx, &folding, x, (dim + 1 < this.rank()).then_some(columns))?
@@ -72,32 +77,43 @@ fn sum_on_gpu(
     Ok(folding.fold_by_shift(cx, shifts, |shift| kernel.order(count, vector, shift), growth)?[0])
 }
 
+/// A vector loop's, but the C library's in its tail.
+fn exponential(cx: &mut Lowering, x: NodeId, is_tail: Option<NodeId>) -> Result<NodeId> {
+    let body = Loop::Vector.call(cx, Math::Exp, &[x])?;
+    let Some(is_tail) = is_tail else { return Ok(body) };
+    let arms = [is_tail, x, cx.like(x, f64::NAN)?];
+    let tail = cx.apply(Op::Select, &arms)?;
+    let arms = [is_tail, Loop::Scalar.call(cx, Math::Exp, &[tail])?, body];
+    cx.apply(Op::Select, &arms)
+}
+
 /// `x` is less its greatest. The last dimension has no `columns`.
 fn on_cpu(cx: &mut Lowering, folding: &Folding, x: NodeId, columns: Option<i64>) -> Result<NodeId> {
     let (count, bytes, precise) = (folding.over.count, cx.choose(&VECTOR_BYTES), cx.graph[x].dtype);
     let (lanes, is_narrow) = (bytes / precise.size(), folding.dtype.is_narrow_float());
-    let mut growth = Loop::Vector.call(cx, Math::Exp, &[x])?;
+    let shape = cx.graph[x].shape.clone();
     if let Some(columns) = columns {
         let share = cpu::share(folding.walk.results(), 1, cx.dialect.processors.threads);
-        if (columns | share) % (VECTOR_BYTES[1] / folding.dtype.size()) != 0 {
-            return decline("eager computes some of its columns with another library");
+        let (kept, turn) = (Layout::contiguous(&folding.over.kept), bytes / folding.dtype.size());
+        let is_tail = ((columns | share) % turn != 0).then(|| {
+            in_tail(cx, &kept, [columns, share, turn]).and_then(|each| cx.broadcast(each, &shape))
+        });
+        let is_tail = is_tail.transpose()?;
+        let mut growth = exponential(cx, x, is_tail)?;
+        let order = Totals::elements(count).fold(0, &rules::add()).order(count);
+        let sum = folding.fold(cx, order, growth)?[0];
+        if let Some(is_tail) = is_tail {
+            // The scalar loop keeps its exponentials in the result, and divides them there.
+            let stored = cx.convert(growth, folding.dtype).and_then(|stored| cx.widen(stored))?;
+            growth = cx.apply(Op::Select, &[is_tail, stored, growth])?;
         }
-        let sum = folding.fold(
-            cx,
-            Totals::elements(count).fold(0, &rules::add()).order(count),
-            growth,
-        )?[0];
         return normalised(cx, Op::Div, growth, sum);
     }
-    if is_narrow && count % lanes != 0 {
-        let shape = cx.graph[x].shape.clone();
+    let is_tail = (is_narrow && count % lanes != 0).then(|| {
         let place = cx.coordinate(&shape, shape.len() - 1)?;
-        let is_tail = cx.onto(Op::Le, (count / lanes * lanes) as f64, place)?;
-        let arms = [is_tail, x, cx.like(x, f64::NAN)?];
-        let tail = cx.apply(Op::Select, &arms)?;
-        let arms = [is_tail, Loop::Scalar.call(cx, Math::Exp, &[tail])?, growth];
-        growth = cx.apply(Op::Select, &arms)?;
-    }
+        cx.onto(Op::Le, (count / lanes * lanes) as f64, place)
+    });
+    let growth = exponential(cx, x, is_tail.transpose()?)?;
     let sum = folding.fold(
         cx,
         cpu::exponentials(count, lanes, precise == DType::F32, is_narrow),

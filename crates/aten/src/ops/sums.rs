@@ -31,7 +31,7 @@ pub const VECTOR_BYTES: [i64; 3] = [32, 64, 16];
 pub fn is_ordered(cx: &mut Lowering, tensor: &Tensor, over: &Over, precise: DType) -> bool {
     let matters = !cx.dialect.fast && precise.is_float() && tensor.layout.numel() > 0;
     if matters {
-        cx.follow(Followed::Order(over.dims.clone()), Some(precise));
+        cx.follow(Followed::Order { dims: over.dims.clone(), hard: true }, Some(precise));
     }
     matters
 }

@@ -3,8 +3,6 @@
 //! An array is `[rows][elements][columns]` in scratch memory. Once its passes are too narrow for a
 //! vector, it is transposed, so that the rows become columns and any order costs the same.
 
-use std::sync::Arc;
-
 use qfuse_ir::fold::{Pass, Turn, results};
 use qfuse_ir::{DType, Op, Term, scalar};
 use qfuse_plan::{Affine, AxisSet, Fold};
@@ -13,11 +11,13 @@ use super::loops::Memory;
 use super::routine::{Node, Operand, Pattern, Routine, Write, lanes};
 use super::step::{Action, Step};
 use super::vectorize::Scratch;
-use crate::chunk::NARROW;
+use crate::chunk::{FEWEST_ABREAST, NARROW};
 use crate::{Error, Isa, x86};
 
 /// The most turns that are unrolled. A longer run is a loop.
 const UNROLLED: i64 = 32;
+/// The turns in a trip of that loop, through which a total stays in registers.
+const TRIP: usize = 8;
 
 /// An array in scratch memory, counted in elements.
 #[derive(Clone)]
@@ -123,6 +123,30 @@ fn adjacent(pass: &Pass) -> (usize, i64) {
     ((0..pass.shape.len()).rev().take_while(follows).count(), width)
 }
 
+/// A pass's turns in groups that are each one routine, with the turns in a trip of it.
+fn blocks(pass: &Pass, dtype: DType) -> Vec<(Vec<Turn<'_>>, usize)> {
+    let mut blocks: Vec<(Vec<Turn>, usize)> = Vec::new();
+    let all: Vec<Turn> = pass.turns().collect();
+    for turns in all.chunk_by(|a, b| std::ptr::eq(a.run, b.run)) {
+        // A list has the count at the start of each trip, and adding to that must be exact.
+        let trip = if dtype == DType::F32 && pass.weight() > 1 << 24 { 1 } else { TRIP };
+        let first = usize::from(turns[0].had == 0);
+        let trips = if turns.len() as i64 > UNROLLED { (turns.len() - first) / trip } else { 0 };
+        let (straight, looped) = turns.split_at(turns.len() - trips * trip);
+        for &turn in straight {
+            match blocks.last_mut() {
+                Some((block, trip)) if *trip == block.len() && (*trip as i64) < UNROLLED => {
+                    block.push(turn);
+                    *trip += 1;
+                }
+                _ => blocks.push((vec![turn], 1)),
+            }
+        }
+        blocks.extend((trips > 0).then(|| (looped.to_vec(), trip)));
+    }
+    blocks
+}
+
 impl Folder<'_, '_> {
     /// Adds the steps of a fold of this many operands, whose result has these axes.
     pub fn fold(&mut self, fold: &Fold, operands: usize, kept: AxisSet) -> Result<Places, Error> {
@@ -143,7 +167,7 @@ impl Folder<'_, '_> {
         for level in &order.levels {
             let widest =
                 level.iter().max_by_key(|pass| pass.results()).map_or(1, |pass| adjacent(pass).1);
-            if array.rows > 1 && widest * array.columns < NARROW {
+            if array.rows >= FEWEST_ABREAST && widest * array.columns < NARROW {
                 array = self.transposed(&array);
             }
             let shape = [array.rows, results(level), array.columns];
@@ -189,30 +213,14 @@ impl Folder<'_, '_> {
 
     /// Writes a pass's results to `made`, from the element `done` on.
     fn pass(&mut self, pass: &Pass, from: &Array, made: &Array, done: i64) -> Result<(), Error> {
-        let mut blocks: Vec<Vec<Turn>> = Vec::new();
-        let is_looped = |turn: &Turn| turn.run.turns > UNROLLED && turn.had > 0;
-        for turn in pass.turns() {
-            match blocks.last_mut() {
-                Some(block) if is_looped(&block[0]) && std::ptr::eq(block[0].run, turn.run) => {
-                    block.push(turn)
-                }
-                Some(block)
-                    if !is_looped(&block[0])
-                        && !is_looped(&turn)
-                        && (block.len() as i64) < UNROLLED =>
-                {
-                    block.push(turn)
-                }
-                _ => blocks.push(vec![turn]),
-            }
-        }
+        let blocks = blocks(pass, self.dtype);
         let ((joined, width), size) = (adjacent(pass), self.dtype.size());
         let (dims, unit) = (&pass.shape[..pass.shape.len() - joined], from.columns * size);
         // Whole vectors spill into the next results, which mustn't be there yet.
         let vector = if blocks.len() == 1 || pass.results() == width { lanes(self.isa) } else { 1 };
         let cols = (width * from.columns + vector - 1) / vector * vector;
-        for turns in &blocks {
-            let looped = is_looped(&turns[0]);
+        for (turns, trip) in &blocks {
+            let (looped, trip) = (*trip < turns.len(), *trip);
             // The bytes or counts for the rows, the other dimensions, a run's turns and the columns.
             let nest = |row: i64, along: Vec<i64>, turn: i64, col: i64| {
                 let mut all = [vec![row], along].concat();
@@ -238,32 +246,28 @@ impl Folder<'_, '_> {
                 let run = same[0].run;
                 let along = run.strides[..dims.len()].iter().map(|stride| stride * unit).collect();
                 let (steps, pattern) = (
-                    nest(from.pitch * size, along, run.step * unit, size),
+                    nest(from.pitch * size, along, run.step * unit * trip as i64, size),
                     Pattern::Spaced(run.step * unit),
                 );
                 let source = |start: &i64| {
                     block.operand(at(start + same[0].at * unit), pattern, steps.clone())
                 };
                 let sources: Vec<usize> = from.parts.iter().map(source).collect();
-                for (phase, turn) in
-                    same.iter().take(if looped { 1 } else { same.len() }).enumerate()
-                {
-                    let had = if looped {
-                        let counts =
-                            same.iter().map(|turn| scalar::from_f64(self.dtype, turn.had as f64));
-                        let counts = Memory::constants(
-                            self.dtype,
-                            &counts.collect::<Arc<_>>(),
-                            Affine::default(),
-                        );
-                        let operand = block.operand(
-                            counts,
-                            Pattern::Uniform,
-                            nest(0, vec![0; dims.len()], size, 0),
-                        );
-                        block.node(Node::Read { operand, phase: 0 })
-                    } else {
-                        block.number(turn.had)
+                let start = (looped && run.rule.counts()).then(|| {
+                    let count = |turn: &Turn| scalar::from_f64(self.dtype, turn.had as f64);
+                    let counts: Vec<u64> = same.iter().step_by(trip).map(count).collect();
+                    let list = Memory::constants(self.dtype, &counts, Affine::default());
+                    let steps = nest(0, vec![0; dims.len()], size, 0);
+                    let operand = block.operand(list, Pattern::Uniform, steps);
+                    block.node(Node::Read { operand, phase: 0 })
+                });
+                for (phase, turn) in same.iter().take(trip).enumerate() {
+                    let had = match start {
+                        Some(start) => {
+                            let since = block.number(turn.had - same[0].had);
+                            block.node(Node::Apply(Op::Add, vec![start, since]))
+                        }
+                        None => block.number(turn.had),
                     };
                     let next = block.read(&sources, phase);
                     total = block.take(turn, total, next, had);
@@ -280,7 +284,7 @@ impl Folder<'_, '_> {
                     accumulates: false,
                 });
             }
-            let counts = nest(from.rows, dims.to_vec(), turns.len() as i64, cols);
+            let counts = nest(from.rows, dims.to_vec(), (turns.len() / trip) as i64, cols);
             self.steps.push(Step::strided(
                 Action::Run(x86::compile(block.routine)?),
                 &counts,

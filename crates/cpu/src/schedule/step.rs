@@ -26,7 +26,8 @@ pub enum Action {
     Fetch(usize),
     /// Fills this many 64-bit words of scratch memory with these bits.
     Fill(usize, u64),
-    /// Writes the first operand with the `I32` that the second one's offsets count.
+    /// Writes the first operand with the `I32` that the second one's offsets count. The first's
+    /// columns are adjacent.
     Index,
     /// Fails the check at this position if a byte is zero. Its columns are adjacent.
     Check(usize),
@@ -182,8 +183,6 @@ impl Step {
                 streamed: self.streams[n].memory.is_streamed(),
             }
         };
-        let cells =
-            (0..rows as usize).flat_map(|row| (0..cols as usize).map(move |col| (row, col)));
         // SAFETY: each grid lies in a buffer that the caller vouches for, or in scratch memory
         // that the schedule laid out for these loops and padded for whole vectors.
         unsafe {
@@ -211,9 +210,14 @@ impl Step {
                 Action::Fill(words, bits) => {
                     std::slice::from_raw_parts_mut(grid(0).address.cast(), *words).fill(*bits)
                 }
-                Action::Index => cells.for_each(|(row, col)| {
-                    *grid(0).from(row, col).address.cast::<i32>() =
-                        grid(1).from(row, col).address as i32;
+                Action::Index => (0..rows as usize).for_each(|row| {
+                    let (to, counted) = (grid(0).from(row, 0), grid(1).from(row, 0));
+                    let places = std::slice::from_raw_parts_mut(to.address.cast(), cols as usize);
+                    for (place, col) in places.iter_mut().zip(0i32..) {
+                        *place = col
+                            .wrapping_mul(counted.col as i32)
+                            .wrapping_add(counted.address as i32);
+                    }
                 }),
                 Action::Check(check) => {
                     let row = |n| std::slice::from_raw_parts(grid(0).from(n, 0).address, cols as _);

@@ -155,7 +155,9 @@ impl Emitter<'_> {
         match (&self.forms[id.index()], &kernel[id].expr) {
             (Some(Form::Folded(term)), _) => term.spell(&|lane| self.lane(lane, None)),
             (_, Expr::Index(at)) => self.index_at(at),
-            (_, Expr::Constants(bits, at)) => format!("{}[{}]", self.list(id, bits), self.index_at(at)),
+            (_, Expr::Constants(bits, at)) => {
+                format!("{}[{}]", self.list(id, bits), self.index_at(at))
+            }
             (_, Expr::Lookup(table, position)) => {
                 let pointer = format!("const {}*", memory_type(kernel[id].dtype));
                 let address = Parameter::Address(table.first.buffer, table.first.at.offset);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use qfuse_ir::fold::{Order, Pass, Run, results};
-use qfuse_ir::{Graph, Kind, Node, NodeId};
+use qfuse_ir::{DType, Graph, Kind, Node, NodeId, Op};
 use rustc_hash::FxHashMap;
 
 use super::Limits;
@@ -46,6 +46,17 @@ fn is_short(order: &Order, operands: usize, like: &Node, limits: &Limits) -> boo
     let line = if is_one_pass { 1 } else { like.shape[like.shape.len() - 1].min(limits.line) };
     order.length * line.max(1) <= limits.tile
         && order.footprint(operands) * like.dtype.size() <= limits.folded_bytes
+}
+
+/// The most turns of a run that one kernel takes.
+fn longest_stretch(dtype: DType, limits: &Limits) -> i64 {
+    limits.tile.min(limits.folded_bytes / (2 * dtype.size())) - 1
+}
+
+/// Whether a node is the total of such a stretch, which leaves a kernel no room for the next.
+pub fn fills_a_kernel(node: &Node, limits: &Limits) -> bool {
+    let is_longest = |run: &Run| run.turns == longest_stretch(node.dtype, limits);
+    matches!(&node.kind, Kind::Fold(order, ..) if order.levels[0][0].runs.iter().any(is_longest))
 }
 
 struct Splitter<'a> {
@@ -112,14 +123,16 @@ impl Splitter<'_> {
 
     /// The results of a pass. More turns than fit a tile are taken in stretches, one after another.
     fn pass(&mut self, pass: &Pass, array: &Parts) -> Option<Parts> {
-        let size = self.graphs.new[array[0]].dtype.size();
-        let most = self.limits.tile.min(self.limits.folded_bytes / (2 * size)) - 1;
+        let most = longest_stretch(self.graphs.new[array[0]].dtype, self.limits);
         let slower = pass.runs[0].strides.iter().take_while(|&&stride| stride > pass.runs[0].step);
         let outer = slower.count();
         let (mut taken, mut runs) = (Vec::<Parts>::new(), Vec::<Run>::new());
         for run in &pass.runs {
             for first in (0..run.turns).step_by(most as usize) {
                 let turns = most.min(run.turns - first);
+                let stretch = Run { start: run.start + first * run.step, turns, ..run.clone() };
+                let mut read = stretch.clone();
+                let mut before = None;
                 if runs.iter().map(|run| run.turns).sum::<i64>() + turns > most + 1 {
                     let weight = runs.iter().map(|run| run.turns * run.weight).sum();
                     let mut rule = qfuse_ir::Rule::clone(&run.rule);
@@ -127,9 +140,17 @@ impl Splitter<'_> {
                     let total =
                         Run { start: 0, turns: 1, weight, rule: rule.into(), ..runs[0].clone() };
                     taken = vec![self.in_turn(std::mem::replace(&mut runs, vec![total]), &taken)?];
+                    // The total takes the place of the element before, which spares joining them.
+                    if first > 0 {
+                        (read.start, read.turns) = (read.start - run.step, turns + 1);
+                        before = taken.pop();
+                    }
                 }
-                let stretch = Run { start: run.start + first * run.step, turns, ..run.clone() };
-                taken.push(self.stretch(&pass.shape, outer, &stretch, array)?);
+                let elements = self.stretch(&pass.shape, outer, &read, array)?;
+                taken.push(match before {
+                    Some(total) => self.with_first(&elements, &total)?,
+                    None => elements,
+                });
                 let start = runs.iter().map(|run| run.turns).sum();
                 runs.push(Run { start, strides: Vec::new(), step: 1, ..stretch });
             }
@@ -139,6 +160,30 @@ impl Splitter<'_> {
         let dim = shape.len() - 2;
         shape[dim] = pass.results();
         self.each(&totals, Kind::Reshape, &shape)
+    }
+
+    /// An array with another first element.
+    fn with_first(&mut self, array: &Parts, first: &Parts) -> Option<Parts> {
+        let shape = self.shape(array);
+        let (dim, graphs) = (shape.len() - 2, &mut self.graphs);
+        let mut along = vec![1; shape.len()];
+        along[dim] = shape[dim];
+        let place = graphs.add(Kind::Iota, DType::I32, vec![shape[dim]])?;
+        let place = graphs.like(Kind::Reshape(place), along)?;
+        let place = graphs.like(Kind::Expand(place), shape.clone())?;
+        let zero = graphs.add(Kind::Const(0), DType::I32, shape.clone())?;
+        let is_first =
+            graphs.add(Kind::Apply(Op::Eq, vec![place, zero]), DType::Bool, shape.clone())?;
+        let chosen = |(part, &first): (usize, &NodeId)| {
+            let first = self.graphs.like(Kind::Expand(first), shape.clone())?;
+            let arms = vec![is_first, first, self.part(array, part)?];
+            self.graphs.add(
+                Kind::Apply(Op::Select, arms),
+                self.graphs.new[first].dtype,
+                shape.clone(),
+            )
+        };
+        first.iter().enumerate().map(chosen).collect()
     }
 
     fn in_turn(&mut self, runs: Vec<Run>, taken: &[Parts]) -> Option<Parts> {

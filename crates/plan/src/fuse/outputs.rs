@@ -6,7 +6,7 @@ use qfuse_ir::{Graph, NodeId, Origin};
 
 use super::roll::{Rolled, roll};
 use super::storage::{Root, Storage};
-use super::{Limits, axes, pieces, trace, unify};
+use super::{Limits, axes, levels, pieces, trace, unify};
 use crate::{Kernel, Plan, Switches};
 
 /// Traces each of a graph's outputs and checks back to loads. Repeated steps become a loop, if a
@@ -25,6 +25,11 @@ pub fn trace_outputs(graph: &Graph, limits: &Limits, switches: Switches) -> Plan
 /// over. It fails with the loop that would have to be cut.
 fn trace_rolled(rolled: &Rolled, limits: &Limits, switches: Switches) -> Result<Plan, Origin> {
     let mut storage = Storage::new(&rolled.graph, &rolled.loops);
+    for (id, node) in rolled.graph.nodes() {
+        if levels::fills_a_kernel(node, limits) && storage.loop_of(id).is_none() {
+            storage.cut(id);
+        }
+    }
     loop {
         let cuts = storage.cuts();
         let mut kernels = trace_all(&mut storage, limits, switches)?;

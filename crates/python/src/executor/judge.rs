@@ -100,8 +100,9 @@ impl<'py> Judge<'_, 'py> {
             Operand::Float => Ok(py.None().into_bound(py)),
         };
         let likes = trial.operands.iter().map(like).collect::<PyResult<Vec<_>>>()?;
-        let object =
-            self.host.call_method1("trial", (write::device(py, self.device)?, &trial.reduced))?;
+        let object = self
+            .host
+            .call_method1("trial", (write::device(py, self.device)?, &trial.cancelling))?;
         let sets: Vec<Vec<Bound<PyAny>>> =
             object.call_method1("samples", (likes, trial.rounds))?.extract()?;
         let arguments = |operands: &Vec<Bound<'py, PyAny>>| {
