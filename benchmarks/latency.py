@@ -85,7 +85,7 @@ def main() -> None:
     options = parser.parse_args()
     device, ways = torch.device(options.device), ("inductor", "qfuse", "jit")
     for way in ways:
-        _wrapped(lambda x: (x * 3).amax(0), way, False)(torch.ones(8, 8, device=device))
+        _wrapped(lambda x: (x * 3).amax(0), way)(torch.ones(8, 8, device=device))
     print(machine_of(device))
     print(f"{'':24}{'first call at 128 x 256, ms':>30}{'a call at 1 x 1024, us':>42}")
     print(f"{'':24}", *(f"{head:>9}" for head in ("inductor", "jit", "sooner", *ways, "faster")))

@@ -102,7 +102,8 @@ BORROWED |= {
     for op in ("alias", "detach", "lift_fresh_copy", "zero")
 }
 BORROWED |= {
-    op: (f"nn.functional.{op}", None) for op in ("relu", "hardtanh", "silu", "gelu", "softplus", "embedding")
+    op: (f"nn.functional.{op}", None)
+    for op in ("relu", "hardtanh", "silu", "gelu", "softplus", "embedding")
 }
 # Only this form is fused, and PyTorch has no sample of it.
 BORROWED["index_put"] = ("clone", _only_first(lambda x: x.index_put([x > 0], x.new_ones(()))))

@@ -1,4 +1,4 @@
-"""Library functions and their neighbours have eager's bits, in every kind of loop that eager has."""
+"""Library functions and their neighbours have eager's bits, in each of eager's loops."""
 
 from functools import partial
 

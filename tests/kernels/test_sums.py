@@ -107,6 +107,8 @@ def test_variances(target, dtype):
             yield partial(torch.std_mean, dim=dim), x
         yield partial(torch.var, dim=0, correction=0), x
         yield torch.std, x[:50]
+        long = (torch.randn(410, 1001, device=target) + 3).to(dtype)
+        yield from ((torch.var, long), (torch.var_mean, long))
 
     assert_followed(cases())
 

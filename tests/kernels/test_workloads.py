@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conformance import bytes_read, assert_identical, call_fused
+from conformance import assert_identical, bytes_read, call_fused
 from torch.utils._pytree import tree_leaves
 
 import qfuse

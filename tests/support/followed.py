@@ -46,7 +46,7 @@ def problem(fn, *args):
 
 
 def assert_followed(cases):
-    """Each case is a function and its arguments. All are tried, so that a failure shows its kind."""
+    """Each case is a function and its arguments. All are tried, so a failure shows its kind."""
     problems = []
     for fn, *args in cases:
         if found := problem(fn, *args):

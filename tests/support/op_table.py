@@ -85,7 +85,8 @@ These are the ATen ops that qfuse lowers, with the dtypes of their first operand
 and int8 to int64, and *fp8* is `e4m3fn`, `e5m2`, their `fnuz` forms and `e8m0fnu`. What only
 `mode="fast"` fuses is in brackets. PyTorch turns other ops, such as `reshape`, `to` and
 `repeat_interleave`, into these. [Usage](usage.md#what-is-fused) has the limits on their other
-arguments. On a CPU, the library functions of 16-bit floats are also fused from tables. What eager itself refuses raises.
+arguments. On a CPU, the library functions of 16-bit floats are also fused from tables. What
+eager itself refuses raises.
 
 | ops | on a CPU | on CUDA |
 | --- | --- | --- |
@@ -106,7 +107,9 @@ def is_lowered(op, dtype, cuda, fast):
     traits = "is_defined is_higher_order is_view may_alias mutates has_effects".split()
     parameters = [(name, None) for name in args]
     called = _native.Op(None, None, f"aten.{op}", "", parameters, **dict.fromkeys(traits, False))
-    graph = _native.Graph([*nodes, (called, (dtype, other, [], []), ("call", called, (), args, False))])
+    graph = _native.Graph(
+        [*nodes, (called, (dtype, other, [], []), ("call", called, (), args, False))]
+    )
     host = types.SimpleNamespace(dialect=lambda _device: dialect(cuda=cuda, fast=fast))
     return not graph.survey(host)
 

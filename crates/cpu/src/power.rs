@@ -51,6 +51,8 @@ impl Powers {
         let size = |n: usize| terms[n].abs() * LARGEST_R.powi(n as i32);
         // The terms that are left out, the roundings in `f32`, and those in `f64` with the library's.
         let error = 2.0 * size(8) + (3..8).map(size).sum::<f64>() / (1 << 21) as f64 + 1e-14;
+        let doubt = (1.5 * error * (1u64 << 53) as f64) as u32;
+        (doubt < 1 << (EXCESS - 3)).then_some(())?;
         let of_mantissas: Vec<f64> =
             (0..1 << LEADING).map(|n| pow(inverse(n << REST).into(), -exponent)).collect();
         let mut table = Box::new([f64::NAN; ENTRIES]);
@@ -67,7 +69,7 @@ impl Powers {
             first: [terms[1], terms[2]],
             later: std::array::from_fn(|n| terms[n + 3] as f32),
             // The sum of the series is over 2/3, and a last place at least 2^-53 of its number.
-            doubt: (1.5 * error * (1u64 << 53) as f64) as u32,
+            doubt,
             of_zero: pow(0.0, exponent) as f32,
         })
     }

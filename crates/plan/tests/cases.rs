@@ -1,5 +1,6 @@
 //! Each file in `cases/<pass>/` is a test of that pass: its input, a line of `===`, and the plan that
-//! is expected. The input of `trace_outputs` is a graph, and that of the others is a plan.
+//! is expected. The input of `shorten_folds` and `trace_outputs` is a graph, and that of the others
+//! is a plan.
 //!
 //! `UPDATE_EXPECTED=1 cargo test -p qfuse-plan --test cases` writes what the passes give now.
 
@@ -24,9 +25,14 @@ const LIMITS: Limits = Limits {
 
 fn apply(pass: &str, input: &str) -> Result<Plan, Failed> {
     Ok(match pass {
-        "trace_outputs" => {
+        "shorten_folds" | "trace_outputs" => {
             let graph: Graph = input.parse()?;
-            let plan = fuse::trace_outputs(&graph, &LIMITS, Switches::default());
+            let shortened = fuse::shorten_folds(&graph, &LIMITS);
+            let plan = fuse::trace_outputs(
+                shortened.as_ref().unwrap_or(&graph),
+                &LIMITS,
+                Switches::default(),
+            );
             plan.verify(&graph)?;
             plan
         }

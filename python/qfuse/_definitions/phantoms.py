@@ -114,9 +114,10 @@ class PhantomRecorder(Recorder):
         made = tree_map_only(Operand, lambda operand: Phantom(operand.like, self), result)
         return tuple(made) if isinstance(made, list) and len(schema_of(op).returns) > 1 else made
 
-    def expect(self, node: fx.Node, value: Any) -> None:
+    def expect(self, node: fx.Node, value: Any) -> fx.Node:
         if node.target is not shape:
             raise ValueError("Python reads a tensor's value")
+        return node
 
     def _spelled(self, constant: Tensor) -> Any:
         if not 0 < constant.numel() <= _LONGEST_LITERAL:

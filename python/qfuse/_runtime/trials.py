@@ -43,7 +43,7 @@ def _harden(x: Tensor, reduced: list[int]) -> None:
     # PyTorch refuses to write to what it sees overlap itself, which then stays as it is.
     with contextlib.suppress(RuntimeError):
         kept = max((dim for dim in range(x.ndim) if dim not in reduced), key=x.size)
-        fastest = min(reduced, key=lambda dim: (x.size(dim) == 1, x.stride(dim)))
+        fastest = min(reduced, key=lambda dim: (x.shape[dim] == 1, x.stride(dim)))
         # The last few elements often have a loop of their own, so they outweigh the rest in half.
         half = x.narrow(kept, 0, x.size(kept) // 2)
         half.narrow(fastest, max(0, x.size(fastest) - 7), min(7, x.size(fastest))).mul_(32)
@@ -71,26 +71,18 @@ class Trial:
             raise ValueError(f"it can't be checked against eager: {summary(error)}") from error
 
     def samples(self, likes: Sequence[Any], rounds: int) -> list[tuple[Any, ...]]:
-        """Each round's operands. A tensor is given as a tuple, and a float that varies as `None`."""
+        """Each round's operands. A tensor is given as a tuple, and a varying float as `None`."""
         with self._running():
             each = [
-                self._tensors(*like, n, rounds)
+                self._tensors(like, n, rounds)
                 if isinstance(like, tuple)
                 else [0.37 if like is None else like] * rounds
                 for n, like in enumerate(likes)
             ]
         return [*zip(*each, strict=True)] or [()]
 
-    def _tensors(
-        self,
-        dtype: torch.dtype,
-        device: torch.device,
-        shape: list[int],
-        strides: list[int],
-        skew: int,
-        position: int,
-        rounds: int,
-    ) -> list[Tensor]:
+    def _tensors(self, like: tuple[Any, ...], position: int, rounds: int) -> list[Tensor]:
+        dtype, device, shape, strides, skew = like
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         # Large samples overlap, which spares memory. Only the first is then made harder.
         start, pitch = _APART * position + skew, -(-span // 32) * 32 if span < _LARGE else _APART

@@ -64,8 +64,8 @@ impl Engine for Schedule {
         FRAME.with_borrow_mut(|frame| {
             frame.reserve(self.scratch_bytes);
             self.sections.iter().try_for_each(|Section { serial, steps }| {
-                // SAFETY: the caller vouches for the buffers, and the frame has the scratch memory.
                 let mut run = |chunk: &Chunk| {
+                    // SAFETY: the caller vouches for the buffers, and the frame has the scratch.
                     steps.iter().try_for_each(|step| unsafe { step.run(chunk, addresses, frame) })
                 };
                 match *serial {

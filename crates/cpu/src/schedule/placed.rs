@@ -1,6 +1,8 @@
 //! The values that have a place in scratch memory before any stage asks for them: those that a loop
 //! carries, and the results of folds and of a library's functions.
 
+use std::collections::hash_map::Entry;
+
 use qfuse_ir::Op;
 use qfuse_plan::Expr;
 use rustc_hash::FxHashMap;
@@ -71,7 +73,7 @@ impl Planner<'_> {
                     self.kept.insert(id, to);
                 }
                 Expr::Fold(fold, operands, part) => {
-                    if !folded.contains_key(&(fold, operands)) {
+                    if let Entry::Vacant(entry) = folded.entry((fold, operands)) {
                         let mut folder =
                             Folder { isa, dtype, scratch: &mut self.scratch, steps: Vec::new() };
                         let (places, steps) =
@@ -85,7 +87,7 @@ impl Planner<'_> {
                             );
                         }
                         self.ask(home, Task::Steps(steps));
-                        folded.insert((fold, operands), places.results);
+                        entry.insert(places.results);
                     }
                     self.kept.insert(id, folded[&(fold, operands)][*part].clone());
                 }

@@ -81,6 +81,9 @@ impl Folding<'_> {
     }
 }
 
+/// A register's place for the first thread, its number along each axis, and its tests.
+type Register = (i64, Vec<(Axis, i64)>, Vec<String>);
+
 impl<'a> Emitter<'a> {
     /// Computes the folds that are ready at some time, each once for all its parts.
     pub(super) fn folds(&mut self, when: When) {
@@ -154,8 +157,7 @@ impl<'a> Emitter<'a> {
             }
         }
         let mut bits: Vec<(u32, i64)> = Vec::new();
-        // Each register's place for the first thread, its number along each axis, and its tests.
-        let mut registers: Vec<(i64, Vec<(Axis, i64)>, Vec<String>)> = vec![Default::default()];
+        let mut registers: Vec<Register> = vec![Default::default()];
         for &(axis, step) in fold.at.terms() {
             let (split, extent) = (self.splits[axis], self.kernel.extents[axis]);
             bits.extend(
