@@ -4,6 +4,9 @@ from typing import Any, Self, final
 
 import torch
 
+LINE: int
+UNTRIED: str
+
 @final
 class Dialect:
     def __new__(

@@ -150,6 +150,22 @@ def test_an_order_that_eager_does_not_have_stays_in_pytorch(route, device, monke
     assert fallback.op == "aten.sum" and "other bits" in fallback.reason
 
 
+def test_a_trial_that_could_not_run_is_held_at_the_next_call(device, monkeypatch):
+    def fn(x):
+        return (x * 2).sum(1)
+
+    def without_memory(*_):
+        raise torch.OutOfMemoryError("out of memory")
+
+    fused = torch.compile(fn, backend="qfuse", dynamic=True)
+    first, second = (torch.randn(9, width, device=device) for width in (100, 1783))
+    call_fused(fused, first)
+    with monkeypatch.context() as patch:
+        patch.setattr(trials, "_pool", without_memory)
+        assert_identical(fused(second), fn(second))
+    assert_identical(call_fused(fused, second), fn(second))
+
+
 @by_both_routes
 def test_a_plan_follows_the_number_of_threads(route):
     fn, x = ALGORITHMS["ternary"].fn, torch.randn(700, 1000).exp()
@@ -187,10 +203,29 @@ def test_a_plan_follows_whether_onednn_is_used(route):
 def test_a_sum_of_an_input_that_was_written_has_its_layout(view, route, device):
     def fn(x):
         x.mul_(1.1)
-        return x.sum(), x.sum(1)
+        first = x.sum(), x.sum(1)
+        return first, x.sum(1) + (x * 2).cumsum(1)[:, 0]
 
     x = torch.randn(40, 320, device=device)
     assert_identical(ROUTES[route](fn)(view(x.clone())), fn(view(x.clone())))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 9])
+def test_a_library_function_of_a_few_rows_sums(rows, target):
+    def fn(x):
+        size = x.norm(p=1, dim=1)
+        return size.sqrt(), size.log(), size.exp2(), size**0.3, x.double().var(1).log1p()
+
+    x = torch.randn(rows, 100, device=target)
+    assert_identical(call_fused(qfuse.jit(fn), x), fn(x))
+
+
+def test_a_search_may_have_an_infinite_candidate(target):
+    def fn(x):
+        return torch.stack([x.clamp(max=c).sum(1) for c in (0.1, 0.2, 0.4, 0.8, torch.inf)])
+
+    x = torch.randn(40, 64, device=target)
+    assert_identical(call_fused(qfuse.jit(fn), x), fn(x))
 
 
 @by_both_routes

@@ -20,8 +20,10 @@ pub struct Region {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Returned {
     /// A view of the graph's output at position `output`. The offset counts elements of `dtype`.
+    /// Eager has that storage `shift` bytes after an aligned address, and a GPU's sums of it depend
+    /// on that.
     #[allow(missing_docs)]
-    Tensor { output: usize, dtype: DType, layout: Layout, offset: i64 },
+    Tensor { output: usize, dtype: DType, layout: Layout, offset: i64, shift: i64 },
     /// A size, which is known without running anything.
     Int(i64),
 }
@@ -88,14 +90,15 @@ impl Region {
         let results = self.results.iter().map(|&result| resolve(&Arg::Value(result), &values));
         for result in results.collect::<Result<Vec<_>>>()?.iter().flat_map(Value::list) {
             returned.push(match result.clone() {
-                Value::Tensor(Tensor { dtype, layout, storage, offset, .. }) => {
+                Value::Tensor(Tensor { dtype, layout, storage, offset, base, .. }) => {
                     let output = match (outputs[storage], &cx.storages[storage]) {
                         (Some(output), _) => output,
                         (None, Some(owner)) => cx.graph.output(owner.node, owner.layout.clone())?,
                         (None, None) => return decline("a result is a view of an operand"),
                     };
                     outputs[storage] = Some(output);
-                    Returned::Tensor { output, dtype, layout, offset }
+                    let shift = if cx.on_cuda() { base } else { 0 };
+                    Returned::Tensor { output, dtype, layout, offset, shift }
                 }
                 Value::Number(Number::Int(size)) => Returned::Int(size),
                 _ => return decline("a result is neither a tensor nor a size"),

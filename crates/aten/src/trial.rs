@@ -24,7 +24,7 @@ const MOST_ROUNDS: i64 = 64;
 #[derive(Clone)]
 pub enum Followed {
     /// The order of a reduction over these dimensions of its first tensor. `hard` samples have
-    /// large values that cancel.
+    /// large values, placed so that a wrong order shows.
     Order { dims: Vec<usize>, hard: bool },
     /// A function of each element. Operands with this layout show all of eager's loop for it.
     Function(Layout),
@@ -35,7 +35,7 @@ pub enum Followed {
 pub struct Trial {
     /// One for each of the question's sources.
     pub operands: Vec<Operand>,
-    /// The dimensions along which large samples should cancel. A function has `None`, and gets
+    /// The dimensions along which hard samples are laid out. A function has `None`, and gets
     /// samples of every kind.
     pub cancelling: Option<Vec<usize>>,
     /// How many sets of samples it takes.
@@ -75,20 +75,35 @@ fn tensors(operands: &mut [Operand]) -> impl Iterator<Item = &mut TensorType> {
     })
 }
 
+/// What an operand's samples cost. They have its gaps too.
+fn bulk(layout: &Layout) -> i64 {
+    layout.numel().max(layout.span() / 4)
+}
+
 /// Shortens the slowest dimensions of the largest operand, and those of the others that match them.
+/// None is cut to 1, since eager may then take another path.
 fn cut_down(mut operands: Vec<Operand>, most: i64) -> Vec<Operand> {
     loop {
-        let largest =
-            tensors(&mut operands).map(|tensor| tensor.layout.clone()).max_by_key(Layout::numel);
-        let Some(layout) = largest.filter(|layout| layout.numel() > most) else { return operands };
-        let long = layout.dims().rev().enumerate().filter(|(_, (size, _))| *size > 1);
-        let Some((from_last, (size, _))) = long.max_by_key(|(_, (_, stride))| *stride) else {
+        let largest = tensors(&mut operands).map(|tensor| tensor.layout.clone()).max_by_key(bulk);
+        let Some(layout) = largest.filter(|layout| bulk(layout) > most) else { return operands };
+        let long = layout.dims().rev().enumerate().filter(|(_, (size, _))| *size > 2);
+        let Some((from_last, (size, stride))) = long.max_by_key(|(_, (_, stride))| *stride) else {
             return operands;
         };
-        for tensor in tensors(&mut operands) {
-            let own =
-                tensor.layout.shape.iter_mut().rev().nth(from_last).filter(|own| **own == size);
-            own.into_iter().for_each(|own| *own = (most / (layout.numel() / size)).max(1));
+        if layout.numel() <= most && 2 * size * stride < layout.span() {
+            return operands;
+        }
+        let shorter = (most / (bulk(&layout) / size).max(1)).clamp(2, size - 1);
+        // It keeps its tail, and rows keep their alignment.
+        let shorter = shorter - if shorter > 128 { (shorter - size).rem_euclid(64) } else { 0 };
+        for TensorType { layout, .. } in tensors(&mut operands) {
+            let dim = layout.shape.len().checked_sub(from_last + 1);
+            let Some(dim) = dim.filter(|&dim| layout.shape[dim] == size) else { continue };
+            let run = size * layout.strides[dim];
+            for outer in layout.strides.iter_mut().filter(|outer| run > 0 && **outer % run == 0) {
+                *outer = *outer / size * shorter;
+            }
+            layout.shape[dim] = shorter;
         }
     }
 }

@@ -94,6 +94,11 @@ impl Function {
     /// The operands have that many elements of their dtypes, and `to` has room that is apart from them.
     pub unsafe fn apply(&self, to: *mut u8, [a, b]: [Elements; 2], count: usize) {
         type Mkl = unsafe extern "C" fn(c_int, *const u8, *mut u8, i64);
+        let is_dense = |each: Elements| count < 2 || each.1 == self.dtype.size() as isize;
+        assert!(
+            is_dense(a) || (a.1 == 0 && matches!(self.function, Math::Pow | Math::Fmod)),
+            "an operand has gaps"
+        );
         // SAFETY: the library declares each function with the signature that it is given here, and
         // the caller vouches for the memory. A run is part of a chunk, so its length fits an `int`.
         unsafe {

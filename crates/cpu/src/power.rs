@@ -17,7 +17,7 @@ const LARGEST_R: f64 = 0.024;
 /// The bits that an `f64` has beyond those of an `f32`.
 const EXCESS: u32 = 29;
 /// The tables that a thread keeps.
-const KEPT: usize = 4;
+const KEPT: usize = 32;
 
 type Pow = extern "C" fn(f64, f64) -> f64;
 
@@ -117,8 +117,8 @@ pub fn rounded(results: &mut [f32], bases: &[f32], exponent: f64, pow: Pow) {
     KNOWN.with_borrow_mut(|known| {
         let is_wanted = |powers: &&Powers| powers.exponent == exponent;
         if !known.iter().any(|powers| is_wanted(&powers)) && bases.len() >= BLOCK {
-            known.truncate(KEPT - 1);
             known.splice(0..0, Powers::new(exponent, pow));
+            known.truncate(KEPT);
         }
         match (known.iter().find(is_wanted), crate::Isa::best()) {
             // SAFETY: this processor has those features.

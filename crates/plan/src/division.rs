@@ -165,7 +165,12 @@ fn forgets_small(
             Op::Lt | Op::Le | Op::Eq | Op::Ne => apart || (is_zero && tested_for_zero),
             Op::Neg | Op::Abs | Op::Select => follow(user, slack, tested_for_zero),
             Op::Cast(DType::BF16 | DType::F32) => follow(user, slack, false),
-            Op::Max | Op::Maximum if other.is_some_and(|other| other.lo > 1e-6) => true,
+            Op::Max | Op::Maximum
+                if other
+                    .is_some_and(|other| other.lo > 1e-6 && (op == Op::Maximum || !other.nan)) =>
+            {
+                true
+            }
             Op::Bitcast(DType::I32) => every_user(kernel, user, |_, op, operands| {
                 op == Op::And && kernel[operands[1]].expr == Expr::Const(1 << 31)
             }),

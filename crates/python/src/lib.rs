@@ -31,6 +31,11 @@ mod _native {
     #[pymodule_export]
     use crate::logs::{LogError, LogReader, extract_torchscript, read_log_text};
 
+    #[pymodule_export]
+    const LINE: usize = qfuse_aten::TensorType::LINE;
+    #[pymodule_export]
+    const UNTRIED: &str = crate::executor::UNTRIED;
+
     #[pymodule_init]
     fn init(_module: &Bound<'_, PyModule>) -> PyResult<()> {
         crate::faults::quieten_panics();

@@ -31,7 +31,7 @@ def overlaps(tensors: Sequence[Any], written: Iterable[int], used: Sequence[int]
 
 def is_skewed(tensor: Tensor) -> bool:
     """Whether a GPU would add its elements in another order than those of a new value like it."""
-    return tensor.is_cuda and _native.address_to_read(tensor) % 32 != 0
+    return tensor.is_cuda and _native.address_to_read(tensor) % _native.LINE != 0
 
 
 def _storage_span(tensor: Tensor) -> tuple[int, int]:

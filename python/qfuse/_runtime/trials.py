@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qfuse._definitions.check import plainly, summary
+from qfuse._native import UNTRIED
 from qfuse._torch.compare import RAW, is_identical
 
 # A prime, so that no two rows of a sample are the same.
@@ -17,6 +18,7 @@ _POOL = 65537
 # The elements from one operand's samples to the next's. That keeps any alignment.
 _APART = 32 * 37
 _LARGE = 2**18
+_WIDEST = 2**29
 _SPECIAL = (0.0, -0.0, 1.0, -1.0, 2.0, 0.5, torch.inf, -torch.inf, torch.nan)
 
 
@@ -45,7 +47,7 @@ def _harden(x: Tensor, reduced: list[int]) -> None:
         kept = max((dim for dim in range(x.ndim) if dim not in reduced), key=x.size)
         fastest = min(reduced, key=lambda dim: (x.shape[dim] == 1, x.stride(dim)))
         # The last few elements often have a loop of their own, so they outweigh the rest in half.
-        half = x.narrow(kept, 0, x.size(kept) // 2)
+        half = x.narrow(kept, 0, (x.size(kept) + 1) // 2)
         half.narrow(fastest, max(0, x.size(fastest) - 7), min(7, x.size(fastest))).mul_(32)
         if x.itemsize == 2:
             # Large values that cancel make an order show, even after rounding to 16 bits.
@@ -63,12 +65,12 @@ class Trial:
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise ValueError("it can't be checked against eager while a CUDA graph is captured")
+            raise ValueError(f"{UNTRIED}: a CUDA graph is being captured")
         try:
             with plainly():
                 yield
         except RuntimeError as error:
-            raise ValueError(f"it can't be checked against eager: {summary(error)}") from error
+            raise ValueError(f"{UNTRIED}: {summary(error)}") from error
 
     def samples(self, likes: Sequence[Any], rounds: int) -> list[tuple[Any, ...]]:
         """Each round's operands. A tensor is given as a tuple, and a varying float as `None`."""
@@ -84,6 +86,8 @@ class Trial:
     def _tensors(self, like: tuple[Any, ...], position: int, rounds: int) -> list[Tensor]:
         dtype, device, shape, strides, skew = like
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+        if span > _WIDEST:
+            raise ValueError("its elements lie too far apart to be checked against eager")
         # Large samples overlap, which spares memory. Only the first is then made harder.
         start, pitch = _APART * position + skew, -(-span // 32) * 32 if span < _LARGE else _APART
         pool = _pool(dtype, device, self.cancelling is not None)

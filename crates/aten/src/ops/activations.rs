@@ -50,7 +50,7 @@ fn function(
     formula: impl Fn(&mut Lowering, Loop, NodeId) -> Result<NodeId>,
 ) -> Result<Value> {
     let e = Elementwise::in_type(cx, &[&args["self"]], float_type(cx, args.this()?.dtype))?;
-    if library::is_native(cx, &e, called) {
+    if library::takes_native(cx, &e, called) {
         let x = e.operand(cx, &args["self"])?;
         let result = formula(cx, Loop::Native, x)?;
         return e.finish(cx, result);
@@ -146,10 +146,7 @@ fn gelu(cx: &mut Lowering, args: &Args) -> Result<Value> {
         cx.apply(Op::Mul, &operands)
     };
     let (count, x) = (this.layout.numel(), e.operand(cx, &args["self"])?);
-    let result = if library::is_native(cx, &e, &[Math::Erf]) {
-        if approximates && !cx.dialect.fast {
-            library::follow_anywhere(cx, &e);
-        }
+    let result = if library::takes_native(cx, &e, &[Math::Erf]) {
         formula(cx, Loop::Native, x)?
     } else if cx.dialect.uses_onednn
         && !approximates

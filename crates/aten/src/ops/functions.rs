@@ -127,7 +127,7 @@ pub fn reciprocal_root(cx: &mut Lowering, args: &Args) -> Result<Value> {
 /// A function that a CPU computes with one library for every layout.
 fn math(cx: &mut Lowering, args: &Args, function: Math) -> Result<Value> {
     let e = Elementwise::in_type(cx, &[&args["self"]], float_type(cx, args.this()?.dtype))?;
-    if library::is_native(cx, &e, &[function]) {
+    if library::takes_native(cx, &e, &[function]) {
         return map(cx, args, e, |cx, x| Loop::Native.call(cx, function, &[x]));
     }
     library::unless_tabulated(&e)?;

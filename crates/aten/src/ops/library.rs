@@ -23,6 +23,9 @@ const POLYNOMIALS: [Math; 6] =
 /// The functions whose `F64` form on a GPU changes with NVRTC's `--fmad`, which kernels must have off.
 const CONTRACTED: [Math; 4] = [Math::Log, Math::Log2, Math::Log1p, Math::Pow];
 
+/// What `explain` says of a 16-bit function if no table stands in for it.
+pub const TABULATED: &str = "its 16-bit results depend on where an element is";
+
 /// The kind of loop that computes an element.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Loop {
@@ -47,7 +50,11 @@ impl Loop {
     }
 }
 
-pub fn is_native(cx: &Lowering, e: &Elementwise, functions: &[Math]) -> bool {
+/// Whether the target's own functions serve. A GPU's are checked, as NVRTC's release isn't eager's.
+pub fn takes_native(cx: &mut Lowering, e: &Elementwise, functions: &[Math]) -> bool {
+    if cx.on_cuda() && !cx.dialect.fast {
+        follow_anywhere(cx, e);
+    }
     let has_polynomials =
         e.common != DType::F64 && functions.iter().all(|each| POLYNOMIALS.contains(each));
     cx.on_cuda() || (cx.dialect.fast && has_polynomials)
@@ -55,11 +62,7 @@ pub fn is_native(cx: &Lowering, e: &Elementwise, functions: &[Math]) -> bool {
 
 /// A table of eager's answers is quicker than a call, and is what a declined 16-bit function gets.
 pub fn unless_tabulated(e: &Elementwise) -> Result<()> {
-    if e.common.is_narrow_float() {
-        decline("its 16-bit results depend on where an element is")
-    } else {
-        Ok(())
-    }
+    if e.common.is_narrow_float() { decline(TABULATED) } else { Ok(()) }
 }
 
 /// Has an op checked that is the same in every loop.

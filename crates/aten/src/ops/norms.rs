@@ -5,7 +5,7 @@ use qfuse_ir::{DType, Math, NodeId, Op};
 use super::Entry;
 use super::folds::Folding;
 use super::reduce::Over;
-use super::sums::{VECTOR_BYTES, is_ordered, total};
+use super::sums::{VECTOR_BYTES, follow_order, total};
 use crate::convert::{arithmetic, compute_type};
 use crate::lowering::{Args, Lowering, Tensor, Value};
 use crate::orders::cpu::{self, Vectors};
@@ -102,11 +102,21 @@ impl<'a> Norm<'a> {
     }
 }
 
+/// Where eager's compiler has seen that there is no weight, and has made an FMA of the bias and the
+/// product before it.
+#[derive(Clone, Copy, PartialEq)]
+enum Fusing {
+    All,
+    /// The first product of each four is shared with the case that has no bias.
+    AllButFirst,
+    Apart,
+}
+
 fn layer_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let norm = Norm::new(cx, args)?;
     let Norm { input, ref over, x, weight, bias, .. } = norm;
     let (folding, precise) = (Folding::of_rows(input, over), compute_type(input.dtype));
-    let (is_ordered, mut contracts) = (is_ordered(cx, input, over, precise), true);
+    let (is_ordered, mut contracts) = (follow_order(cx, input, over, precise), true);
     let moments = if !is_ordered {
         let (deviation, mean) = over.centre(cx, x)?;
         let square = cx.apply(Op::Mul, &[deviation, deviation])?;
@@ -149,11 +159,26 @@ fn layer_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     } else {
         cx.apply(Op::Mul, &[centred, spread])?
     };
-    // Whether the compiler has seen that there is no weight, and so fused the product before it.
-    let fuses_bias = if cx.on_cuda() { !norm.has_vectors } else { !input.dtype.is_narrow_float() };
-    let fuses_bias = weight.is_none() && bias.is_some() && cx.choose(&[fuses_bias, !fuses_bias]);
+    let usual = match cx.on_cuda() {
+        true if norm.has_vectors => [Fusing::AllButFirst, Fusing::Apart, Fusing::All],
+        false if input.dtype.is_narrow_float() => [Fusing::Apart, Fusing::All, Fusing::AllButFirst],
+        _ => [Fusing::All, Fusing::Apart, Fusing::AllButFirst],
+    };
+    let fusing = if weight.is_none() && bias.is_some() { cx.choose(&usual) } else { Fusing::Apart };
     let result = match (weight, bias) {
-        (None, Some(bias)) if fuses_bias => cx.multiply_add([spread, centred, bias], contracts)?,
+        (None, Some(bias)) if fusing != Fusing::Apart => {
+            let fused = cx.multiply_add([spread, centred, bias], contracts)?;
+            if fusing == Fusing::All {
+                fused
+            } else {
+                let place = cx.coordinate(&[input.layout.numel() / over.count, over.count], 1)?;
+                let lane =
+                    cx.reshape(place, input.shape()).and_then(|n| cx.with(Op::And, n, 3.0))?;
+                let arms =
+                    [cx.with(Op::Eq, lane, 0.0)?, cx.apply(Op::Add, &[scaled, bias])?, fused];
+                cx.apply(Op::Select, &arms)?
+            }
+        }
         (Some(weight), None) if cx.on_cuda() && norm.has_vectors => {
             cx.apply(Op::Mul, &[weight, scaled])?
         }
@@ -174,7 +199,7 @@ fn rms_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let norm = Norm::new(cx, args)?;
     let Norm { input, ref over, x, weight, .. } = norm;
     let (folding, precise) = (Folding::of_rows(input, over), compute_type(input.dtype));
-    let square = if !cx.on_cuda() || !is_ordered(cx, input, over, precise) {
+    let square = if !cx.on_cuda() || !follow_order(cx, input, over, precise) {
         if !cx.on_cuda() && !input.layout.is_contiguous() {
             return decline("it is fused only for a contiguous input, since eager's strides vary");
         }

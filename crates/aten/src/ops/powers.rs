@@ -45,7 +45,7 @@ fn to_number(cx: &mut Lowering, args: &Args, exponent: f64) -> Result<Value> {
         0.5 => square_root(cx, args),
         -0.5 => reciprocal_root(cx, args),
         -1.0 => to_float(cx, args, |cx, x| cx.onto(Op::Div, 1.0, x)),
-        _ if common.is_narrow_float() => library::unless_tabulated(&e).map(|()| Value::None),
+        _ if common.is_narrow_float() => decline(library::TABULATED),
         3.0 => same_type(cx, args, |cx, x| multiplied(cx, x, 3)),
         -2.0 => same_type(cx, args, |cx, x| {
             multiplied(cx, x, 2).and_then(|square| cx.onto(Op::Div, 1.0, square))

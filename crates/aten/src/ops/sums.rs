@@ -27,8 +27,8 @@ pub const OPS: &[Entry] = &[
 /// The bytes in the vectors that eager may have been built for.
 pub const VECTOR_BYTES: [i64; 3] = [32, 64, 16];
 
-/// Whether the order of a reduction's additions is followed. If so, it will be checked.
-pub fn is_ordered(cx: &mut Lowering, tensor: &Tensor, over: &Over, precise: DType) -> bool {
+/// Has a reduction's order checked if it must be eager's, and says whether it must.
+pub fn follow_order(cx: &mut Lowering, tensor: &Tensor, over: &Over, precise: DType) -> bool {
     let matters = !cx.dialect.fast && precise.is_float() && tensor.layout.numel() > 0;
     if matters {
         cx.follow(Followed::Order { dims: over.dims.clone(), hard: true }, Some(precise));
@@ -51,7 +51,7 @@ pub fn total(
     averages: bool,
 ) -> Result<NodeId> {
     let precise = cx.graph[x].dtype;
-    if !is_ordered(cx, tensor, over, precise) {
+    if !follow_order(cx, tensor, over, precise) {
         return if averages { over.mean(cx, x, 0.0) } else { over.reduce(cx, Op::Add, x) };
     }
     let sum = if cx.on_cuda() {
@@ -106,7 +106,7 @@ fn sum(cx: &mut Lowering, args: &Args, averages: bool) -> Result<Value> {
 fn moments(cx: &mut Lowering, this: &Tensor, over: &Over, with_mean: bool) -> Result<[NodeId; 2]> {
     let x = cx.widen(this.node)?;
     let precise = if cx.on_cuda() { compute_type(this.dtype) } else { DType::F64 };
-    if !is_ordered(cx, this, over, precise) {
+    if !follow_order(cx, this, over, precise) {
         let (deviation, mean) = over.centre(cx, x)?;
         let square = cx.apply(Op::Mul, &[deviation, deviation])?;
         return Ok([mean, over.reduce(cx, Op::Add, square)?]);
@@ -126,7 +126,7 @@ fn moments(cx: &mut Lowering, this: &Tensor, over: &Over, with_mean: bool) -> Re
         folding.fold(cx, order, wide)?
     } else {
         let mean = total(cx, this, over, this.dtype, x, true)?;
-        is_ordered(cx, this, over, precise);
+        follow_order(cx, this, over, precise);
         let mean = cx.convert(mean, precise)?;
         let operands = [wide, cx.broadcast(mean, this.shape())?];
         let (deviation, rules) = (cx.apply(Op::Sub, &operands)?, rules::squares(false));
@@ -214,7 +214,7 @@ fn added(
     terms: Terms,
 ) -> Result<NodeId> {
     let (precise, squares) = (cx.graph[x].dtype, terms == Terms::Squares);
-    if !is_ordered(cx, this, over, precise) {
+    if !follow_order(cx, this, over, precise) {
         let terms = if squares { cx.apply(Op::Mul, &[x, x])? } else { x };
         return over.reduce(cx, Op::Add, terms);
     }

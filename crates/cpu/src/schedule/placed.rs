@@ -4,7 +4,7 @@
 use std::collections::hash_map::Entry;
 
 use qfuse_ir::Op;
-use qfuse_plan::Expr;
+use qfuse_plan::{Affine, Expr, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::folds::Folder;
@@ -54,6 +54,20 @@ impl Planner<'_> {
         }
     }
 
+    /// A value's array, or a copy of it if that has gaps, as a fold's result may.
+    fn side_by_side(&mut self, id: ValueId, home: Key) -> Affine {
+        let (kept, axes, size) =
+            (self.keep(id), self.kernel.spread(id), self.kernel[id].dtype.size());
+        let fastest = axes.iter().rev().find(|&axis| self.chunks.shape()[axis] > 1);
+        if fastest.is_none_or(|axis| kept.step(axis) == size) {
+            return kept;
+        }
+        let dense = self.scratch.array(axes, size);
+        let [to, from] = [dense.clone(), kept].map(Memory::Scratch);
+        self.ask(home, Task::Steps(vec![Step::copy(self.chunks, axes, size, to, from)]));
+        dense
+    }
+
     /// Adds the steps that go from arrays to arrays.
     pub fn place_calls_and_folds(&mut self, isa: Isa) -> Result<(), Error> {
         let (kernel, mut folded) = (self.kernel, FxHashMap::default());
@@ -63,7 +77,8 @@ impl Planner<'_> {
                 &Expr::Apply(Op::Library(library, function), ref operands) => {
                     let call = Action::Call(Function::find(library, function, dtype)?);
                     let to = self.scratch.array(axes, dtype.size());
-                    let from = operands.iter().map(|&operand| self.keep(operand));
+                    let from = operands.iter().map(|&operand| self.side_by_side(operand, home));
+                    let from: Vec<Affine> = from.collect();
                     let memories =
                         [to.clone()].into_iter().chain(from).map(Memory::Scratch).collect();
                     self.ask(

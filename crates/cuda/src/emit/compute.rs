@@ -156,7 +156,8 @@ impl Emitter<'_> {
             (Some(Form::Folded(term)), _) => term.spell(&|lane| self.lane(lane, None)),
             (_, Expr::Index(at)) => self.index_at(at),
             (_, Expr::Constants(bits, at)) => {
-                format!("{}[{}]", self.list(id, bits), self.index_at(at))
+                let at = self.index_at(at);
+                self.listed(id, bits, &at)
             }
             (_, Expr::Lookup(table, position)) => {
                 let pointer = format!("const {}*", memory_type(kernel[id].dtype));

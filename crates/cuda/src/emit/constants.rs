@@ -3,7 +3,7 @@
 use qfuse_ir::{DType, Math, Op};
 use qfuse_plan::{Expr, ValueId};
 
-use super::ops::{c_type, literal};
+use super::ops::{bitcast, c_type, literal};
 use super::{Emitter, Parameter};
 
 /// The most single constants that are passed.
@@ -36,25 +36,34 @@ impl Emitter<'_> {
         }
     }
 
-    /// The name of an array of these constants. It is passed if a loop's step alone picks from it:
+    /// One of a list of constants. The list is passed if a loop's step alone picks from it:
     /// threads that read different parameters take turns.
-    pub(super) fn list(&mut self, id: ValueId, bits: &[u64]) -> String {
+    pub(super) fn listed(&mut self, id: ValueId, bits: &[u64], at: &str) -> String {
         let (value, name) = (&self.kernel[id], format!("list_{id}"));
         let (t, size) = (c_type(value.dtype), value.dtype.size() as usize);
         let passed = self.parameters.iter().map(|parameter| match &parameter.1 {
             Parameter::List(bytes) => bytes.len(),
             _ => 0,
         });
-        if matches!(value.dtype, DType::F32 | DType::F64)
+        let is_float = matches!(value.dtype, DType::F32 | DType::F64);
+        if is_float
             && value.axes.iter().all(|axis| self.kernel.loops().iter().any(|steps| steps.1 == axis))
             && passed.sum::<usize>() + bits.len() * size <= PASSED_BYTES
         {
             let bytes = bits.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(size));
             let list = Parameter::List(bytes.collect());
-            return self.parameter(&format!("const List<{t}, {}>", bits.len()), name, list) + ".at";
+            let name = self.parameter(&format!("const List<{t}, {}>", bits.len()), name, list);
+            return format!("{name}.at[{at}]");
         }
-        let numbers: Vec<String> = bits.iter().map(|&bits| literal(value.dtype, bits)).collect();
-        self.out.line(format!("static const {t} {name}[] = {{{}}};", numbers.join(", ")));
-        name
+        // An infinity has no literal that may start a static, so floats are listed as their bits.
+        let raw = if is_float { DType::raw(value.dtype.size()) } else { value.dtype };
+        let numbers: Vec<String> = bits.iter().map(|&bits| literal(raw, bits)).collect();
+        self.out.line(format!(
+            "static const {} {name}[] = {{{}}};",
+            c_type(raw),
+            numbers.join(", ")
+        ));
+        let element = format!("{name}[{at}]");
+        if is_float { bitcast(raw, value.dtype, &element) } else { element }
     }
 }

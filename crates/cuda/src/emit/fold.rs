@@ -299,7 +299,10 @@ impl<'a> Emitter<'a> {
                 .collect();
             self.out.open(match run.turns {
                 turns @ ..=UNROLLED_TURNS => format!("FOR(turn, {turns}) "),
-                turns => format!("for (int turn = 0; turn < {turns}; ++turn) "),
+                // Left to itself, NVRTC unrolls thousands of turns, which takes it many seconds.
+                turns => {
+                    format!("_Pragma(\"unroll 16\") for (int turn = 0; turn < {turns}; ++turn) ")
+                }
             });
             self.out.line(format!("const {t} element[{}] = {{{}}};", f.parts, parts.join(", ")));
             let take = |is_copy| {

@@ -160,7 +160,7 @@ pub fn cast(from: DType, to: DType, x: &str) -> String {
     }
 }
 
-fn bitcast(from: DType, to: DType, x: &str) -> String {
+pub fn bitcast(from: DType, to: DType, x: &str) -> String {
     match (from, to) {
         (DType::F32, _) => format!("__float_as_int({x})"),
         (_, DType::F32) => format!("__int_as_float({x})"),

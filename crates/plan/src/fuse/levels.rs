@@ -14,18 +14,22 @@ type Parts = Vec<NodeId>;
 
 /// The graph with no fold over the limits, if it had one.
 pub fn shorten_folds(graph: &Graph, limits: &Limits) -> Option<Graph> {
-    let is_long = |node: &Node| match &node.kind {
-        Kind::Fold(order, operands, _) => !is_short(order, operands.len(), node, limits),
-        _ => false,
-    };
-    graph.nodes().find(|(_, node)| is_long(node))?;
+    let has_long = graph.nodes().any(|(_, node)| is_long(node, limits));
+    has_long.then(|| shortened(graph, limits).expect("a fold's levels are well typed"))
+}
+
+fn is_long(node: &Node, limits: &Limits) -> bool {
+    matches!(&node.kind, Kind::Fold(order, operands, _) if !is_short(order, operands.len(), node, limits))
+}
+
+fn shortened(graph: &Graph, limits: &Limits) -> Option<Graph> {
     let mut splitter = Splitter { graphs: Rebuild::new(graph)?, limits };
     let mut done: FxHashMap<(&Order, Parts), Parts> = FxHashMap::default();
     for (id, node) in graph.nodes().filter(|(_, node)| !matches!(node.kind, Kind::Input(_))) {
         let operands = node.kind.operands().iter().map(|id| splitter.graphs.images[id.index()]);
         let operands: Parts = operands.collect::<Option<_>>()?;
         splitter.graphs.images[id.index()] = match &node.kind {
-            Kind::Fold(order, _, part) if is_long(node) => {
+            Kind::Fold(order, _, part) if is_long(node, limits) => {
                 splitter.graphs.new.set_origin(node.origin);
                 let key = (&**order, operands);
                 if !done.contains_key(&key) {

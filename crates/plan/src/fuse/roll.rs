@@ -15,7 +15,8 @@ const TRIED: usize = 32;
 /// How far operands are followed at once, which bounds the stack.
 const DEEPEST: usize = 200;
 
-/// A graph whose repeated steps are loops. A loop is known by the origin of its first node.
+/// A graph whose repeated steps are loops. A loop is known by the origin of its first node, so
+/// steps that start at a loop's origin stay as they are.
 pub struct Rolled {
     pub graph: Graph,
     /// For each node, the loop whose steps are its first dimension. Such a node mustn't be given
@@ -55,21 +56,23 @@ fn roll_one(rolled: &Rolled, refused: &[Origin]) -> Option<Rolled> {
             steps: steps - first - last,
         })
     });
-    trimmed.filter(|repeat| repeat.steps >= LEAST_STEPS).find_map(|repeat| {
-        let roller = Roller {
-            graphs: Rebuild::new(graph)?,
-            work: &work,
-            repeat,
-            merged: FxHashMap::default(),
-            carries: Vec::new(),
-            pairs: None,
-            stepped: FxHashSet::default(),
-            serial: FxHashSet::default(),
-            twins: rolled.twins.clone(),
-            depth: 0,
-        };
-        roller.run(rolled, name(&repeat))
-    })
+    trimmed
+        .filter(|repeat| repeat.steps >= LEAST_STEPS && !rolled.loops.contains(&Some(name(repeat))))
+        .find_map(|repeat| {
+            let roller = Roller {
+                graphs: Rebuild::new(graph)?,
+                work: &work,
+                repeat,
+                merged: FxHashMap::default(),
+                carries: Vec::new(),
+                pairs: None,
+                stepped: FxHashSet::default(),
+                serial: FxHashSet::default(),
+                twins: rolled.twins.clone(),
+                depth: 0,
+            };
+            roller.run(rolled, name(&repeat))
+        })
 }
 
 /// What a step leaves for the next: some views of the node at this place in a step.

@@ -224,5 +224,14 @@ impl<'a> Storage<'a> {
             };
         self.cut.insert(node, (place, reuse));
         self.cuts += 1;
+        // A fold's parts are made together, so a reader of one would make the other again.
+        if let Kind::Fold(order, operands, _) = &self.graph[node].kind {
+            for user in self.users[operands[0].index()].clone() {
+                if matches!(&self.graph[user].kind, Kind::Fold(own, from, _) if (own, from) == (order, operands))
+                {
+                    self.cut_with(user, reuse);
+                }
+            }
+        }
     }
 }

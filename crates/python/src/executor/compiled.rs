@@ -38,7 +38,7 @@ impl Compiled {
         // An output is allocated as the first result that covers it, which saves making a view.
         let mut claimed = vec![false; shapes.len()];
         let mut handback = |returned: Returned| match &returned {
-            Returned::Tensor { output, dtype, layout, offset: 0 }
+            Returned::Tensor { output, dtype, layout, offset: 0, shift: 0 }
                 if layout.is_dense()
                     && layout.numel() * dtype.size()
                         == shapes[*output].1.numel() * shapes[*output].0.size()
@@ -118,15 +118,25 @@ fn hand_back<'py>(
     match handback {
         Handback::Whole(output) => Ok(tensors[*output].clone()),
         Handback::Part(Returned::Int(size)) => Ok(size.into_pyobject(py)?.into_any()),
-        Handback::Part(Returned::Tensor { output, dtype, layout, offset }) => {
+        Handback::Part(Returned::Tensor { output, dtype, layout, offset, shift }) => {
             let owner = &tensors[*output];
-            let empty =
-                Allocation::new(*dtype, &Layout::contiguous(&[0]), &owner.getattr("device")?)?
-                    .allocate(py, None)?;
-            empty.call_method1(
-                "set_",
-                (owner.call_method0("untyped_storage")?, offset, &layout.shape, &layout.strides),
-            )
+            let (device, mut storage) =
+                (owner.getattr("device")?, owner.call_method0("untyped_storage")?);
+            let empty = |dtype, length| {
+                Allocation::new(dtype, &Layout::contiguous(&[length]), &device)?.allocate(py, None)
+            };
+            if *shift > 0 {
+                let length: i64 = storage.call_method0("nbytes")?.extract()?;
+                let bytes = empty(DType::U8, 0)?.call_method1("set_", (storage,))?;
+                let moved = empty(DType::U8, shift + length)?;
+                moved
+                    .call_method1("narrow", (0, shift, length))?
+                    .call_method1("copy_", (bytes,))?;
+                storage = moved.call_method0("untyped_storage")?;
+            }
+            let offset = offset + shift / dtype.size();
+            empty(*dtype, 0)?
+                .call_method1("set_", (storage, offset, &layout.shape, &layout.strides))
         }
     }
 }

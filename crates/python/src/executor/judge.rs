@@ -16,6 +16,8 @@ use crate::faults::{Fault, compiling};
 use crate::graph::write;
 use crate::tensors::Torch;
 
+/// Starts the reason why a trial couldn't be held this time.
+pub const UNTRIED: &str = "it couldn't be checked against eager";
 const KEPT_VERDICTS: usize = 4096;
 const UNMATCHED: &str =
     "this PyTorch gives other bits on samples than any way that qfuse has to compute it";

@@ -8,7 +8,7 @@ mod signature;
 
 use std::sync::{Arc, OnceLock};
 
-pub use judge::Judge;
+pub use judge::{Judge, UNTRIED};
 use observer::Watch;
 pub use observer::{add_observers, is_observed};
 use pyo3::exceptions::{PyRuntimeError, PyValueError};

@@ -9,6 +9,7 @@ use qfuse_calls::{self as calls, Device, Host, Id, Schedule, Stop};
 use rustc_hash::FxHashMap;
 
 use super::compiled::Compiled;
+use super::judge::UNTRIED;
 use super::signature::{Fact, Signature};
 use crate::dialect::{self, Dialect};
 use crate::faults::{Fault, compiling, contained};
@@ -194,6 +195,9 @@ impl Region {
             return Ok(known.clone());
         }
         let plan = Plan(Arc::new(self.compile(py, &signature.operands(), settings)?));
+        if plan.reason().is_some_and(|reason| reason.contains(UNTRIED)) {
+            return Ok(plan);
+        }
         let mut plans = plans();
         let plans = plans.entry(settings).or_default();
         if plans.len() >= KEPT_PLANS {
