@@ -123,6 +123,18 @@ def test_code_does_not_grow_with_the_steps(target):
     assert len(long[0].code.splitlines()) <= len(short[0].code.splitlines())
 
 
+def test_steps_share_the_table_of_a_16_bit_function(device):
+    def fn(w):
+        for step in range(12):
+            w = w - (w * (1 + step / 8)).abs().pow(0.7).mean(1, keepdim=True)
+        return w
+
+    fused, w = qfuse.jit(fn), torch.randn(64, 128, device=device).bfloat16()
+    assert_identical(call_fused(fused, w), fn(w))
+    (kernel,) = qfuse.explain(fused, w).kernels
+    assert kernel.bytes_read <= w.nbytes + 2**17
+
+
 def test_searches_that_differ_in_constants_share_a_gpus_code():
     def search(shrink):
         return lambda w: in_a_loop(w, 12, shrink)

@@ -5,8 +5,10 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from conformance import every_value
+from conformance import assert_identical, every_value
 from followed import FLOATS, assert_followed, problem, threads
+
+import qfuse
 
 by_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 FUNCTIONS = [
@@ -44,6 +46,65 @@ def test_functions_in_every_kind_of_loop(count):
     x = values(torch.float32, "cpu").repeat(2)
     with threads(count):
         assert_followed((fn, view) for fn in FUNCTIONS[7:] for view in layouts(x))
+
+
+def assert_always_identical(fn, make, calls=60):
+    """A few elements seldom differ, so it takes many calls to see it."""
+    fused = qfuse.jit(fn)
+    for _ in range(calls):
+        args = make()
+        assert_identical(fused(*args), fn(*args))
+
+
+@pytest.mark.filterwarnings("error:qfuse")
+@pytest.mark.parametrize("shape", [(), (1,), (1, 1), (3,)], ids=str)
+@pytest.mark.parametrize("fn", [F.gelu, *FUNCTIONS[11:]])
+def test_functions_of_very_few_elements(fn, shape):
+    assert_always_identical(lambda x: fn(x * 2), lambda: [torch.rand(shape)])
+
+
+@pytest.mark.filterwarnings("error:qfuse")
+@pytest.mark.parametrize("single", [(), (1,), (1, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (1, 1), (33,), (1, 130)], ids=str)
+def test_powers_and_quotients_by_a_single_element(shape, single, device):
+    def fn(x, y):
+        narrow = (x * 100).bfloat16(), y.bfloat16().expand(torch.broadcast_shapes(shape, single))
+        return (
+            x**y,
+            y**x,
+            narrow[0] // narrow[1],
+            narrow[0].div(y.bfloat16(), rounding_mode="trunc"),
+        )
+
+    assert_always_identical(
+        fn, lambda: [torch.rand(s, device=device) + 0.1 for s in (shape, single)]
+    )
+
+
+def test_a_repeated_divisor_that_is_converted_is_no_single_element(device):
+    def make():
+        return torch.randn(512, device=device).bfloat16() * 900, torch.randint(3, 99, [1]).to(
+            device
+        )
+
+    assert_always_identical(lambda x, n: x // n.int().expand(512), make, calls=20)
+
+
+@pytest.mark.parametrize("exponent", [65536.0, -1e6, -15.5])
+def test_a_large_power_of_values_near_one(exponent, device):
+    assert_followed([(lambda x: x**exponent, 1 + torch.randn(100, 257, device=device) / exponent)])
+
+
+@pytest.mark.filterwarnings("error:qfuse")
+@pytest.mark.parametrize(
+    "out", [lambda: torch.empty(100, 32), lambda: torch.empty(100, 64)[:, ::2]]
+)
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_the_layout_of_out_chooses_the_loop(out, is_turned):
+    def make():
+        return [torch.randn(32, 100).t() if is_turned else torch.randn(100, 32)]
+
+    assert_always_identical(lambda x: torch.sigmoid(x * 2, out=out()) + 1, make, calls=3)
 
 
 @by_dtype

@@ -6,7 +6,10 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from conformance import assert_identical, call_fused
 from followed import FLOATS, assert_followed, cancelling, shifted, threads
+
+import qfuse
 
 by_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 WIDTHS = [1, 3, 8, 16, 31, 64, 100, 128, 131, 768, 1027, 4096, 5504, 14336, 70001]
@@ -166,3 +169,12 @@ def test_softmax(target, dtype):
 
     with threads(2):
         assert_followed(cases())
+
+
+@pytest.mark.filterwarnings("error:qfuse")
+def test_a_sum_into_out_has_its_dtype(device):
+    def fn(x):
+        return torch.sum(x * 2, 1, out=x.new_empty(32, dtype=torch.float64)) + 1
+
+    x = torch.randn(32, 100, device=device)
+    assert_identical(call_fused(qfuse.jit(fn), x), fn(x))

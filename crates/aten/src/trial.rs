@@ -14,6 +14,9 @@ const MOST_REDUCED: [i64; 2] = [1 << 21, 1 << 26];
 const MOST_MAPPED: i64 = 1 << 17;
 /// A reduction's trial has rounds until this many results are compared.
 const FEW_RESULTS: i64 = 16;
+/// A function's has rounds until this many are, and this many if an operand is a single element.
+const FEW_MAPPED: i64 = 256;
+const SINGLES: i64 = 4;
 /// Ways may differ in one rounding, so they are told apart on this many results, of at most that
 /// many elements in all. Where no dimension can grow, more rounds make up for some of them.
 const MANY_RESULTS: i64 = 1024;
@@ -154,6 +157,34 @@ fn of_reduction(
     trials
 }
 
+/// A function on operands that are laid out as `typical`, and on a CPU as it is too. A GPU's kernels
+/// compute the same for every layout.
+fn of_function(real: Vec<Operand>, typical: &Layout, on_cuda: bool) -> Vec<Trial> {
+    let mut grown = real.clone();
+    let most =
+        tensors(&mut grown).map(|x| (x.layout.numel() > 1, !x.layout.shape.is_empty())).max();
+    let mut rounds = 1;
+    for tensor in tensors(&mut grown) {
+        let (own, rank) = (&mut tensor.layout, typical.shape.len());
+        if tensor.residence != Residence::Host
+            && Some((own.numel() > 1, !own.shape.is_empty())) == most
+        {
+            (*own, tensor.skew) = (typical.clone(), 0);
+        } else {
+            // Eager may treat a single element apart, so it stays one. Each round has another.
+            (*own, rounds) = (Layout::contiguous(&vec![1; own.shape.len().min(1) * rank]), SINGLES);
+        }
+    }
+    let mut trials = vec![Trial { operands: grown, cancelling: None, rounds }];
+    if !on_cuda {
+        let mut operands = cut_down(real, MOST_MAPPED);
+        let count = tensors(&mut operands).map(|x| x.layout.numel()).max().unwrap_or(FEW_MAPPED);
+        let rounds = (FEW_MAPPED / count.max(1)).clamp(rounds, MOST_ROUNDS);
+        trials.push(Trial { operands, cancelling: None, rounds });
+    }
+    trials
+}
+
 impl Question {
     /// The question that the call which has just been lowered raises, if it follows eager.
     pub(crate) fn of(
@@ -176,23 +207,7 @@ impl Question {
                 let operands = cut_down(real, MOST_REDUCED[usize::from(cx.on_cuda())]);
                 of_reduction(operands, &dims, hard, ways > 1)
             }
-            Followed::Function(layout) => {
-                let mut typical = real.clone();
-                let least =
-                    tensors(&mut typical).map(|tensor| tensor.layout.shape.len().min(1)).max();
-                for tensor in tensors(&mut typical) {
-                    if tensor.residence != Residence::Host
-                        && Some(tensor.layout.shape.len()) >= least
-                    {
-                        (tensor.layout, tensor.skew) = (layout.clone(), 0);
-                    }
-                }
-                // A GPU's kernels compute the same for every layout.
-                let cases = [typical]
-                    .into_iter()
-                    .chain((!cx.on_cuda()).then(|| cut_down(real, MOST_MAPPED)));
-                cases.map(|operands| Trial { operands, cancelling: None, rounds: 1 }).collect()
-            }
+            Followed::Function(layout) => of_function(real, &layout, cx.on_cuda()),
         };
         let precise =
             precise.filter(|_| ways > 1 && call.args.iter().all(|(name, _)| name != "dtype"));

@@ -41,7 +41,14 @@ impl From<HostError> for Stop {
 }
 
 /// A tensor that the host has made, with its type.
-pub struct Constant(pub Foreign, pub Tensor);
+pub struct Constant {
+    /// The tensor.
+    pub object: Foreign,
+    /// Tells it from any other that exists.
+    pub identity: usize,
+    /// Its type.
+    pub like: Tensor,
+}
 
 /// What eager gives for every value of a 16-bit float, by that value's bits.
 pub struct Table {

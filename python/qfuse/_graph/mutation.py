@@ -1,14 +1,15 @@
 """How an op that writes to its arguments, or a write through a view, is said without writing."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qfuse._graph.nodes import Traced
 from qfuse._torch.ops import named_arguments, overloads_of, schema_of, written_parameters
-from qfuse._torch.trees import tree_leaves, tree_map_only
+from qfuse._torch.trees import tensors_in, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -21,6 +22,11 @@ _RENAMED = {
     "__ilshift__": "__lshift__",
     "__irshift__": "__rshift__",
 }
+# These give an element the same bits in whichever of eager's loops it falls.
+_SAME_IN_EVERY_LOOP = frozenset(
+    "add sub mul div neg abs sign round floor ceil trunc reciprocal clamp clamp_min clamp_max "
+    "minimum maximum where copysign nan_to_num eq ne lt le gt ge".split()
+)
 
 
 @functools.cache
@@ -55,6 +61,22 @@ def in_place_twin(op: Any) -> Any:
     return _overload_like(op, _RENAMED.get(name, name.removesuffix("_")))
 
 
+def out_changes_bits(op: Any, given: Sequence[Any], out: Tensor) -> bool:
+    """Whether the layout of `out` may move elements between a CPU's vector and scalar loops."""
+    if written_by(op) != ("out",) or op.overloadpacket.__name__ in _SAME_IN_EVERY_LOOP:
+        return False
+    tensors = [x for x in (out, *tensors_in(given)) if x.ndim]
+    layouts = {(x.shape, x.stride()) for x in tensors}
+    is_plain = len(layouts) == 1 or all(x.is_contiguous() for x in tensors)
+    return out.is_cpu and out.is_floating_point() and not is_plain
+
+
+def _copy(x: Tensor) -> Tensor:
+    """It keeps any gaps, on which an op's loops and orders depend."""
+    is_plain = x.layout != torch.strided or 0 in x.stride()
+    return x.clone() if is_plain else x.new_empty_strided(x.shape, x.stride()).copy_(x)
+
+
 @functools.cache
 def returning_writes(op: Any) -> Callable[..., Any]:
     """A function with the op's parameters. It gives the op's results, then what it would write."""
@@ -63,13 +85,13 @@ def returning_writes(op: Any) -> Callable[..., Any]:
 
     def on_copies(*args: Any, **kwargs: Any) -> list[Any]:
         named = named_arguments(op, args, kwargs)
-        copies = {
-            key: tree_map_only(torch.Tensor, torch.clone, named.get(key)) for key in written_by(op)
-        }
+        copies = {key: tree_map_only(Tensor, _copy, named.get(key)) for key in written_by(op)}
         result = op(**named | copies)
         return [*results_of(op, result), *(x for x in tree_leaves(copies) if x is not None)]
 
-    on_copies.__name__ = str(op.overloadpacket)
+    # Under the op's own name, it would be lowered as the overload that has no `out`.
+    has_out = any(parameter.is_out for parameter in schema_of(op).arguments)
+    on_copies.__name__ = str(op.overloadpacket) + ".out" * has_out
     return on_copies
 
 

@@ -287,7 +287,9 @@ class Recorder:
             self._view(twin, parent, given, kwargs, given[0])
         elif op is aten.copy_.default and given[0].device == getattr(given[1], "device", None):
             tape.write(given[0], args[1])
-        elif twin := mutation.in_place_twin(op):
+        elif (twin := mutation.in_place_twin(op)) and not mutation.out_changes_bits(
+            op, given, written[0]
+        ):
             kwargs = {key: arg for key, arg in kwargs.items() if key not in mutation.written_by(op)}
             # The twin may lack a default that the op has.
             rest = schema_of(op).arguments[len(args) :]

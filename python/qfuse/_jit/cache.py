@@ -14,7 +14,7 @@ from qfuse._graph.limits import Obstacle, current_line
 from qfuse._jit.interrupts import note_thread
 from qfuse._jit.replay import Replay
 from qfuse._jit.switches import CONTEXT, is_checkpointed
-from qfuse._jit.trace import OVERLAP, Session, saving_privately
+from qfuse._jit.trace import DIFFERS, OVERLAP, Session, saving_privately
 from qfuse._runtime.observer import OBSERVER
 from qfuse._torch.autograd import dual_level
 from qfuse._torch.modes import set_eval_frame
@@ -147,6 +147,9 @@ class Cache:
     def _should_record(self, key: _native.Key, history: _History, must_record: bool) -> bool:
         """Activation checkpointing repeats a call, and needs both to take the same way."""
         obstacle = history.obstacle
+        # A later check might pass only because its inputs, such as zeros, hide the difference.
+        if obstacle is not None and obstacle.reason == DIFFERS:
+            return False
         is_hopeless = obstacle is not None and not obstacle.passing and obstacle.reason != OVERLAP
         if must_record and not is_hopeless:
             is_due = True

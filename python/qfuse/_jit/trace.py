@@ -31,6 +31,7 @@ from qfuse._torch.modes import BACKEND_SWITCHES, is_autocasting, is_torch_functi
 from qfuse._torch.tensors import base_of
 
 # No key says where tensors lie, so the next call with the same one may be recordable.
+DIFFERS = "its ops alone don't give its result"
 OVERLAP = "it writes to a tensor that shares memory with another input"
 _CACHED_CAST = (
     "autocast keeps its cast of a weight from call to call; `cache_enabled=False` turns that off"
@@ -297,7 +298,7 @@ class Session:
         if self.fast and not any("empty" in node.name for node in self.tape.graph.nodes):
             return
         if not all(_agrees(*pair) for pair in pairs):
-            raise Unrecordable("its ops alone don't give its result", passing=True)
+            raise Unrecordable(DIFFERS)
 
 
 def _agrees(replayed: Tensor, eager: Tensor) -> bool:

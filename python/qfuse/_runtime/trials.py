@@ -23,16 +23,18 @@ _SPECIAL = (0.0, -0.0, 1.0, -1.0, 2.0, 0.5, torch.inf, -torch.inf, torch.nan)
 
 
 @functools.cache
-def _pool(dtype: torch.dtype, device: torch.device, is_reduced: bool) -> Tensor:
-    """Values of many sizes. A function also gets special ones, and any bits at all."""
+def _pool(dtype: torch.dtype, device: torch.device, is_mild: bool) -> Tensor:
+    """Values of many sizes. Unless mild, some are special, close to 1, or any bits at all."""
     options: dict[str, Any] = {"device": "cpu", "generator": torch.Generator().manual_seed(0)}
     sizes = torch.empty(_POOL, dtype=torch.float32, device="cpu")
     sizes.random_(1, 9, generator=options["generator"])
     values = torch.rand(_POOL, dtype=torch.float64, **options).sub_(0.45).mul_(sizes * sizes / 4)
-    if is_reduced or not dtype.is_floating_point:
+    if is_mild or not dtype.is_floating_point:
         return values.to(dtype).to(device)
     if dtype.itemsize == 2:
         return torch.randperm(_POOL, **options).to(torch.int16).view(dtype).to(device)
+    closeness = torch.randint(8 * dtype.itemsize - 8, values[2::16].shape, **options)
+    values[2::16] = 1 + values[2::16] / 2**closeness
     values = values.to(dtype)
     bits = torch.randint(-(2**63), 2**63 - 1, values[::4].shape, **options)
     values[::4] = bits.to(RAW[dtype.itemsize]).view(dtype)
@@ -90,7 +92,8 @@ class Trial:
             raise ValueError("its elements lie too far apart to be checked against eager")
         # Large samples overlap, which spares memory. Only the first is then made harder.
         start, pitch = _APART * position + skew, -(-span // 32) * 32 if span < _LARGE else _APART
-        pool = _pool(dtype, device, self.cancelling is not None)
+        # An extreme single element would make all of a round's results the same.
+        pool = _pool(dtype, device, self.cancelling is not None or span == 1)
         memory = pool.repeat(-(-(start + rounds * pitch + span) // _POOL))
         samples = memory.as_strided([rounds, *shape], [pitch, *strides], start)
         if self.cancelling and position == 0 and dtype.is_floating_point:

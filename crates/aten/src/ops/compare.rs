@@ -151,7 +151,9 @@ fn masked_assignment(cx: &mut Lowering, args: &Args) -> Result<Value> {
         {
             select(cx, mask, value, &args["self"], this.dtype, strides::preserved(&this.layout))
         }
-        _ => decline("only `x[mask] = number` is fused, with a mask of x's shape"),
+        _ => decline(
+            "only `x[mask] = number` is fused, with a mask of x's shape, and in jit `x[mask] = y[mask]`",
+        ),
     }
 }
 

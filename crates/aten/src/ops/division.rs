@@ -3,7 +3,7 @@
 use qfuse_ir::{NodeId, Op};
 
 use super::arithmetic::{factors, with_sign};
-use super::elementwise::Elementwise;
+use super::elementwise::{Elementwise, layout_as};
 use super::{Entry, library};
 use crate::convert::{compute_type, float_type, must_fit, result_type};
 use crate::dialect::{Division, recognised};
@@ -98,9 +98,11 @@ fn divide_floats(
         );
     }
     let (wide, narrow) = (compute_type(e.common), e.common);
-    let (step_type, floor_type) = cx.choose(&[(wide, wide), (wide, narrow), (narrow, narrow)]);
-    let is_direct =
-        op == Op::Div && (b.is_host_scalar() || (!cx.on_cuda() && b.tensor()?.layout.numel() == 1));
+    let chosen = cx.choose(&[(wide, wide), (wide, narrow), (narrow, narrow)]);
+    // A CPU has a kernel of its own for a divisor that is one element, perhaps repeated.
+    let is_single = !cx.on_cuda() && layout_as(b, Some(e.common)).span() == 1;
+    let is_direct = op == Op::Div && (b.is_host_scalar() || is_single);
+    let (step_type, floor_type) = if is_direct && is_single { (wide, wide) } else { chosen };
     let (x, y) = (e.operand(cx, a)?, e.operand_or_direct(cx, b, is_direct)?);
     let reciprocal = if op == Op::Div { reciprocal(cx, &e, b)? } else { None };
     library::follow_anywhere(cx, &e);

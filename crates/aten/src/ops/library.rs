@@ -77,13 +77,13 @@ fn follow(cx: &mut Lowering, e: &Elementwise, typical: Layout) {
 }
 
 /// The elements of eager's innermost loop, and whether that is a vector loop.
-fn innermost(e: &Elementwise, operands: &[&Value]) -> (i64, bool) {
+fn innermost(e: &Elementwise, operands: &[&Value]) -> Result<(i64, bool)> {
     let of =
         |operand: &&Value| strides::broadcast(&layout_as(operand, Some(e.common)), &e.layout.shape);
     let all: Vec<Vec<i64>> = operands.iter().map(of).collect();
     let mut dims =
         slowest_first(&e.layout).into_iter().rev().filter(|&dim| e.layout.shape[dim] > 1);
-    let Some(first) = dims.next() else { return (1, false) };
+    let Some(first) = dims.next() else { return Ok((1, is_vector_alone(e, operands)?)) };
     let mut length = e.layout.shape[first];
     for dim in dims {
         if all.iter().any(|strides| strides[dim] != length * strides[first]) {
@@ -92,7 +92,17 @@ fn innermost(e: &Elementwise, operands: &[&Value]) -> (i64, bool) {
         length *= e.layout.shape[dim];
     }
     let mut others = all.iter().map(|strides| strides[first]).filter(|&step| step != 1);
-    (length, matches!((others.next(), others.next()), (None | Some(0), None)))
+    Ok((length, matches!((others.next(), others.next()), (None | Some(0), None))))
+}
+
+/// The same for a lone element. Operands of one shape count as contiguous, unless they are 0-d.
+fn is_vector_alone(e: &Elementwise, operands: &[&Value]) -> Result<bool> {
+    let layouts: Vec<Layout> = operands.iter().map(|x| layout_as(x, Some(e.common))).collect();
+    let is_alike = layouts.iter().all(|layout| layout.shape == e.layout.shape);
+    if !is_alike && layouts.iter().flat_map(|layout| &layout.strides).any(|&stride| stride != 1) {
+        return decline("eager's loop for one element depends on strides that it doesn't use");
+    }
+    Ok(!e.layout.shape.is_empty())
 }
 
 fn slowest_first(layout: &Layout) -> Vec<usize> {
@@ -133,7 +143,7 @@ pub fn by_loops(
     // The bytes that a turn of the vector loop takes, if it leaves a tail. The last has no vectors.
     let bytes = cx.choose(&[0, 64, 128, 32, i64::MAX]);
     let (count, turn) = (e.layout.numel(), (bytes / e.common.size()).max(1));
-    let (row, has_vectors) = innermost(&e, operands);
+    let (row, has_vectors) = innermost(&e, operands)?;
     follow(
         cx,
         &e,

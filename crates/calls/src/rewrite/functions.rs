@@ -24,8 +24,15 @@ fn of_one_tensor(graph: &Graph, id: Id) -> Option<(Call, &Tensor)> {
     Some((call.clone(), graph[*source].ty.tensor()?)).filter(|_| call.kwargs.is_empty())
 }
 
-fn insert_constant(graph: &mut Graph, next: Id, Constant(object, like): Constant) -> Id {
-    graph.insert_before(next, Kind::Constant(object, None), Type::Tensor(like))
+/// The node of each table so far. Steps that share one can be rolled into a loop.
+#[derive(Default)]
+pub struct Tables(FxHashMap<usize, Id>);
+
+impl Tables {
+    fn node(&mut self, graph: &mut Graph, next: Id, table: Constant) -> Id {
+        let (kind, ty) = (Kind::Constant(table.object, None), Type::Tensor(table.like));
+        *self.0.entry(table.identity).or_insert_with(|| graph.insert_before(next, kind, ty))
+    }
 }
 
 /// A number to the power of a tensor is row-major, unlike other elementwise results.
@@ -33,13 +40,18 @@ fn is_row_major(graph: &Graph, id: Id) -> bool {
     graph[id].is("aten.pow", "Scalar")
 }
 
-pub fn tabulate(graph: &mut Graph, id: Id, host: &dyn Host) -> Result<(), HostError> {
+pub fn tabulate(
+    graph: &mut Graph,
+    id: Id,
+    tables: &mut Tables,
+    host: &dyn Host,
+) -> Result<(), HostError> {
     if let Some((call, x)) = of_one_tensor(graph, id)
         && x.element.is_narrow()
         && let Some(table) = host.table(&call, x)?
     {
         let stand_in = Some(StandIn::Table {
-            values: insert_constant(graph, id, table.values),
+            values: tables.node(graph, id, table.values),
             dense_only: table.dense_only,
             row_major: is_row_major(graph, id),
         });
@@ -49,7 +61,12 @@ pub fn tabulate(graph: &mut Graph, id: Id, host: &dyn Host) -> Result<(), HostEr
 }
 
 /// The logarithm that only a rounding reads is replaced by what that rounding gives.
-pub fn round_logarithm(graph: &mut Graph, id: Id, host: &dyn Host) -> Result<(), HostError> {
+pub fn round_logarithm(
+    graph: &mut Graph,
+    id: Id,
+    tables: &mut Tables,
+    host: &dyn Host,
+) -> Result<(), HostError> {
     let users = &graph[id].users;
     let is_only = |name: &&str| users.iter().all(|&user| graph[user].is(name, "default"));
     if let Some((call, x)) = of_one_tensor(graph, id)
@@ -57,7 +74,7 @@ pub fn round_logarithm(graph: &mut Graph, id: Id, host: &dyn Host) -> Result<(),
         && ROUNDINGS.iter().any(is_only)
         && let Some(steps) = host.log2_steps(&rounding.op, x.device)?
     {
-        let stand_in = Some(StandIn::RoundedLog2 { steps: insert_constant(graph, id, steps) });
+        let stand_in = Some(StandIn::RoundedLog2 { steps: tables.node(graph, id, steps) });
         graph.replace(id, Kind::Call(Call { stand_in, ..call }));
     }
     Ok(())

@@ -30,7 +30,7 @@ pub fn inline_constants(graph: &mut Graph, host: &dyn Host) -> Result<(), HostEr
 
 /// Gives a call an exact lowering that needs no library, where there is one for its operands.
 pub fn replace_functions(graph: &mut Graph, host: &dyn Host) -> Result<(), HostError> {
-    let mut wholes = functions::Wholes::default();
+    let (mut wholes, mut tables) = (functions::Wholes::default(), functions::Tables::default());
     for id in ids_of_calls(graph) {
         let node = &graph[id];
         let (Some(result), Some(op)) = (node.ty.tensor(), node.name().strip_prefix("aten.")) else {
@@ -44,13 +44,13 @@ pub fn replace_functions(graph: &mut Graph, host: &dyn Host) -> Result<(), HostE
             bytes::move_as_bytes(graph, id, host)?;
         } else if result.element.is_narrow() && functions::TABULATED.contains(&op) && is_declined()?
         {
-            functions::tabulate(graph, id, host)?;
+            functions::tabulate(graph, id, &mut tables, host)?;
         } else if is_f32
             && op == "log2"
             && result.device == Device::Cpu
             && !host.dialect(result.device)?.fast
         {
-            functions::round_logarithm(graph, id, host)?;
+            functions::round_logarithm(graph, id, &mut tables, host)?;
         } else if is_f32 && ["exp2", "pow", "ldexp"].contains(&op) {
             functions::raise_two(graph, id, &mut wholes, host)?;
         }

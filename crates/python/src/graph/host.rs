@@ -98,7 +98,7 @@ impl<'py> PyTorch<'py> {
 
     fn constant(&self, tensor: Bound<'py, PyAny>) -> PyResult<Constant> {
         let like = read::tensor(&self.host.call_method1("traced", (&tensor,))?)?;
-        Ok(Constant(Arc::new(tensor.unbind()), like))
+        Ok(Constant { identity: tensor.as_ptr() as usize, object: Arc::new(tensor.unbind()), like })
     }
 }
 
