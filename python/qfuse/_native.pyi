@@ -4,6 +4,9 @@ from typing import Any, Self, final
 
 import torch
 
+LINE: int
+UNTRIED: str
+
 @final
 class Dialect:
     def __new__(
@@ -21,6 +24,8 @@ class Dialect:
         extreme_tie: str | None,
         add_contracts: bool | None,
         lerp_contracts: bool | None,
+        processors: tuple[int, int],
+        uses_onednn: bool,
         fast: bool,
     ) -> Dialect: ...
 

@@ -25,11 +25,14 @@ class Tally(Observer):
 def traced(fn, *args, fast=False):
     """`fn` compiled for these tensors. Its results come as a flat list."""
     module = make_fx(lambda *args: tree_leaves(fn(*args)))(*args)
+    if any(str(node.target).startswith("aten.add_.") for node in module.graph.nodes):
+        # On a CPU, `rms_norm` is made of other ops, and one of them writes in place.
+        module = make_fx(torch.func.functionalize(module))(*args)
     program = Program(module.graph, vars(module) | dict(module.named_buffers()), fast)
     return lambda *args: program(list(args))
 
 
-def one_op(op, args, kwargs, result, fast=False):
+def one_op(op, args, kwargs, result):
     """The program for one call whose eager result is known, its inputs and its results.
 
     A view is followed by a copy, since by itself it would run no kernel.
@@ -57,4 +60,4 @@ def one_op(op, args, kwargs, result, fast=False):
         clone = torch.ops.aten.clone.default
         results = [node(graph.call_function(clone, (x,)), clone(x.meta["val"])) for x in results]
     graph.output(tuple(results))
-    return Program(graph, {}, fast), inputs, [x.meta["val"] for x in results]
+    return Program(graph, {}, fast=False), inputs, [x.meta["val"] for x in results]

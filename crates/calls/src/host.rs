@@ -3,9 +3,9 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use qfuse_aten::{Declined, Described, Dialect};
+use qfuse_aten::{Declined, Described, Dialect, Question};
 
-use crate::{Call, Device, Element, Graph, Id, Op, Tensor};
+use crate::{Call, Device, Graph, Id, Op, Tensor};
 
 /// An object of the host's, which this crate only hands back.
 pub type Foreign = Arc<dyn Any + Send + Sync>;
@@ -41,7 +41,14 @@ impl From<HostError> for Stop {
 }
 
 /// A tensor that the host has made, with its type.
-pub struct Constant(pub Foreign, pub Tensor);
+pub struct Constant {
+    /// The tensor.
+    pub object: Foreign,
+    /// Tells it from any other that exists.
+    pub identity: usize,
+    /// Its type.
+    pub like: Tensor,
+}
 
 /// What eager gives for every value of a 16-bit float, by that value's bits.
 pub struct Table {
@@ -49,16 +56,6 @@ pub struct Table {
     pub values: Constant,
     /// Whether eager gives other values where the inner stride isn't 1.
     pub dense_only: bool,
-}
-
-/// The backward of a learnable quantizer, up to its sums.
-pub struct Terms {
-    /// It gives the input's gradient, and each element's share in those of the two parameters.
-    pub op: Arc<Op>,
-    /// The dimensions that the shares are summed over.
-    pub dims: Vec<i64>,
-    /// The dtype of the gradients.
-    pub element: Element,
 }
 
 /// The running PyTorch.
@@ -86,11 +83,14 @@ pub trait Host {
         device: Device,
     ) -> Result<Arc<Graph>, Stop>;
 
-    /// How a defined op parts into terms and their sums, if it does.
-    fn terms(
+    /// The first way of a call that gives eager's bits in all of a question's trials. `sources` has
+    /// the call's node for each of the question's.
+    fn way(
         &self,
+        question: &Question,
         call: &Call,
-        sources: &[(Id, Described)],
+        sources: &[Id],
+        dialect: &Dialect,
         device: Device,
-    ) -> Result<Option<Terms>, HostError>;
+    ) -> Result<usize, Stop>;
 }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use qfuse_plan::{Access, AxisSet, Effect, Kernel, Sink};
+use qfuse_plan::{Access, Axis, AxisSet, Effect, Expr, Kernel, Sink};
 
 use crate::{FailedCheck, threads};
 
@@ -25,15 +25,39 @@ const BATCH: i64 = 1 << 21;
 /// reading each line before it is written.
 const STREAMED: i64 = 32 << 20;
 
-/// A box in a kernel's domain.
+/// A fold's pass with fewer results side by side wastes most of a vector.
+pub const NARROW: i64 = 8;
+/// The rows that a chunk has, if it can, for a fold that takes each row's elements one by one.
+const ABREAST: i64 = 32;
+/// Fewer such rows than this are taken one after another.
+pub const FEWEST_ABREAST: i64 = 4;
+
+/// A box in a kernel's domain. Along a serial axis it has one step.
+#[derive(Clone)]
 pub struct Chunk {
     /// The position of its first element.
     pub start: Vec<i64>,
     /// Its extent along each axis.
     pub shape: Vec<i64>,
+    /// The axis of the loop that it is in, if that is at an odd step.
+    pub odd: Option<Axis>,
 }
 
 impl Chunk {
+    /// Calls `work` on the chunk at each step of a loop.
+    pub fn each_step<E>(
+        &self,
+        axis: Axis,
+        steps: i64,
+        mut work: impl FnMut(&Chunk) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut chunk = self.clone();
+        (0..steps).try_for_each(|step| {
+            (chunk.start[axis], chunk.odd) = (step, (step % 2 == 1).then_some(axis));
+            work(&chunk)
+        })
+    }
+
     /// Whether the chunk is the first along these axes. Only that one does what doesn't depend on them.
     pub fn leads(&self, axes: AxisSet) -> bool {
         axes.iter().all(|axis| self.start[axis] == 0)
@@ -87,13 +111,16 @@ pub struct Chunks {
     extents: Vec<i64>,
     shape: Vec<i64>,
     backwards: bool,
+    pub serial: AxisSet,
+    /// How many times over its loops work on each element.
+    repeats: i64,
 }
 
 impl Chunks {
     pub fn new(kernel: &Kernel) -> Chunks {
-        let (extents, tile, all) = (&kernel.extents, kernel.tile(), kernel.axes());
-        let mut shape: Vec<i64> = all
-            .iter()
+        let (mut extents, tile, all) = (kernel.extents.clone(), kernel.tile(), kernel.axes());
+        kernel.serial.iter().for_each(|axis| extents[axis] = 1);
+        let mut shape: Vec<i64> = (0..extents.len())
             .map(|axis| if tile.has(axis) { kernel.tile_extents()[axis] } else { 1 })
             .collect();
         let grow = |shape: &mut Vec<i64>, axis: usize, factor: i64| {
@@ -107,7 +134,8 @@ impl Chunks {
         let large: Vec<&Access> = large.map(|entry| entry.1).collect();
         for wanted in [SHORT_RUN, LONG_RUN] {
             for access in large.iter().filter(|access| {
-                wanted == SHORT_RUN || access.at.fastest().is_some_and(|t| t.0 + 1 == extents.len())
+                wanted == SHORT_RUN
+                    || access.at.fastest().is_some_and(|t| Some(t.0) == all.iter().next_back())
             }) {
                 let mut terms = access.at.terms().to_vec();
                 terms.sort_by_key(|term| term.1);
@@ -117,11 +145,16 @@ impl Chunks {
                 }
             }
         }
+        let is_narrow = |value: &qfuse_plan::Value| matches!(&value.expr, Expr::Fold(fold, ..) if qfuse_ir::fold::results(&fold.order.levels[0]) < NARROW);
+        let has_room = tile.volume(&shape) * FEWEST_ABREAST <= MOST;
+        let abreast = if has_room && kernel.values.iter().any(is_narrow) { ABREAST } else { 1 };
+        let least = LEAST.max(tile.volume(&shape) * abreast);
         for axis in all.iter().rev() {
-            let factor = ((LEAST - 1) / all.volume(&shape) + 1) as u64;
+            let factor = ((least - 1) / all.volume(&shape) + 1) as u64;
             grow(&mut shape, axis, factor.next_power_of_two() as i64);
         }
-        Chunks { extents: extents.clone(), shape, backwards: kernel.backwards }
+        let repeats = kernel.serial.iter().map(|axis| kernel.extents[axis]).sum::<i64>().max(1);
+        Chunks { extents, shape, backwards: kernel.backwards, serial: kernel.serial, repeats }
     }
 
     /// The chunks that the kernel would have with a long outermost axis. A choice that is made from
@@ -181,14 +214,15 @@ impl Chunks {
         work: &(dyn Fn(&Chunk) -> Result<(), FailedCheck> + Sync),
     ) -> Result<(), FailedCheck> {
         let count: i64 = self.cut().iter().map(|axis| self.count_along(axis)).product();
-        let elements: i64 = self.extents.iter().product();
+        let elements: i64 = self.extents.iter().product::<i64>().saturating_mul(self.repeats);
         let threads = (elements / PER_THREAD).min(count).clamp(1, team.max(1) as i64);
         // Batches are long enough that threads seldom fault on the same huge page, and short
         // enough that a slow thread doesn't hold up the rest.
         let batch = (count - 1) / (threads * (elements / threads / BATCH).clamp(1, 4)) + 1;
         let (next, failure) = (AtomicI64::new(0), OnceLock::new());
         threads::run(team, threads as usize, &|| {
-            let mut chunk = Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone() };
+            let mut chunk =
+                Chunk { start: vec![0; self.shape.len()], shape: self.shape.clone(), odd: None };
             loop {
                 let first = next.fetch_add(batch, Ordering::Relaxed);
                 if first >= count || failure.get().is_some() {

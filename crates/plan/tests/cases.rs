@@ -1,5 +1,6 @@
 //! Each file in `cases/<pass>/` is a test of that pass: its input, a line of `===`, and the plan that
-//! is expected. The input of `trace_outputs` is a graph, and that of the others is a plan.
+//! is expected. The input of `shorten_folds` and `trace_outputs` is a graph, and that of the others
+//! is a plan.
 //!
 //! `UPDATE_EXPECTED=1 cargo test -p qfuse-plan --test cases` writes what the passes give now.
 
@@ -12,14 +13,26 @@ use qfuse_plan::{Limits, Plan, Switches, fuse};
 
 const RULE: &str = "\n===\n";
 /// Small enough that a small graph passes them.
-const LIMITS: Limits =
-    Limits { tile: 256, line: 4, piece: 128, least_piece: 128, enough_pieces: 1, piece_line: 4 };
+const LIMITS: Limits = Limits {
+    tile: 256,
+    folded_bytes: 1024,
+    line: 4,
+    piece: 128,
+    least_piece: 128,
+    enough_pieces: 1,
+    piece_line: 4,
+};
 
 fn apply(pass: &str, input: &str) -> Result<Plan, Failed> {
     Ok(match pass {
-        "trace_outputs" => {
+        "shorten_folds" | "trace_outputs" => {
             let graph: Graph = input.parse()?;
-            let plan = fuse::trace_outputs(&graph, &LIMITS, Switches::default());
+            let shortened = fuse::shorten_folds(&graph, &LIMITS);
+            let plan = fuse::trace_outputs(
+                shortened.as_ref().unwrap_or(&graph),
+                &LIMITS,
+                Switches::default(),
+            );
             plan.verify(&graph)?;
             plan
         }

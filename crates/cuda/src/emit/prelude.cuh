@@ -11,6 +11,8 @@ __device__ __forceinline__ void await_turn() {
 
 template <int N, int ALIGN> struct __align__(ALIGN) Words { unsigned word[N]; };
 
+template <class T, int N> struct List { T at[N]; };
+
 // Loads what won't be read again, which the caches then drop first.
 template <int N, int ALIGN> __device__ __forceinline__ Words<N, ALIGN> load_once(const Words<N, ALIGN>* from) {
     Words<N, ALIGN> run;
@@ -268,5 +270,18 @@ __device__ __forceinline__ void combine_threads(T (&values)[N], long long* share
                 FOR(bit, 5) if (1 << bit < SHARE) total = op(total, __shfl_xor_sync(ACTIVE, total, LANE << bit));
             }
         }
+    }
+}
+
+// An element of each of two threads whose indices differ in the bit MASK. If IN_ORDER, that of
+// the lower thread is first.
+template <int THREADS, int MASK, bool IN_ORDER, class T, int N>
+__device__ __forceinline__ void pair_up(T (&pair)[2][N], const T* own) {
+    constexpr unsigned ACTIVE = THREADS < 32 ? (1u << THREADS % 32) - 1 : ~0u;
+    const bool swaps = IN_ORDER && threadIdx.x & MASK;
+    FOR(n, N) {
+        const T theirs = __shfl_xor_sync(ACTIVE, own[n], MASK);
+        pair[0][n] = swaps ? theirs : own[n];
+        pair[1][n] = swaps ? own[n] : theirs;
     }
 }
