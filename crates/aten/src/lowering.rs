@@ -239,6 +239,18 @@ impl Lowering<'_> {
         self.apply(op, &[constant, node])
     }
 
+    /// A node converted to `dtype`, and then widened for arithmetic.
+    pub fn through(&mut self, node: NodeId, dtype: DType) -> Result<NodeId> {
+        let converted = self.convert(node, dtype)?;
+        self.widen(converted)
+    }
+
+    /// `op` on each element of `x` and what its row has, such as a reduction's result.
+    pub fn by_row(&mut self, op: Op, x: NodeId, row: NodeId) -> Result<NodeId> {
+        let operands = [x, self.broadcast(row, &self.graph[x].shape.clone())?];
+        self.apply(op, &operands)
+    }
+
     /// `a * b + c`, with one rounding if it `contracts`.
     pub fn multiply_add(&mut self, [a, b, c]: [NodeId; 3], contracts: bool) -> Result<NodeId> {
         if contracts {

@@ -126,25 +126,24 @@ fn linspace(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (start, end) = (start?, end?);
     let (contracts, step_type) = (cx.choose(&[true, false]), cx.choose(&[dtype.widened(), dtype]));
     cx.follow(Followed::Function(Layout::default()), None);
-    let rounded =
-        |cx: &mut Lowering, node| cx.convert(node, step_type).and_then(|node| cx.widen(node));
     let span = cx.apply(Op::Sub, &[end, start])?;
     let steps = cx.like(span, (count - 1) as f64)?;
-    let operands = [rounded(cx, span)?, rounded(cx, steps)?];
+    let operands = [cx.through(span, step_type)?, cx.through(steps, step_type)?];
     let step = cx.apply(Op::Div, &operands)?;
-    let (step, place) = (rounded(cx, step)?, cx.coordinate(&[count], 0)?);
+    let (step, place) = (cx.through(step, step_type)?, cx.coordinate(&[count], 0)?);
     let (is_early, left) =
         (cx.with(Op::Lt, place, (count / 2) as f64)?, cx.onto(Op::Sub, (count - 1) as f64, place)?);
     let (back, place) =
         (cx.apply(Op::Neg, &[step])?, cx.apply(Op::Select, &[is_early, place, left])?);
     let place = cx.convert(place, dtype.widened())?;
-    let (step, place) = (cx.apply(Op::Select, &[is_early, step, back])?, rounded(cx, place)?);
+    let (step, place) =
+        (cx.apply(Op::Select, &[is_early, step, back])?, cx.through(place, step_type)?);
     let from = cx.apply(Op::Select, &[is_early, start, end])?;
     let values = if contracts && step_type == dtype.widened() {
         cx.apply(Op::Fma, &[step, place, from])?
     } else {
         let moved = cx.apply(Op::Mul, &[step, place])?;
-        let terms = [from, rounded(cx, moved)?];
+        let terms = [from, cx.through(moved, step_type)?];
         cx.apply(Op::Add, &terms)?
     };
     let values = cx.convert(if count == 1 { start } else { values }, dtype)?;

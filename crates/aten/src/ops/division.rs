@@ -108,7 +108,7 @@ fn divide_floats(
     library::follow_anywhere(cx, &e);
     let step = |cx: &mut Lowering, op, operands: [NodeId; 2]| {
         let exact = cx.apply(op, &operands)?;
-        cx.convert(exact, step_type).and_then(|rounded| cx.widen(rounded))
+        cx.through(exact, step_type)
     };
     let over = |cx: &mut Lowering, x| match reciprocal {
         Some(reciprocal) => step(cx, Op::Mul, [x, reciprocal]),
@@ -136,7 +136,7 @@ fn divide_floats(
     let arms = [differs, step(cx, Op::Sub, [count, one])?, count];
     let count = cx.apply(Op::Select, &arms)?;
     let floor = cx.apply(Op::Floor, &[count])?;
-    let floor = cx.convert(floor, floor_type).and_then(|floor| cx.widen(floor))?;
+    let floor = cx.through(floor, floor_type)?;
     let fraction = cx.apply(Op::Sub, &[count, floor])?;
     let arms = [cx.onto(Op::Lt, 0.5, fraction)?, cx.apply(Op::Add, &[floor, one])?, floor];
     let (quotient, zero) = (over(cx, x)?, cx.like(x, 0.0)?);

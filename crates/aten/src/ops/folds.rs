@@ -212,7 +212,7 @@ impl<'a> Folding<'a> {
             return self.in_turn(cx, totals);
         }
         // Each thread leaves its total in the tensor's dtype, and an idle one leaves 0.
-        let totals = cx.convert(totals, self.dtype).and_then(|rounded| cx.widen(rounded))?;
+        let totals = cx.through(totals, self.dtype)?;
         let idle = [1, threads - cx.graph[totals].shape[1], 1];
         let idle = cx.graph.constant(cx.graph[x].dtype, 0.0, &idle)?;
         let all =

@@ -95,10 +95,10 @@ fn round_to_decimals(cx: &mut Lowering, args: &Args, decimals: i64) -> Result<Va
     library::follow_anywhere(cx, &e);
     let x = e.operand(cx, &args["self"])?;
     let power = cx.like(x, (0..decimals.abs()).fold(1.0, |power, _| power * 10.0))?;
-    let power = cx.convert(power, power_type).and_then(|power| cx.widen(power))?;
+    let power = cx.through(power, power_type)?;
     let [there, back] = if decimals < 0 { [Op::Div, Op::Mul] } else { [Op::Mul, Op::Div] };
     let scaled = cx.apply(there, &[x, power])?;
-    let scaled = cx.convert(scaled, step_type).and_then(|scaled| cx.widen(scaled))?;
+    let scaled = cx.through(scaled, step_type)?;
     let whole = cx.apply(Op::Round, &[scaled])?;
     let result = cx.apply(back, &[whole, power])?;
     e.finish(cx, result)

@@ -130,6 +130,22 @@ pub fn in_tail(cx: &mut Lowering, layout: &Layout, [row, share, turn]: [i64; 3])
     cx.permute(laid, back)
 }
 
+/// What `formula` gives in a vector loop, but in a scalar one for the elements of any tail.
+pub fn with_tail(
+    cx: &mut Lowering,
+    is_tail: Option<NodeId>,
+    mut operands: Vec<NodeId>,
+    formula: impl Fn(&mut Lowering, Loop, &[NodeId]) -> Result<NodeId>,
+) -> Result<NodeId> {
+    let body = formula(cx, Loop::Vector, &operands)?;
+    let Some(is_tail) = is_tail else { return Ok(body) };
+    // The C library isn't called for a NaN, whose own result the vector loop has too.
+    let arms = [is_tail, operands[0], cx.like(operands[0], f64::NAN)?];
+    operands[0] = cx.apply(Op::Select, &arms)?;
+    let arms = [is_tail, formula(cx, Loop::Scalar, &operands)?, body];
+    cx.apply(Op::Select, &arms)
+}
+
 /// An op whose `formula` is given each kind of loop that it runs in, and its operands there.
 pub fn by_loops(
     cx: &mut Lowering,
@@ -138,7 +154,7 @@ pub fn by_loops(
     grain: Option<i64>,
     formula: impl Fn(&mut Lowering, Loop, &[NodeId]) -> Result<NodeId>,
 ) -> Result<Value> {
-    let mut nodes =
+    let nodes =
         operands.iter().map(|operand| e.operand(cx, operand)).collect::<Result<Vec<_>>>()?;
     // The bytes that a turn of the vector loop takes, if it leaves a tail. The last has no vectors.
     let bytes = cx.choose(&[0, 64, 128, 32, i64::MAX]);
@@ -160,13 +176,8 @@ pub fn by_loops(
     } else if count == 0 || (row % turn == 0 && share % turn == 0) {
         formula(cx, Loop::Vector, &nodes)?
     } else {
-        let (is_tail, body) =
-            (in_tail(cx, &e.layout, [row, share, turn])?, formula(cx, Loop::Vector, &nodes)?);
-        // The C library isn't called for a NaN, whose own result the vector loop has too.
-        let arms = [is_tail, nodes[0], cx.like(nodes[0], f64::NAN)?];
-        nodes[0] = cx.apply(Op::Select, &arms)?;
-        let arms = [is_tail, formula(cx, Loop::Scalar, &nodes)?, body];
-        cx.apply(Op::Select, &arms)?
+        let is_tail = in_tail(cx, &e.layout, [row, share, turn])?;
+        with_tail(cx, Some(is_tail), nodes, formula)?
     };
     e.finish(cx, result)
 }

@@ -208,7 +208,7 @@ fn search(cx: &mut Lowering, args: &Args, boundaries: &Value, right: bool) -> Re
     if common == DType::Bool || this.on_host || (this.rank() == 0 && this.dtype != table.dtype) {
         return decline("eager refuses these operands, or converts them its own way");
     }
-    let [x, table] = [this, table].map(|t| cx.convert(t.node, common).and_then(|n| cx.widen(n)));
+    let [x, table] = [this, table].map(|t| cx.through(t.node, common));
     let (x, table) = (x?, table?);
     let mut start = cx.graph.constant(DType::I32, 0.0, this.shape())?;
     let mut end = cx.like(start, count as f64)?;

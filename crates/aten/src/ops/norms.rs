@@ -66,12 +66,6 @@ impl<'a> Norm<'a> {
         })
     }
 
-    /// `op` on a node and what its row has.
-    fn by_row(&self, cx: &mut Lowering, op: Op, x: NodeId, row: NodeId) -> Result<NodeId> {
-        let operands = [x, cx.broadcast(row, self.input.shape())?];
-        cx.apply(op, &operands)
-    }
-
     fn mean(&self, cx: &mut Lowering, sum: NodeId) -> Result<NodeId> {
         cx.with(Op::Div, sum, self.over.count as f64)
     }
@@ -149,8 +143,7 @@ fn layer_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
     };
     let (mean, variance) = (moments[0], norm.mean(cx, moments[1])?);
     let factor = norm.factor(cx, variance)?;
-    let (centred, spread) =
-        (norm.by_row(cx, Op::Sub, x, mean)?, cx.broadcast(factor, input.shape())?);
+    let (centred, spread) = (cx.by_row(Op::Sub, x, mean)?, cx.broadcast(factor, input.shape())?);
     let scaled = if input.dtype.is_narrow_float() && is_ordered && !cx.on_cuda() {
         let shift =
             cx.apply(Op::Neg, &[factor]).and_then(|less| cx.apply(Op::Mul, &[less, mean]))?;
@@ -214,7 +207,7 @@ fn rms_norm(cx: &mut Lowering, args: &Args) -> Result<Value> {
         cx.multiply_add(terms, true)?
     };
     let factor = norm.factor(cx, square)?;
-    let scaled = norm.by_row(cx, Op::Mul, x, factor)?;
+    let scaled = cx.by_row(Op::Mul, x, factor)?;
     let result = weight.map_or(Ok(scaled), |weight| cx.apply(Op::Mul, &[scaled, weight]))?;
     norm.finish(cx, result, &[factor], precise)
 }

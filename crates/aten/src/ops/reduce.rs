@@ -69,16 +69,15 @@ impl Over {
     }
 
     /// A mean whose sum is in any order.
-    pub fn mean(&self, cx: &mut Lowering, x: NodeId, correction: f64) -> Result<NodeId> {
+    pub fn mean(&self, cx: &mut Lowering, x: NodeId) -> Result<NodeId> {
         let sum = self.reduce(cx, Op::Add, x)?;
-        cx.with(Op::Div, sum, (self.count as f64 - correction).max(0.0))
+        cx.with(Op::Div, sum, self.count as f64)
     }
 
     /// `x` less its mean, and that mean.
     pub fn centre(&self, cx: &mut Lowering, x: NodeId) -> Result<(NodeId, NodeId)> {
-        let (mean, shape) = (self.mean(cx, x, 0.0)?, cx.graph[x].shape.clone());
-        let operands = [x, cx.broadcast(mean, &shape)?];
-        Ok((cx.apply(Op::Sub, &operands)?, mean))
+        let mean = self.mean(cx, x)?;
+        Ok((cx.by_row(Op::Sub, x, mean)?, mean))
     }
 
     pub fn finish(&self, cx: &mut Lowering, node: NodeId, dtype: DType) -> Result<Value> {

@@ -4,7 +4,7 @@ use qfuse_ir::{DType, Layout, Math, NodeId, Op};
 
 use super::Entry;
 use super::folds::Folding;
-use super::library::{Loop, in_tail};
+use super::library::{Loop, in_tail, with_tail};
 use super::reduce::Over;
 use super::sums::VECTOR_BYTES;
 use crate::convert::{arithmetic, compute_type};
@@ -30,8 +30,7 @@ fn softmax(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (over, precise) = (Over::of(this.shape(), &[dim], true), compute_type(this.dtype));
     let (folding, x) = (Folding::of_rows(this, &over), cx.widen(this.node)?);
     let greatest = over.extreme(cx, Op::Max, x)?;
-    let operands = [x, cx.broadcast(greatest, this.shape())?];
-    let (x, columns) = (cx.apply(Op::Sub, &operands)?, this.shape()[dim + 1..].iter().product());
+    let (x, columns) = (cx.by_row(Op::Sub, x, greatest)?, this.shape()[dim + 1..].iter().product());
     let is_ordered = !cx.dialect.fast;
     if is_ordered {
         // Beside a large value, the other elements' shares would all be 0.
@@ -48,15 +47,10 @@ fn softmax(cx: &mut Lowering, args: &Args) -> Result<Value> {
                 true => sum_on_gpu(cx, &folding, growth, columns, widens)?,
                 false => over.reduce(cx, Op::Add, growth)?,
             };
-            normalised(cx, Op::Div, growth, sum)?
+            cx.by_row(Op::Div, growth, sum)?
         };
     let result = cx.convert(result, if widens { precise } else { this.dtype })?;
     Ok(cx.fresh_contiguous(result))
-}
-
-fn normalised(cx: &mut Lowering, op: Op, growth: NodeId, by: NodeId) -> Result<NodeId> {
-    let operands = [growth, cx.broadcast(by, &cx.graph[growth].shape.clone())?];
-    cx.apply(op, &operands)
 }
 
 fn sum_on_gpu(
@@ -77,14 +71,8 @@ fn sum_on_gpu(
     Ok(folding.fold_by_shift(cx, shifts, |shift| kernel.order(count, vector, shift), growth)?[0])
 }
 
-/// A vector loop's, but the C library's in its tail.
 fn exponential(cx: &mut Lowering, x: NodeId, is_tail: Option<NodeId>) -> Result<NodeId> {
-    let body = Loop::Vector.call(cx, Math::Exp, &[x])?;
-    let Some(is_tail) = is_tail else { return Ok(body) };
-    let arms = [is_tail, x, cx.like(x, f64::NAN)?];
-    let tail = cx.apply(Op::Select, &arms)?;
-    let arms = [is_tail, Loop::Scalar.call(cx, Math::Exp, &[tail])?, body];
-    cx.apply(Op::Select, &arms)
+    with_tail(cx, is_tail, vec![x], |cx, by, x| by.call(cx, Math::Exp, x))
 }
 
 /// `x` is less its greatest. The last dimension has no `columns`.
@@ -104,10 +92,10 @@ fn on_cpu(cx: &mut Lowering, folding: &Folding, x: NodeId, columns: Option<i64>)
         let sum = folding.fold(cx, order, growth)?[0];
         if let Some(is_tail) = is_tail {
             // The scalar loop keeps its exponentials in the result, and divides them there.
-            let stored = cx.convert(growth, folding.dtype).and_then(|stored| cx.widen(stored))?;
+            let stored = cx.through(growth, folding.dtype)?;
             growth = cx.apply(Op::Select, &[is_tail, stored, growth])?;
         }
-        return normalised(cx, Op::Div, growth, sum);
+        return cx.by_row(Op::Div, growth, sum);
     }
     let is_tail = (is_narrow && count % lanes != 0).then(|| {
         let place = cx.coordinate(&shape, shape.len() - 1)?;
@@ -120,5 +108,5 @@ fn on_cpu(cx: &mut Lowering, folding: &Folding, x: NodeId, columns: Option<i64>)
         growth,
     )?[0];
     let factor = cx.onto(Op::Div, 1.0, sum)?;
-    normalised(cx, Op::Mul, growth, factor)
+    cx.by_row(Op::Mul, growth, factor)
 }

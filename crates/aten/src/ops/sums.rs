@@ -52,7 +52,7 @@ pub fn total(
 ) -> Result<NodeId> {
     let precise = cx.graph[x].dtype;
     if !follow_order(cx, tensor, over, precise) {
-        return if averages { over.mean(cx, x, 0.0) } else { over.reduce(cx, Op::Add, x) };
+        return if averages { over.mean(cx, x) } else { over.reduce(cx, Op::Add, x) };
     }
     let sum = if cx.on_cuda() {
         let folding = Folding::new(tensor, read_on_gpu(tensor, dtype), over);
@@ -128,8 +128,7 @@ fn moments(cx: &mut Lowering, this: &Tensor, over: &Over, with_mean: bool) -> Re
         let mean = total(cx, this, over, this.dtype, x, true)?;
         follow_order(cx, this, over, precise);
         let mean = cx.convert(mean, precise)?;
-        let operands = [wide, cx.broadcast(mean, this.shape())?];
-        let (deviation, rules) = (cx.apply(Op::Sub, &operands)?, rules::squares(false));
+        let (deviation, rules) = (cx.by_row(Op::Sub, wide, mean)?, rules::squares(false));
         let totals = folding.by_threads(
             cx,
             |range| cpu::deviations(&folding.walk, range, &rules),

@@ -63,14 +63,15 @@ impl<'py> Judge<'_, 'py> {
                         } else {
                             samples.insert(self.samples(trial)?)
                         };
-                        self.passes(&call, samples, &target)?
+                        let passes = self.passes(&call, samples, &target)?;
+                        let mut verdicts = verdicts();
+                        if verdicts.len() >= KEPT_VERDICTS {
+                            verdicts.clear();
+                        }
+                        verdicts.insert(key, passes);
+                        passes
                     }
                 };
-                let mut verdicts = verdicts();
-                if verdicts.len() >= KEPT_VERDICTS {
-                    verdicts.clear();
-                }
-                verdicts.insert(key, passes);
                 if !passes {
                     continue 'ways;
                 }

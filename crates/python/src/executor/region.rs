@@ -140,10 +140,9 @@ impl Region {
         host: &Bound<PyAny>,
     ) -> PyResult<Region> {
         let target = host.call_method1("target", (write::device(host.py(), calls.device)?,))?;
-        let calls_of = calls.nodes.iter().filter_map(|&id| schedule.graph[id].call());
+        let mut calls_of = calls.nodes.iter().filter_map(|&id| schedule.graph[id].call());
         Ok(Region {
             minds_onednn: calls_of
-                .into_iter()
                 .any(|call| call.op.name == "aten.gelu" || call.op.traits.is_defined),
             calls: calls.clone(),
             schedule: schedule.clone(),
