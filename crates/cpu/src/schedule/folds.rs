@@ -8,7 +8,7 @@ use qfuse_ir::{DType, Op, Term, scalar};
 use qfuse_plan::{Affine, AxisSet, Fold};
 
 use super::loops::Memory;
-use super::routine::{Node, Operand, Pattern, Routine, Write, lanes};
+use super::routine::{Node, Operand, Pattern, Routine, Sums, Write, lanes};
 use super::step::{Action, Step};
 use super::vectorize::Scratch;
 use crate::chunk::{FEWEST_ABREAST, NARROW};
@@ -18,6 +18,9 @@ use crate::{Error, Isa, x86};
 const UNROLLED: i64 = 32;
 /// The turns in a trip of that loop, through which a total stays in registers.
 const TRIP: usize = 8;
+/// The most totals that a stage keeps in registers, and the most nodes that it is unrolled to for that.
+const SUMMED_VECTORS: i64 = 4;
+const SUMMED_NODES: i64 = 2048;
 
 /// An array in scratch memory, counted in elements.
 #[derive(Clone)]
@@ -148,8 +151,37 @@ fn blocks(pass: &Pass, dtype: DType) -> Vec<(Vec<Turn<'_>>, usize)> {
 }
 
 impl Folder<'_, '_> {
-    /// Adds the steps of a fold of this many operands, whose result has these axes.
-    pub fn fold(&mut self, fold: &Fold, operands: usize, kept: AxisSet) -> Result<Places, Error> {
+    /// A fold's first level, if the stage that has its terms can make it in registers. That stage has
+    /// about `ops` nodes.
+    pub fn first_sums(&self, fold: &Fold, kept: AxisSet, ops: i64) -> Option<Sums> {
+        let ([pass], &[(axis, 1)]) = (&fold.order.levels[0][..], fold.at.terms()) else {
+            return None;
+        };
+        let ([run], lanes) = (&pass.runs[..], lanes(self.isa)) else { return None };
+        let (width, turns) = (run.step, run.turns);
+        let is_in_blocks = |result: i64| {
+            let first = pass.turns().next().map(|turn| turn.place(&pass.shape, result));
+            first == Some(result / width * width * turns + result % width)
+        };
+        let suits = fold.order.only_adds()
+            && kept.iter().all(|other| other < axis)
+            && (width * turns).count_ones() == 1
+            && (lanes..=SUMMED_VECTORS * lanes).contains(&width)
+            && width * turns / lanes * ops <= SUMMED_NODES
+            && pass.results() * turns == fold.order.length
+            && (0..pass.results()).all(is_in_blocks);
+        (suits && turns > 1).then_some(Sums { width, turns })
+    }
+
+    /// Adds the steps of a fold of this many operands, whose result has these axes. It starts from
+    /// the `sums` of its first level, if those are given.
+    pub fn fold(
+        &mut self,
+        fold: &Fold,
+        operands: usize,
+        kept: AxisSet,
+        sums: Option<Sums>,
+    ) -> Result<Places, Error> {
         let (shape, size, order) = (self.scratch.chunks.shape(), self.dtype.size(), &fold.order);
         let last = fold.at.axes().iter().next_back();
         let inner: AxisSet = kept.iter().filter(|&axis| Some(axis) > last).collect();
@@ -161,10 +193,11 @@ impl Folder<'_, '_> {
             place.offset += start;
             place
         };
-        let mut array = self.array(operands, [rows, order.length, columns], 0);
+        let length = order.length / sums.map_or(1, |sums| sums.turns);
+        let mut array = self.array(operands, [rows, length, columns], 0);
         let operands =
             array.parts.iter().map(|&start| place(start, array.pitch, columns)).collect();
-        for level in &order.levels {
+        for level in &order.levels[usize::from(sums.is_some())..] {
             let widest =
                 level.iter().max_by_key(|pass| pass.results()).map_or(1, |pass| adjacent(pass).1);
             if array.rows >= FEWEST_ABREAST && widest * array.columns < NARROW {

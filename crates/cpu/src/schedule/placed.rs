@@ -4,7 +4,7 @@
 use std::collections::hash_map::Entry;
 
 use qfuse_ir::Op;
-use qfuse_plan::{Affine, Expr, ValueId};
+use qfuse_plan::{Affine, Expr, Value, ValueId};
 use rustc_hash::FxHashMap;
 
 use super::folds::Folder;
@@ -91,15 +91,19 @@ impl Planner<'_> {
                     if let Entry::Vacant(entry) = folded.entry((fold, operands)) {
                         let mut folder =
                             Folder { isa, dtype, scratch: &mut self.scratch, steps: Vec::new() };
+                        let is_peer = |other: &&Value| fold.at.axes().within(other.axes);
+                        let ops = kernel.values.iter().filter(is_peer).count() as i64;
+                        let sums = folder.first_sums(fold, axes, ops);
                         let (places, steps) =
-                            (folder.fold(fold, operands.len(), axes)?, folder.steps);
+                            (folder.fold(fold, operands.len(), axes, sums)?, folder.steps);
                         let homes: Vec<Key> =
                             operands.iter().map(|id| self.homes[id.index()]).collect();
                         for (&operand, at) in operands.iter().zip(places.operands) {
-                            self.ask(
-                                Key::after(&homes, axes | fold.at.axes()),
-                                Task::Keep(operand, at),
-                            );
+                            let task = match sums {
+                                Some(sums) => Task::Sum(operand, at, sums),
+                                None => Task::Keep(operand, at),
+                            };
+                            self.ask(Key::after(&homes, axes | fold.at.axes()), task);
                         }
                         self.ask(home, Task::Steps(steps));
                         entry.insert(places.results);

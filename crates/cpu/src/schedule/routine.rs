@@ -27,10 +27,19 @@ pub enum Pattern {
     Folded(i64, Op),
     /// One vector for the whole row, into which every vector of columns is combined.
     Lanes,
+    /// Sums of columns. A call's columns, and each of its trips, are whole blocks of them.
+    Summed(Sums),
     /// This many bytes for each column, which the next chunk will read. They are only prefetched.
     Ahead(i64),
     /// This many elements, which are read at positions that are data.
     Table(i64),
+}
+
+/// A block of columns that is cut into `turns` runs of `width`, which are added in turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Sums {
+    pub width: i64,
+    pub turns: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,7 +61,9 @@ impl Operand {
             Pattern::Interleaved(count) | Pattern::Folded(count, _) => {
                 cols * count * self.dtype.size()
             }
-            Pattern::Repeated(count) => cols / count * self.dtype.size(),
+            Pattern::Repeated(count) | Pattern::Summed(Sums { turns: count, .. }) => {
+                cols / count * self.dtype.size()
+            }
             Pattern::Ahead(bytes) => cols * bytes,
         }
     }

@@ -15,7 +15,7 @@ use super::loops::Memory;
 use super::picks::Pick;
 use super::placed::is_placed;
 use super::prepare::{interleaving, read_interleaving};
-use super::routine::{Node, SHORT_TABLE};
+use super::routine::{Node, SHORT_TABLE, Sums};
 use super::step::{Action, Step};
 use super::vectorize::{Port, Role, Scratch, Stage, Totals};
 use super::{Schedule, Section};
@@ -30,6 +30,8 @@ pub enum Task<'a> {
     Effect(&'a Effect),
     /// Leave a value in scratch memory for a later stage.
     Keep(ValueId, Affine),
+    /// The same for sums of its columns.
+    Sum(ValueId, Affine, Sums),
     /// Gather the totals of a reduction.
     Accumulate(ValueId),
     /// Copy rows of a table to scratch memory, before the stage runs.
@@ -132,6 +134,11 @@ impl<'a> Planner<'a> {
         let (kernel, axes) = (self.kernel, draft.key.axes);
         let (value, memory) = match task {
             Task::Keep(value, at) => (value, Memory::Scratch(at)),
+            Task::Sum(value, at, sums) => {
+                let (role, dtype) = (Role::Sum(self.node(draft, value), sums), kernel[value].dtype);
+                let port = Port { memory: Memory::Scratch(at), dtype, phases: 1, role };
+                return draft.stage.ports.push(port);
+            }
             Task::Steps(steps) => return draft.before.extend(steps),
             Task::Pick(pick, to) => {
                 let positions = self.keep(pick.position);

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::copy::LINE;
 use super::loops::{Loop, Memory, nest};
-use super::routine::{Node, Operand, Pattern, Routine, Write, lanes, weight};
+use super::routine::{Node, Operand, Pattern, Routine, Sums, Write, lanes, weight};
 use super::step::{Action, Step};
 use crate::chunk::Chunks;
 use crate::{Error, Isa, x86};
@@ -61,6 +61,8 @@ pub enum Role {
     Read,
     /// Writes a node for each phase.
     Write(Vec<usize>),
+    /// Writes sums of a node's columns. The step of its memory along them is that of one element.
+    Sum(usize, Sums),
     /// Combines a node into the totals of a reduction.
     Accumulate {
         reduction: ValueId,
@@ -183,6 +185,7 @@ impl Stage {
             let pattern = match &port.role {
                 Role::Totals(reduction) => totals[reduction].1,
                 Role::Table(length) => Pattern::Table(*length),
+                &Role::Sum(_, sums) => Pattern::Summed(sums),
                 Role::Ahead => Pattern::Ahead(port.dtype.size() * port.phases),
                 Role::Accumulate { .. } => accumulate(
                     port,
@@ -196,14 +199,13 @@ impl Stage {
                 ),
                 Role::Read | Role::Write(_) => shape.pattern(port).unwrap_or(Pattern::Contiguous),
             };
-            if let Role::Write(nodes) = &port.role {
-                routine.writes.push(Write {
-                    operand,
-                    nodes: nodes.clone(),
-                    combine: None,
-                    accumulates: false,
-                });
-            }
+            let nodes = match &port.role {
+                Role::Write(nodes) => Some(nodes.clone()),
+                &Role::Sum(node, _) => Some(vec![node]),
+                _ => None,
+            };
+            let write = |nodes| Write { operand, nodes, combine: None, accumulates: false };
+            routine.writes.extend(nodes.map(write));
             routine.operands.push(Operand {
                 dtype: port.dtype,
                 pattern,

@@ -10,7 +10,7 @@ use super::allocate::{Allocated, Real, allocate};
 use super::body::{Trip, lower};
 use super::inst::{Address, Arg, Emitter, Inst, TAIL_COUNT};
 use super::opcodes::STREAMING;
-use crate::schedule::routine::{Routine, lanes, weight};
+use crate::schedule::routine::{Pattern, Routine, lanes, weight};
 
 const ARGUMENTS: Register = Register::RDI;
 const WORK: Register = Register::RBP;
@@ -63,7 +63,11 @@ pub fn assemble(routine: &Routine) -> Encoded<Assembled> {
     let most = TRIP_COLUMNS / lanes(routine.isa);
     let weight = weight(&routine.nodes, routine.operands.iter().map(|operand| operand.pattern));
     let unrolled = 1 << (TRIP_NODES / weight).clamp(1, most).ilog2();
-    let trips = match routine.vectors {
+    let blocks = routine.operands.iter().filter_map(|operand| match operand.pattern {
+        Pattern::Summed(sums) => Some(sums.width * sums.turns / lanes(routine.isa)),
+        _ => None,
+    });
+    let trips = match routine.vectors.or(blocks.max()) {
         Some(vectors) => vec![Trip::Vectors(vectors)],
         None if unrolled > 1 => vec![Trip::Vectors(unrolled), Trip::Vectors(1), Trip::Tail],
         None => vec![Trip::Vectors(1), Trip::Tail],

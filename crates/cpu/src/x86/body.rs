@@ -8,10 +8,12 @@ use super::halves::{self, Halves, Keys};
 use super::inst::{Address, Arg, Emitter, Inst, TAIL_COUNT, Virtual};
 use super::opcodes::{LOAD, PAND, PSLLD};
 use super::ops::Registers;
-use crate::schedule::routine::{Node, Operand, Pattern, Routine, Write, lanes};
+use crate::schedule::routine::{Node, Operand, Pattern, Routine, Sums, Write, lanes};
 
 /// The vectors that are lowered side by side. More would spill on AVX2.
 const ABREAST: usize = 2;
+/// The columns that a long trip prefetches at once. More would fill the processor's queue for them.
+const BURST: i64 = 64;
 
 /// The columns that a trip covers.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,6 +31,8 @@ struct Body<'a> {
     read: FxHashMap<(usize, i64), Vec<Registers>>,
     /// What each write to [`Pattern::Lanes`] has combined so far.
     gathered: FxHashMap<usize, Registers>,
+    /// The same for [`Pattern::Summed`], by the operand and the column in a run.
+    summed: FxHashMap<(usize, i64), Registers>,
     /// For each operand, the registers that wait to be stored together, and where the first goes.
     unstored: FxHashMap<usize, (Address, Registers)>,
     /// The writes that are made from the nodes, vector by vector.
@@ -36,24 +40,20 @@ struct Body<'a> {
 }
 
 pub fn lower(routine: &Routine, emitter: &mut Emitter, trip: Trip) -> Vec<Inst<Virtual>> {
-    let (read, gathered, unstored) = Default::default();
-    let mut body = Body { routine, emitter, trip, read, gathered, unstored, writes: Vec::new() };
+    let (read, gathered, summed, unstored) = Default::default();
+    let mut body = Body { routine, emitter, trip, read, gathered, summed, unstored, writes: Vec::new() };
     let vectors = if let Trip::Vectors(vectors) = trip { vectors } else { 1 };
     let cols = vectors * lanes(routine.isa);
-    for (position, operand) in routine.operands.iter().enumerate() {
-        if matches!(operand.pattern, Pattern::Ahead(_)) && trip != Trip::Tail {
-            for offset in (0..operand.advance(cols)).step_by(64) {
-                body.emitter.effect(
-                    Code::Prefetcht1_m8,
-                    &[Arg::Memory(Address::Operand(position, offset))],
-                );
-            }
-        }
-    }
     let starts: Vec<i64> = (0..cols).step_by(lanes(routine.isa) as usize).collect();
+    let is_long = routine.operands.iter().any(|each| matches!(each.pattern, Pattern::Summed(_)));
+    let burst = if is_long { BURST.min(cols) } else { cols };
+    body.prefetch(0, burst);
     body.reduce_halves(&starts);
-    if !body.writes.is_empty() {
-        starts.chunks(ABREAST).for_each(|cols| body.vectors(cols));
+    for cols in starts.chunks(ABREAST).take(if body.writes.is_empty() { 0 } else { usize::MAX }) {
+        if cols[0] > 0 && cols[0] % burst == 0 {
+            body.prefetch(cols[0], burst);
+        }
+        body.vectors(cols);
     }
     for write in &routine.writes {
         if let Some(total) = body.gathered.remove(&write.operand) {
@@ -67,6 +67,17 @@ pub fn lower(routine: &Routine, emitter: &mut Emitter, trip: Trip) -> Vec<Inst<V
 }
 
 impl Body<'_> {
+    fn prefetch(&mut self, first: i64, cols: i64) {
+        for (position, operand) in self.routine.operands.iter().enumerate() {
+            if matches!(operand.pattern, Pattern::Ahead(_)) && self.trip != Trip::Tail {
+                for offset in (operand.advance(first)..operand.advance(first + cols)).step_by(64) {
+                    let line = Arg::Memory(Address::Operand(position, offset));
+                    self.emitter.effect(Code::Prefetcht1_m8, &[line]);
+                }
+            }
+        }
+    }
+
     /// Makes the writes that combine 16-bit keys, and leaves the others in `self.writes`.
     fn reduce_halves(&mut self, cols: &[i64]) {
         let mut registers = FxHashMap::default();
@@ -235,6 +246,19 @@ impl Body<'_> {
                     registers = e.apply(op, dtype, &[total, &registers], None);
                 }
                 self.gathered.insert(write.operand, registers);
+            }
+            (Pattern::Summed(Sums { width, turns }), _) => {
+                let (run, key) = (col / width, (write.operand, col % width));
+                let total = match self.summed.remove(&key) {
+                    Some(total) => e.apply(Op::Add, dtype, &[&total, &registers], None),
+                    None => registers,
+                };
+                if run % turns + 1 < turns {
+                    self.summed.insert(key, total);
+                } else {
+                    let at = (run / turns * width + key.1) * dtype.size();
+                    e.store(dtype, Address::Operand(write.operand, at), &total);
+                }
             }
             _ => self.put(write, Address::Operand(write.operand, operand.advance(col)), registers),
         }

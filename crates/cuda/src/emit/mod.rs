@@ -14,6 +14,7 @@ mod quotient;
 mod reduce;
 mod stage;
 mod text;
+mod timing;
 
 use qfuse_ir::{Graph, Op};
 use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Section, Sink, ValueId};
@@ -76,7 +77,8 @@ struct Emitter<'a> {
     local: Vec<bool>,
     /// The constants that are parameters.
     passed: Vec<ValueId>,
-    sections: Vec<Section>,
+    /// When each value is computed.
+    times: Vec<When>,
     /// The shared memory that reductions take, and that folds take.
     shared_bytes: i64,
     folding_bytes: i64,
@@ -115,7 +117,7 @@ pub fn emit(
         parameters: Vec::new(),
         local,
         passed: Vec::new(),
-        sections: kernel.sections(),
+        times: timing::times(kernel),
         shared_bytes: 0,
         folding_bytes: 0,
         out: Text::new(1),
@@ -209,7 +211,7 @@ impl Emitter<'_> {
     }
 
     fn when(&self, id: ValueId) -> When {
-        (self.sections[id.index()], self.kernel[id].phase)
+        self.times[id.index()]
     }
 
     fn section(&mut self, section: Section, streams: &[Stream]) {
@@ -222,17 +224,15 @@ impl Emitter<'_> {
             times.clone().flat_map(|when| self.reductions(when)).collect();
         reductions.into_iter().for_each(|id| self.start_reduction(id));
         let mut trips = self.open_trips();
-        for (number, stream) in streams.iter().enumerate() {
-            if !stream.is_written()
-                && stream.row.is_none()
-                && when_of(self, stream) == Some((section, 0))
-            {
-                self.load(number, stream);
-            }
-        }
         for when in times {
             self.reductions(when).into_iter().for_each(|id| self.finish_reduction(id));
             self.folds(when);
+            for (number, stream) in streams.iter().enumerate() {
+                let first = stream.values.iter().map(|&id| self.when(id)).min();
+                if !stream.is_written() && stream.row.is_none() && first == Some(when) {
+                    self.load(number, stream);
+                }
+            }
             self.compute(when, streams);
             for (number, stream) in streams.iter().enumerate() {
                 if stream.is_written() && when_of(self, stream) == Some(when) {

@@ -1,0 +1,30 @@
+//! When a thread computes each value.
+
+use qfuse_plan::{Expr, Kernel};
+
+use super::When;
+
+/// As early as can be, but for an operand that all tiles share, such as a norm's weights. That comes
+/// from the cache, so it waits for the phase that needs it, and takes no registers until then.
+pub fn times(kernel: &Kernel) -> Vec<When> {
+    let mut times: Vec<When> =
+        kernel.sections().into_iter().zip(&kernel.values).map(|(n, own)| (n, own.phase)).collect();
+    let mut needed: Vec<Option<When>> = vec![None; times.len()];
+    for effect in &kernel.effects {
+        needed[effect.value.index()] = Some(times[effect.value.index()]);
+    }
+    for (id, value) in kernel.iter().rev() {
+        let can_wait = matches!(value.expr, Expr::Load(_) | Expr::Apply(..))
+            && !value.axes.is_empty()
+            && value.axes.within(kernel.tile())
+            && kernel.tile() != kernel.axes();
+        let own = &mut times[id.index()];
+        *own = needed[id.index()].filter(|when| can_wait && when.0 == own.0).unwrap_or(*own);
+        let own = *own;
+        for operand in value.expr.operands().iter().map(|id| id.index()) {
+            let by = if matches!(value.expr, Expr::Apply(..)) { own } else { times[operand] };
+            needed[operand] = Some(needed[operand].map_or(by, |other| other.min(by)));
+        }
+    }
+    times
+}
