@@ -21,11 +21,11 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use qfuse_ir::Graph;
-use qfuse_plan::{Buffer, Limits, Plan};
+use qfuse_plan::{Buffer, Kernel, Limits, Plan};
 use rustc_hash::FxHashMap;
 
 pub use cache::compilations;
-use emit::Parameter;
+use emit::{Parameter, Turn};
 pub use emit::Source;
 pub use prepare::prepare;
 
@@ -110,9 +110,15 @@ pub fn emit(graph: &Graph, plan: &Plan, architecture: Architecture) -> Result<Ve
     let kernels = || plan.kernels.iter().enumerate();
     let last_reader: FxHashMap<Buffer, usize> =
         kernels().flat_map(|(n, kernel)| kernel.sources().map(move |buffer| (buffer, n))).collect();
-    let emit = |(position, kernel)| {
+    // The kernels that may still be running when the next one starts.
+    let mut running: &[Kernel] = &[];
+    let emit = |(position, kernel): (usize, &Kernel)| {
         let read_later = |buffer| last_reader.get(&buffer).is_some_and(|&n| n > position);
-        emit::emit(graph, kernel, &streams::streams(graph, kernel, read_later), architecture)
+        let is_independent = position > 0 && running.iter().all(|other| !kernel.must_follow(other));
+        let first = if is_independent { position - running.len() } else { position };
+        running = &plan.kernels[first..=position];
+        let turn = Turn { is_independent, has_next: position + 1 < plan.kernels.len() };
+        emit::emit(graph, kernel, &streams::streams(graph, kernel, read_later), turn, architecture)
     };
     kernels().map(emit).collect()
 }

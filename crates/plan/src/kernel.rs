@@ -370,6 +370,11 @@ impl Kernel {
         self.effects.iter().filter_map(|effect| Some((effect.value, effect.access()?)))
     }
 
+    /// Whether it reads a buffer that an earlier kernel writes.
+    pub fn must_follow(&self, earlier: &Kernel) -> bool {
+        self.sources().any(|read| earlier.stores().any(|(_, access)| access.buffer == read))
+    }
+
     /// The axes along which an effect acts within one piece.
     pub fn effect_axes(&self, effect: &Effect) -> AxisSet {
         match &effect.sink {

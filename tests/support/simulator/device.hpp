@@ -111,6 +111,7 @@ inline double highest(double a, double b) { return a != a || b != b ? a + b : gr
 inline double lowest(double a, double b) { return -highest(-a, -b); }
 
 inline void griddepcontrol_wait() {}
+inline void griddepcontrol_launch_dependents() {}
 
 template <class... W> void load(const unsigned* from, W&... words) {
     struct __align__(4 * sizeof...(W)) Run { unsigned word[sizeof...(W)]; };

@@ -54,6 +54,14 @@ impl Source {
     }
 }
 
+/// How a kernel stands to its neighbours in a plan.
+#[derive(Clone, Copy)]
+pub struct Turn {
+    /// It may run beside the kernel before it, and need only end after that one.
+    pub is_independent: bool,
+    pub has_next: bool,
+}
+
 /// A section, and a phase in it.
 type When = (Section, u32);
 
@@ -89,6 +97,7 @@ pub fn emit(
     graph: &Graph,
     kernel: &Kernel,
     streams: &[Stream],
+    turn: Turn,
     architecture: Architecture,
 ) -> Result<Source, Error> {
     for value in &kernel.values {
@@ -124,11 +133,17 @@ pub fn emit(
     };
     let grid = e.find_block()?;
     let waits = architecture >= Architecture::HOPPER;
-    if waits {
+    if waits && !turn.is_independent {
         e.out.line("await_turn();");
+    }
+    if waits && turn.has_next {
+        e.out.line("release_next();");
     }
     e.pass_constants();
     e.body(streams);
+    if waits && turn.is_independent {
+        e.out.line("await_turn();");
+    }
 
     let threads = e.threads();
     let declarations: Vec<&str> =

@@ -9,6 +9,11 @@ __device__ __forceinline__ void await_turn() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// Lets the next kernel start, once every block has come this far.
+__device__ __forceinline__ void release_next() {
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 template <int N, int ALIGN> struct __align__(ALIGN) Words { unsigned word[N]; };
 
 template <class T, int N> struct List { T at[N]; };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use qfuse_ir::{Graph, NodeId, Origin};
+use qfuse_ir::{Graph, Kind, NodeId, Origin};
 
 use super::roll::{Rolled, roll};
 use super::storage::{Root, Storage};
@@ -83,16 +83,17 @@ fn trace_fitting(
             return Ok(kernel);
         }
         // The reduction with the smallest result has the largest tile.
-        let others =
-            reductions.iter().filter(|&&node| node != root.node && storage.loop_of(node).is_none());
-        match others.min_by_key(|&&node| storage.graph[node].numel()) {
-            Some(&reduction) => storage.cut_after(reduction),
-            None => {
-                return reductions
-                    .iter()
-                    .find_map(|&node| storage.loop_of(node))
-                    .map_or(Ok(kernel), Err);
-            }
+        let mut others = reductions.clone();
+        others.retain(|&node| node != root.node && storage.loop_of(node).is_none());
+        others.sort_by_key(|&node| storage.graph[node].numel());
+        let Some(&smallest) = others.first() else {
+            return reductions.iter().find_map(|&node| storage.loop_of(node)).map_or(Ok(kernel), Err);
+        };
+        // A root that is as small as a fold's result stays with the fold's last levels.
+        let is_level = |node: NodeId| matches!(storage.graph[node].kind, Kind::Fold(..));
+        let levels = if is_level(smallest) { others.len() } else { 1 };
+        if !others[..levels].iter().any(|&node| storage.cut_after(node)) {
+            storage.cut(smallest);
         }
     }
 }

@@ -164,8 +164,9 @@ impl<'a> Storage<'a> {
     }
 
     /// Takes a reduction out of the kernels that use it. The cut goes after the arithmetic on its
-    /// result, where that is broadcast or reduced again, so that readers don't repeat it.
-    pub fn cut_after(&mut self, reduction: NodeId) {
+    /// result, where that is broadcast or reduced again, so that readers don't repeat it. It says
+    /// whether that is a new cut.
+    pub fn cut_after(&mut self, reduction: NodeId) -> bool {
         let before = self.cuts;
         let mut seen = FxHashSet::default();
         let mut waiting = vec![reduction];
@@ -187,9 +188,7 @@ impl<'a> Storage<'a> {
                 }
             }
         }
-        if self.cuts == before {
-            self.cut(reduction);
-        }
+        self.cuts > before
     }
 
     fn beneath_views(&self, mut node: NodeId) -> NodeId {
