@@ -42,8 +42,21 @@ def fallbacks_of(compiled, fn, *args):
     with Observer() as observed:
         actual = call_fused(compiled, *ours)
     assert_identical((actual, ours), (fn(*theirs), theirs))
-    # Writing a result back to an input isn't part of any op.
-    return [each for each in observed.fallbacks if each.op not in ("aten.copy_", "data")]
+    return observed.fallbacks
+
+
+def observed(route, fn, *args):
+    """Checks a call's results, arguments, version counters and generator, and gives its report."""
+    compiled = ROUTES[route](fn)
+    compiled(*copied(args))
+    ours, theirs, device = copied(args), copied(args), args[0].device
+    torch.manual_seed(1)
+    with Observer() as observer:
+        actual = call_fused(compiled, *ours), torch.rand(4, device=device)
+    torch.manual_seed(1)
+    assert_identical((actual, ours), ((fn(*theirs), torch.rand(4, device=device)), theirs))
+    assert [x._version for x in ours] == [x._version for x in theirs]
+    return observer.report()
 
 
 def check_hard(fn, x, *rest, kinds=KINDS):

@@ -72,6 +72,10 @@ pub struct Dialect {
     pub processors: Processors,
     /// Whether eager hands the CPU ops that oneDNN has to it.
     pub uses_onednn: bool,
+    /// Whether `torch.use_deterministic_algorithms` is on.
+    pub is_deterministic: bool,
+    /// Whether a CUDA graph is being captured. A generator's state is then in device memory.
+    pub is_capturing: bool,
     /// Whether speed comes before the last bits.
     pub fast: bool,
 }
@@ -94,6 +98,8 @@ impl Dialect {
             lerp_contracts: None,
             processors: Processors { count: 1, threads: 1 },
             uses_onednn: false,
+            is_deterministic: false,
+            is_capturing: false,
             fast: false,
         }
     }

@@ -16,7 +16,7 @@ mod trial;
 pub use call::{Arg, Call, Described, Number, Operand, TensorType};
 pub use dialect::{Device, Dialect, Division, Processors, ZeroTie};
 pub use ops::{is_view, supported_ops};
-pub use region::{Lowered, Region, Returned};
+pub use region::{Draws, Lowered, Region, Returned, Update};
 pub use trial::{Question, Trial};
 
 /// Why a call is left to PyTorch.

@@ -3,7 +3,7 @@
 use qfuse_ir::{DType, Graph, Kind, Layout, NodeId, Op, Residence};
 
 use crate::trial::Followed;
-use crate::{Declined, Device, Dialect, Number, Result, TensorType, decline};
+use crate::{Declined, Device, Dialect, Draws, Number, Result, TensorType, decline};
 
 /// A tensor as eager would have it.
 #[derive(Clone, Debug)]
@@ -163,6 +163,10 @@ pub struct Lowering<'a> {
     pub dialect: &'a Dialect,
     /// The tensor that owns each storage, or `None` for an input's.
     pub storages: Vec<Option<Tensor>>,
+    /// Each input that is written, with its storage and how many writes its version is to count.
+    pub written: Vec<(usize, usize, i64)>,
+    /// Each run of draws from one generator, with the inputs that are its seed and its offset.
+    pub draws: Vec<(Draws, [NodeId; 2])>,
     /// For the present call: its way, the number that its choices so far make, and what it follows.
     pub way: usize,
     pub ways: usize,

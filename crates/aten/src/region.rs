@@ -24,6 +24,8 @@ pub enum Returned {
     /// on that.
     #[allow(missing_docs)]
     Tensor { output: usize, dtype: DType, layout: Layout, offset: i64, shift: i64 },
+    /// The operand at this position, which has been written.
+    Operand(usize),
     /// A size, which is known without running anything.
     Int(i64),
 }
@@ -35,6 +37,30 @@ pub struct Lowered {
     pub graph: Graph,
     /// One for each of the region's results, or for each of its items if it is a list.
     pub returned: Vec<Returned>,
+    /// The operands that it writes to.
+    pub written: Vec<Update>,
+    /// What it draws, in order. Each adds two `I64` inputs: the generator's seed and its offset.
+    pub draws: Vec<Draws>,
+}
+
+/// Draws that follow one another from one generator.
+#[derive(Clone, Copy, Debug)]
+pub struct Draws {
+    /// What the calls give as their `generator`, unless it is the device's own.
+    pub generator: Option<i64>,
+    /// How far they move its offset.
+    pub count: i64,
+}
+
+/// An operand that is written.
+#[derive(Clone, Copy, Debug)]
+pub struct Update {
+    /// Its position among the operands, and among the graph's inputs.
+    pub operand: usize,
+    #[allow(missing_docs)]
+    pub input: usize,
+    /// How many writes its version counter is to count.
+    pub versions: i64,
 }
 
 impl Region {
@@ -56,8 +82,8 @@ impl Region {
         dialect: &'a Dialect,
         mut questions: Option<&mut Vec<Question>>,
     ) -> Result<(Lowering<'a>, Vec<Value>)> {
-        let (graph, storages) = (Graph::default(), Vec::new());
-        let mut cx = Lowering { graph, dialect, storages, way: 0, ways: 1, followed: None };
+        let (graph, storages, written, draws) = Default::default();
+        let mut cx = Lowering { graph, dialect, storages, written, draws, way: 0, ways: 1, followed: None };
         let mut values = operands
             .iter()
             .map(|operand| bind(&mut cx, operand))
@@ -87,9 +113,18 @@ impl Region {
         let (mut cx, values) = self.lower_calls(operands, dialect, None)?;
         let mut outputs: Vec<Option<usize>> = vec![None; cx.storages.len()];
         let mut returned = Vec::new();
+        let operand_of = |storage: usize| {
+            let mut tensors = (0..operands.len()).filter(|&n| matches!(operands[n], Operand::Tensor(_)));
+            tensors.nth(storage).unwrap_or(0)
+        };
+        let update = |&(input, storage, versions): &_| Update { operand: operand_of(storage), input, versions };
+        let written: Vec<Update> = cx.written.iter().map(update).collect();
         let results = self.results.iter().map(|&result| resolve(&Arg::Value(result), &values));
         for result in results.collect::<Result<Vec<_>>>()?.iter().flat_map(Value::list) {
             returned.push(match result.clone() {
+                Value::Tensor(Tensor { storage, .. }) if cx.written.iter().any(|it| it.1 == storage) => {
+                    Returned::Operand(operand_of(storage))
+                }
                 Value::Tensor(Tensor { dtype, layout, storage, offset, base, .. }) => {
                     let output = match (outputs[storage], &cx.storages[storage]) {
                         (Some(output), _) => output,
@@ -104,7 +139,7 @@ impl Region {
                 _ => return decline("a result is neither a tensor nor a size"),
             });
         }
-        Ok(Lowered { graph: cx.graph, returned })
+        Ok(Lowered { graph: cx.graph, returned, written, draws: cx.draws.iter().map(|entry| entry.0).collect() })
     }
 }
 

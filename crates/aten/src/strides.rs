@@ -90,17 +90,7 @@ pub fn preserved(layout: &Layout) -> Layout {
 /// Whether two elements may share an address although no stride is 0, which is all that eager
 /// looks for. A write then keeps the strides, and the last value for each address.
 pub fn may_overlap_unnoticed(layout: &Layout) -> bool {
-    let mut dims: Vec<_> = layout.dims().filter(|&(size, _)| size > 1).collect();
-    if layout.numel() == 0 || dims.iter().any(|&(_, stride)| stride == 0) {
-        return false;
-    }
-    dims.sort_by_key(|&(_, stride)| stride);
-    let mut last = 0i64;
-    dims.into_iter().any(|(size, stride)| {
-        let within = stride <= last;
-        last = last.saturating_add((size - 1).saturating_mul(stride));
-        within
-    })
+    layout.may_overlap() && layout.dims().all(|(size, stride)| size == 1 || stride > 0)
 }
 
 /// Whether eager takes the strides for those of a channels-last tensor.

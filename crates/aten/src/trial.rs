@@ -31,6 +31,8 @@ pub enum Followed {
     Order { dims: Vec<usize>, hard: bool },
     /// A function of each element. Operands with this layout show all of eager's loop for it.
     Function(Layout),
+    /// Random numbers. Their sizes decide which element gets which, so they are tried as they are.
+    Draw,
 }
 
 /// A call to be run alone on samples, by qfuse and by eager.
@@ -43,6 +45,8 @@ pub struct Trial {
     pub cancelling: Option<Vec<usize>>,
     /// How many sets of samples it takes.
     pub rounds: i64,
+    /// Whether it draws. Its floats are then probabilities, and its integers are keys.
+    pub draws: bool,
 }
 
 /// Which way of a call gives eager's bits in every trial?
@@ -144,7 +148,7 @@ fn of_reduction(
         FEW_RESULTS / results
     };
     let mut trials =
-        vec![Trial { operands, cancelling: cancelling.clone(), rounds: rounds.max(1) }];
+        vec![Trial { operands, cancelling: cancelling.clone(), rounds: rounds.max(1), draws: false }];
     if let Some(dim) = slowest {
         if let Some(TensorType { layout, .. }) = tensors(&mut grown).next() {
             let one = layout.span() - (layout.shape[dim] - 1) * layout.strides[dim];
@@ -152,7 +156,7 @@ fn of_reduction(
                 layout.strides[dim].max(if layout.shape[dim] > 1 { 1 } else { one });
             layout.shape[dim] *= growth;
         }
-        trials.insert(0, Trial { operands: grown, cancelling, rounds: 1 });
+        trials.insert(0, Trial { operands: grown, cancelling, rounds: 1, draws: false });
     }
     trials
 }
@@ -175,12 +179,12 @@ fn of_function(real: Vec<Operand>, typical: &Layout, on_cuda: bool) -> Vec<Trial
             (*own, rounds) = (Layout::contiguous(&vec![1; own.shape.len().min(1) * rank]), SINGLES);
         }
     }
-    let mut trials = vec![Trial { operands: grown, cancelling: None, rounds }];
+    let mut trials = vec![Trial { operands: grown, cancelling: None, rounds, draws: false }];
     if !on_cuda {
         let mut operands = cut_down(real, MOST_MAPPED);
         let count = tensors(&mut operands).map(|x| x.layout.numel()).max().unwrap_or(FEW_MAPPED);
         let rounds = (FEW_MAPPED / count.max(1)).clamp(rounds, MOST_ROUNDS);
-        trials.push(Trial { operands, cancelling: None, rounds });
+        trials.push(Trial { operands, cancelling: None, rounds, draws: false });
     }
     trials
 }
@@ -208,6 +212,12 @@ impl Question {
                 of_reduction(operands, &dims, hard, ways > 1)
             }
             Followed::Function(layout) => of_function(real, &layout, cx.on_cuda()),
+            Followed::Draw => {
+                call.args.retain(|(name, _)| name != "generator");
+                let count = values.last().and_then(|result| result.tensor().ok()).map_or(1, |x| x.layout.numel());
+                let rounds = (FEW_MAPPED / count.max(1)).clamp(1, MOST_ROUNDS);
+                vec![Trial { operands: real, cancelling: None, rounds, draws: true }]
+            }
         };
         let precise =
             precise.filter(|_| ways > 1 && call.args.iter().all(|(name, _)| name != "dtype"));

@@ -26,6 +26,12 @@ pub struct Traits {
     pub mutates: bool,
     /// It may do more than give results, such as write, free a storage or wait for a stream.
     pub has_effects: bool,
+    /// It isn't known to take every value.
+    pub may_raise: bool,
+    /// It takes random numbers from a generator.
+    pub draws: bool,
+    /// Its result has the shape that its tensors broadcast to.
+    pub is_pointwise: bool,
 }
 
 /// What a call calls.
@@ -78,7 +84,8 @@ impl Arg {
         if let Arg::Node(id) = self { Some(*id) } else { None }
     }
 
-    pub(crate) fn number(&self) -> Option<Number> {
+    /// The number that a lowering takes it as.
+    pub fn number(&self) -> Option<Number> {
         match self {
             Arg::Number(number) | Arg::Object(_, Ok(qfuse_aten::Arg::Number(number))) => {
                 Some(*number)
@@ -127,7 +134,8 @@ impl Call {
         Call { op, args, kwargs: Vec::new(), stand_in: None, must_run: false }
     }
 
-    pub(crate) fn keyword(&self, name: &str) -> Option<&Arg> {
+    /// The argument with this name, if it is given by name.
+    pub fn keyword(&self, name: &str) -> Option<&Arg> {
         self.kwargs.iter().find(|entry| entry.0 == name).map(|entry| &entry.1)
     }
 }
@@ -192,7 +200,8 @@ impl Node {
         self.call().is_some_and(|call| call.op.name == name && call.op.overload == overload)
     }
 
-    pub(crate) fn traits(&self) -> Traits {
+    /// What is known of its op.
+    pub fn traits(&self) -> Traits {
         self.call().map(|call| call.op.traits).unwrap_or_default()
     }
 
@@ -210,8 +219,21 @@ impl Node {
 
     /// Whether it gives its first argument with some of its elements replaced.
     pub(crate) fn is_write(&self) -> bool {
-        ["aten.copy", "aten.copy_", "aten.slice_scatter", "aten.select_scatter"]
-            .contains(&self.name())
+        self.name() == "aten.copy" || self.replaces_a_part() || self.is_update()
+    }
+
+    pub(crate) fn replaces_a_part(&self) -> bool {
+        matches!(self.name(), "aten.slice_scatter" | "aten.select_scatter") || self.scatters()
+    }
+
+    /// Whether it writes at positions that are data.
+    pub fn scatters(&self) -> bool {
+        ["aten.index_put", "aten.index_copy", "aten.index_fill"].contains(&self.name())
+    }
+
+    /// Whether it puts a new value in the memory of its first argument.
+    pub(crate) fn is_update(&self) -> bool {
+        ["aten.copy_", "qfuse.write"].contains(&self.name())
     }
 }
 
@@ -328,6 +350,11 @@ impl Graph {
         let position = self.order.iter().position(|&other| other == next).unwrap_or(0);
         self.order[position..].rotate_right(1);
         id
+    }
+
+    /// Puts the nodes in the order of these keys.
+    pub(crate) fn sort_by_key<K: Ord>(&mut self, key: impl Fn(Id) -> K) {
+        self.order.sort_by_key(|&id| key(id));
     }
 
     /// Has `user` read `new` wherever it reads `old`.

@@ -12,6 +12,7 @@ mod rewrite;
 mod survey;
 mod text;
 mod types;
+mod updates;
 
 pub use graph::{Arg, Call, Graph, Group, Id, Kind, Node, Op, StandIn, Traits};
 pub use host::{Constant, Foreign, Host, HostError, Stop, Table};
@@ -45,6 +46,8 @@ pub fn schedule(mut graph: Graph, host: &dyn Host) -> Result<Schedule, HostError
     rewrite::inline_constants(&mut graph, host)?;
     rewrite::replace_functions(&mut graph, host)?;
     let mut unfused = survey(&graph, host)?;
+    rewrite::borrow_sizes(&mut graph, &unfused);
+    updates::place(&mut graph, &mut unfused);
     let mut steps = partition::partition(&graph, &unfused);
     let lone = partition::not_worth_fusing(&graph, &steps, &unfused);
     if !lone.is_empty() {

@@ -3,10 +3,12 @@
 //! Fusable nodes wait until something outside needs one. A region is then all that it takes to compute
 //! that. Views, sizes, constants and widening casts cost less to repeat than to store, so each region
 //! that needs one has its own copy. An op that may have an effect is a barrier: no fusable node moves
-//! across it.
+//! across it. A fused [update](crate::updates) waits too, and takes with it all that must precede it.
+//! So does a draw from a generator.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::updates::{is_partial_value, may_refuse, readers_of};
 use crate::{Device, Graph, Id, Kind, Reasons, Region, StandIn, Step};
 
 /// These only move elements, which a generated kernel does no faster.
@@ -25,11 +27,15 @@ pub fn partition(graph: &Graph, unfused: &Reasons) -> Vec<Step> {
         let is_ready = || node.sources.iter().all(|&source| partitioner.at(source).is_stored);
         if !partitioner.at(id).is_fusable {
             let mut wanted = node.sources.clone();
-            if node.traits().has_effects || matches!(node.kind, Kind::Output(_)) {
+            let is_barrier = node.traits().has_effects || matches!(node.kind, Kind::Output(_));
+            if is_barrier {
                 wanted.extend(waiting.drain(..).filter(|&id| partitioner.is_read_later(id)));
                 wanted.extend(&partitioner.checks);
             }
             partitioner.store(&wanted);
+            if is_barrier || draws_on_gpu(graph, id) {
+                partitioner.finish_draws();
+            }
             partitioner.leave_to_pytorch(id);
         } else if node.is_check() {
             partitioner.checks.push(id);
@@ -48,7 +54,7 @@ pub fn not_worth_fusing(graph: &Graph, steps: &[Step], unfused: &Reasons) -> Vec
         let Step::Region(region) = step else { return None };
         let mut ops = region.nodes.iter().filter(|&&id| graph.is_work(id));
         let (Some(&id), None) = (ops.next(), ops.next()) else { return None };
-        let is_move = graph[id].name().strip_prefix("aten.").is_some_and(|op| MOVES.contains(&op));
+        let is_move = graph[id].scatters() || graph[id].name().strip_prefix("aten.").is_some_and(|op| MOVES.contains(&op));
         let is_lookup = matches!(graph[id].call()?.stand_in, Some(StandIn::Table { .. }));
         let readers = region.results.iter().flat_map(|&result| &graph[result].users);
         let is_beside_pytorch = region.operands.iter().chain(readers).any(|&other| {
@@ -59,11 +65,15 @@ pub fn not_worth_fusing(graph: &Graph, steps: &[Step], unfused: &Reasons) -> Vec
     steps.iter().filter_map(lone_op).collect()
 }
 
+fn draws_on_gpu(graph: &Graph, id: Id) -> bool {
+    graph[id].traits().draws && graph.device(id) != Some(Device::Cpu)
+}
+
 fn is_repeatable(graph: &Graph, id: Id) -> bool {
     let node = &graph[id];
     let read = node.sources.iter().find_map(|&source| graph[source].tensors().first());
     let (Some(result), Some(read)) = (node.tensors().first(), read) else {
-        return !node.is_check();
+        return !node.is_check() && !node.traits().draws;
     };
     let widens = node.name() == "aten._to_copy" && result.element.size > read.element.size;
     widens || graph.viewed(id).is_some() || node.name() == "aten.lift_fresh_copy"
@@ -87,27 +97,42 @@ struct Partitioner<'a> {
     steps: Vec<Step>,
     /// The checks on values that no region has made yet.
     checks: Vec<Id>,
+    /// For each fused update, the calls that read the old value. And the calls that may refuse a value.
+    old_readers: FxHashMap<Id, Vec<Id>>,
+    refusers: Vec<Id>,
+    /// The fused draws, which keep their order.
+    draws: Vec<Id>,
     now: usize,
 }
 
 impl<'a> Partitioner<'a> {
     fn new(graph: &'a Graph, unfused: &Reasons) -> Self {
-        let (mut states, mut barrier) = (vec![State::default(); graph.capacity()], 0);
+        let (mut states, mut barrier, mut last_draw) = (vec![State::default(); graph.capacity()], 0, 0);
         for (position, (id, node)) in graph.nodes().enumerate() {
             let is_fusable = node.call().is_some() && !unfused.contains_key(&id);
             if !is_fusable && node.traits().has_effects {
                 barrier = position;
             }
+            if !is_fusable && draws_on_gpu(graph, id) {
+                last_draw = position;
+            }
             let sources = node.sources.iter().map(|source| states[source.0].after);
+            let sources = sources.chain(node.traits().draws.then_some(last_draw));
             states[id.0] = State {
                 position,
-                after: if is_fusable { sources.fold(barrier, usize::max) } else { position },
+                after: if is_fusable && !node.is_update() { sources.fold(barrier, usize::max) } else { position },
                 is_fusable,
                 is_repeatable: is_fusable && is_repeatable(graph, id),
                 ..State::default()
             };
         }
-        Partitioner { graph, states, steps: Vec::new(), checks: Vec::new(), now: 0 }
+        let fusable = || graph.calls().map(|(id, _)| id).filter(|id| !unfused.contains_key(id));
+        let updates = fusable().filter(|&id| graph[id].is_update());
+        let old_readers: FxHashMap<Id, Vec<Id>> = updates.map(|id| (id, readers_of(graph, graph[id].sources[0]))).collect();
+        old_readers.values().flatten().for_each(|reader| states[reader.0].is_repeatable = false);
+        let refusers = fusable().filter(|&id| may_refuse(graph, id)).collect();
+        let draws = fusable().filter(|&id| graph[id].traits().draws).collect();
+        Partitioner { graph, states, steps: Vec::new(), checks: Vec::new(), old_readers, refusers, draws, now: 0 }
     }
 
     fn at(&self, id: Id) -> &State {
@@ -128,7 +153,8 @@ impl<'a> Partitioner<'a> {
 
     fn is_read_later(&self, id: Id) -> bool {
         let mut users = self.graph[id].users.iter();
-        !self.at(id).is_computed && users.any(|&user| self.at(user).position >= self.now)
+        !self.at(id).is_computed
+            && (self.graph[id].is_update() || users.any(|&user| self.at(user).position >= self.now))
     }
 
     /// The node, and those that it views, as far as one that is stored.
@@ -147,6 +173,12 @@ impl<'a> Partitioner<'a> {
             |&id: &Id| self.graph[id].sources.iter().copied().find(|&id| !self.at(id).is_stored);
         let placed = std::iter::successors(Some(id), source).find_map(|id| self.graph.device(id));
         placed.unwrap_or(Device::Cpu)
+    }
+
+    /// Makes the draws so far that nothing has needed yet.
+    fn finish_draws(&mut self) {
+        let is_due = |&id: &Id| !self.at(id).is_computed && self.at(id).position < self.now;
+        self.store(&Vec::from_iter(self.draws.iter().copied().filter(is_due)));
     }
 
     /// Makes these values exist.
@@ -175,12 +207,25 @@ impl<'a> Partitioner<'a> {
         }
     }
 
+    /// What a node isn't computed from, and yet comes after.
+    fn must_precede(&self, id: Id) -> impl Iterator<Item = Id> {
+        let all = self.old_readers.get(&id).into_iter().flat_map(|readers| readers.iter().chain(&self.refusers));
+        let draws = self.draws.iter().take(if self.graph[id].traits().draws { usize::MAX } else { 0 });
+        all.chain(draws).copied().filter(move |&other| !self.at(other).is_computed && self.at(other).position < self.at(id).position)
+    }
+
+    /// Whether kernels can't read a node's value in the region that makes it, but with a whole copy.
+    fn is_partial_update(&self, id: Id) -> bool {
+        let node = &self.graph[id];
+        node.is_update() && node.sources.get(1).is_some_and(|&value| is_partial_value(self.graph, value))
+    }
+
     /// The roots and what they are computed from, unless it is stored or a member.
     fn gather(&self, mut waiting: Vec<Id>, members: &Members) -> Members {
         let mut found = Members::default();
         while let Some(id) = waiting.pop() {
             if !members.contains(&id) && !self.at(id).is_stored && found.insert(id) {
-                waiting.extend(&self.graph[id].sources);
+                waiting.extend(self.graph[id].sources.iter().copied().chain(self.must_precede(id)));
                 let items = self.graph[id].users.iter().filter(|&&user| self.graph[user].is_item());
                 waiting.extend(items.filter(|_| !self.at(id).is_repeatable));
             }
@@ -217,7 +262,11 @@ impl<'a> Partitioner<'a> {
             for reader in self.readers(id, members) {
                 if self.at(reader).is_fusable && self.at(reader).after < self.now {
                     let more = self.gather(vec![reader], members);
-                    if more.iter().all(|&other| self.device(other) == device) {
+                    let reads_a_part = |&other: &Id| {
+                        let mut owners = self.graph[other].sources.iter().map(|&source| self.owner(source));
+                        owners.any(|owner| !self.at(owner).is_stored && self.is_partial_update(owner))
+                    };
+                    if more.iter().all(|other| self.device(*other) == device && !reads_a_part(other)) {
                         waiting.extend(self.in_order(&more));
                         members.extend(more);
                     }
@@ -234,8 +283,11 @@ impl<'a> Partitioner<'a> {
         let mut members = self.gather(roots, &Members::default());
         let crossing: Vec<Id> = (self.in_order(&members).into_iter())
             .filter(|&id| self.device(id) == device)
-            .flat_map(|id| graph[id].sources.iter().copied())
-            .filter(|&source| members.contains(&source) && self.device(source) != device)
+            .flat_map(|id| graph[id].sources.iter().map(|&source| (source, true)).chain(self.must_precede(id).map(|other| (other, false))))
+            .filter(|&(other, is_read)| {
+                members.contains(&other) && (self.device(other) != device || (is_read && self.is_partial_update(other)))
+            })
+            .map(|(other, _)| other)
             .collect();
         if !crossing.is_empty() {
             self.store(&crossing);
@@ -245,8 +297,6 @@ impl<'a> Partitioner<'a> {
         self.grow(device, &mut members, &owners);
 
         let nodes = self.in_order(&members);
-        let read = nodes.iter().flat_map(|&id| graph[id].sources.iter().copied());
-        let operands = distinct(read.filter(|source| !members.contains(source)));
         for &id in wanted.iter().chain(nodes.iter().filter(|&&id| graph[id].is_check())) {
             self.states[id.0].is_stored = true;
         }
@@ -255,13 +305,14 @@ impl<'a> Partitioner<'a> {
         for (&id, &owner) in wanted.iter().zip(&owners) {
             // A region gives one tensor for each storage. Where more are needed PyTorch takes the
             // views, so that they share a version counter and a base as eager's do.
-            if wanted_of[&owner] > 1 || !self.readers(owner, &members).is_empty() {
+            if wanted_of[&owner] > 1 || graph[owner].is_update() || !self.readers(owner, &members).is_empty() {
                 self.states[id.0].is_stored = false;
                 self.states[owner.0].is_stored = true;
             }
         }
         self.checks.retain(|check| !members.contains(check));
         let is_result = |&id: &Id| match self.at(id) {
+            _ if graph[id].is_update() => true,
             State { is_stored: true, .. } => !graph[id].is_check(),
             State { is_repeatable: true, .. } if !wanted_of.contains_key(&id) => false,
             _ => !self.readers(id, &members).is_empty(),
@@ -274,7 +325,26 @@ impl<'a> Partitioner<'a> {
             self.states[id.0].is_stored = true;
             self.states[id.0].is_computed = true;
         }
+        self.retake_views(&mut members);
+        let nodes = self.in_order(&members);
+        let read = nodes.iter().flat_map(|&id| graph[id].sources.iter().copied());
+        let operands = distinct(read.filter(|source| !members.contains(source)));
         self.steps.push(Step::Region(Region { device, nodes, operands, results }));
+    }
+
+    /// Has a region take again the stored views of an input that it updates, since no other operand
+    /// may share that memory.
+    fn retake_views(&self, members: &mut Members) {
+        let graph = self.graph;
+        let updated: Members = members.iter().filter(|&&id| graph[id].is_update()).map(|&id| graph[id].sources[0]).collect();
+        let read = members.iter().flat_map(|&id| graph[id].sources.iter().copied());
+        for operand in distinct(read.filter(|source| !updated.is_empty() && !members.contains(source))) {
+            let viewed = |&id: &Id| graph.viewed(id).filter(|_| self.at(id).is_fusable);
+            let mut views: Vec<Id> = std::iter::successors(Some(operand), viewed).collect();
+            if views.pop().is_some_and(|owner| updated.contains(&owner)) {
+                members.extend(views);
+            }
+        }
     }
 }
 

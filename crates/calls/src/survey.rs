@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use qfuse_aten::{self as aten, Described, Number};
 use rustc_hash::FxHashSet;
 
+use crate::updates::aliases;
 use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Region, Stop, offsets};
+
+const ALLOCATIONS: [&str; 3] = ["aten.empty", "aten.empty_like", "aten.new_empty"];
 
 /// Calls, each with the reason why it isn't fused.
 pub type Reasons = BTreeMap<Id, String>;
@@ -25,6 +28,13 @@ pub fn survey(graph: &Graph, host: &dyn Host) -> Result<Reasons, HostError> {
         reasons.extend(reason.map(|reason| (id, reason)));
     }
     offsets::add_reasons(graph, &mut reasons);
+    // A kernel takes new memory for zeros, which would be a wasted pass if PyTorch is to fill it.
+    for (id, _) in graph.calls().filter(|(_, call)| ALLOCATIONS.contains(&call.op.name.as_str())) {
+        let mut users = aliases(graph, id).into_iter().flat_map(|id| &graph[id].users);
+        if users.any(|user| graph[*user].call().is_none() || reasons.contains_key(user)) {
+            reasons.entry(id).or_insert("it only allocates".into());
+        }
+    }
     Ok(reasons)
 }
 
@@ -49,7 +59,7 @@ pub fn result_of(
         return decline(reason);
     }
     let has_gaps = || node.tensors().iter().any(|tensor| tensor.has_gaps());
-    if node.name() == "aten.copy" && has_gaps() && strides_are_seen(graph, id) {
+    if node.is_write() && !node.is_update() && has_gaps() && strides_are_seen(graph, id) {
         return decline("it writes to a tensor with gaps, whose strides a later op sees");
     }
     if let Device::Other(kind) = device {
@@ -66,7 +76,8 @@ pub fn result_of(
             return decline("it moves data between devices");
         }
     }
-    let operands = node.sources.iter().map(|&source| graph[source].ty.operand(device));
+    let takes_keys = node.name().starts_with("aten._philox_") || (graph.viewed(id).is_some() && !node.is("aten.view", "dtype"));
+    let operands = node.sources.iter().map(|&source| graph[source].ty.operand(device, takes_keys));
     let operands = operands.collect::<Result<Vec<_>, _>>()?;
     let alone = Region { device, nodes: vec![id], operands: node.sources.clone(), results: vec![] };
     let dialect = host.dialect(device)?;
@@ -79,7 +90,6 @@ fn why_unsupported(call: &Call) -> Option<&'static str> {
     Some(match name {
         _ if is_lowered || call.op.traits.is_defined => return None,
         _ if call.op.traits.is_higher_order => "it runs in PyTorch with all the ops inside it",
-        "aten.copy_" => "PyTorch writes the result back to the input",
         "aten._local_scalar_dense" | "aten.equal" | "tolist" => "Python reads this value",
         _ => "qfuse has no lowering for this op",
     })

@@ -27,6 +27,11 @@ impl Element {
         self.name == "float4_e2m1fn_x2"
     }
 
+    /// Whether it is that of the keys for stateless random numbers.
+    pub fn is_key(self) -> bool {
+        self.name == "uint64"
+    }
+
     pub(crate) fn is_narrow(self) -> bool {
         matches!(self.dtype, Some(DType::BF16 | DType::F16))
     }
@@ -61,6 +66,11 @@ pub struct Tensor {
 impl Tensor {
     pub(crate) fn elements(&self) -> i64 {
         self.shape.iter().fold(1, |count, &size| count.saturating_mul(size))
+    }
+
+    pub(crate) fn is_row_major(&self) -> bool {
+        let layout = |strides: &Vec<i64>| Layout { shape: self.shape.clone(), strides: strides.clone() };
+        self.strides.as_ref().is_some_and(|strides| layout(strides).is_contiguous())
     }
 
     /// Whether its storage has elements among its own that it doesn't reach.
@@ -103,13 +113,14 @@ impl Type {
         }
     }
 
-    /// What a region on this device is given for such a value.
-    pub(crate) fn operand(&self, device: Device) -> Result<Operand, String> {
+    /// What a region on this device is given for such a value. Keys are carried as `I64`, and only by
+    /// the ops that take them.
+    pub(crate) fn operand(&self, device: Device, takes_keys: bool) -> Result<Operand, String> {
         Ok(match self {
             Type::Number(Number::Float(_)) => Operand::Float,
             Type::Number(number) => Operand::Number(*number),
             Type::Tensor(tensor) => Operand::Tensor(TensorType {
-                dtype: tensor.element.known()?,
+                dtype: if takes_keys && tensor.element.is_key() { DType::I64 } else { tensor.element.known()? },
                 layout: Layout {
                     shape: tensor.shape.clone(),
                     strides: tensor.strides.clone().ok_or("a tensor isn't strided")?,

@@ -93,7 +93,7 @@ impl Destination {
         let (axes, step) = (access.at.axes(), access.at.fastest().map_or(0, |term| term.1));
         let streamed = matches!(effect.sink, Sink::Store(_))
             && axes.volume(&kernel.extents).saturating_mul(step) >= STREAMED;
-        Some(Destination { repeated: kernel.axes() - axes, access, per, streamed })
+        Some(Destination { repeated: kernel.axes() - axes - kernel.effect_axes(effect), access, per, streamed })
     }
 
     /// The byte offset of the chunk's first element.

@@ -10,6 +10,7 @@ mod library;
 mod pages;
 mod portable;
 mod power;
+mod repeats;
 #[cfg(all(target_arch = "x86_64", unix))]
 mod schedule;
 mod subnormals;
@@ -26,6 +27,7 @@ use qfuse_plan::{Buffer, Kernel, Limits};
 use chunk::{Chunk, Chunks};
 pub use forks::is_forked;
 pub use pages::advise_huge_pages;
+pub use repeats::drop_repeats;
 pub use subnormals::{flushes_subnormals, keeping_subnormals};
 pub use threads::swap_parallel_levels;
 
@@ -39,6 +41,7 @@ pub const LIMITS: Limits = Limits {
     least_piece: 1 << 16,
     enough_pieces: 1,
     piece_line: 1024,
+    is_orderly: true,
 };
 
 const SHORT_TILE: i64 = 64;
@@ -158,7 +161,7 @@ impl Executable {
     ///
     /// # Safety
     /// Each address is that of memory which covers the kernel's accesses to that buffer. No
-    /// buffer that it writes overlaps another. Nothing else writes any of them, or reads what the
+    /// buffer that it writes overlaps another, and no two positions of a scatter are the same. Nothing else writes any of them, or reads what the
     /// kernel writes, until the call returns.
     pub unsafe fn run(&self, addresses: Addresses, threads: usize) -> Result<(), FailedCheck> {
         // SAFETY: the caller vouches for the memory, and each chunk is handed out once.

@@ -63,6 +63,7 @@ impl Function {
         let missing = || Error::Function(Op::Library(library, function).to_string());
         let name = match library {
             Library::Mkl if matches!(function, Math::Pow | Math::Fmod) => return Err(missing()),
+            Library::Intrinsic => return Err(missing()),
             Library::Mkl => {
                 let base = if function == Math::Log { "ln" } else { base };
                 format!(
@@ -108,6 +109,7 @@ impl Function {
                 }
                 (Library::C, DType::F32) => self.one_by_one::<f32>(to.cast(), [a, b], count),
                 (Library::C, _) => self.one_by_one::<f64>(to.cast(), [a, b], count),
+                (Library::Intrinsic, _) => unreachable!("only a GPU has them"),
                 (Library::Rounded, _) => {
                     let pow = transmute::<usize, extern "C" fn(f64, f64) -> f64>(self.address);
                     let results = std::slice::from_raw_parts_mut(to.cast::<f32>(), count);

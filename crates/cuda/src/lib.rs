@@ -14,6 +14,7 @@ mod nvrtc;
 mod prepare;
 mod schedule;
 mod select;
+mod sharing;
 mod staging;
 mod streams;
 
@@ -42,6 +43,7 @@ pub fn limits(architecture: Architecture) -> Limits {
         least_piece: 1 << 12,
         enough_pieces: 512,
         piece_line: 128,
+        is_orderly: false,
     }
 }
 
@@ -144,6 +146,11 @@ impl Executable {
     /// What it was compiled from.
     pub fn source(&self) -> &Source {
         &self.source
+    }
+
+    /// Has the driver load it, which a launch otherwise does first.
+    pub fn load(&self, device: i32) -> Result<(), Error> {
+        self.binary.function(&driver::enter(device)?).map(drop)
     }
 
     /// Queues the kernel on a stream. It never waits for the device.

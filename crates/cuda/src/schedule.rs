@@ -2,12 +2,14 @@
 //!
 //! Along each axis, a position is `(((trip * blocks + block) * unroll + u) * threads + t) * vector + v`.
 //! A thread holds every `u` and `v` in registers, and a block covers whole tiles, so a tile is
-//! loaded once, with all of a thread's loads in flight together.
+//! loaded once, with all of a thread's loads in flight together. Where draws [share](crate::sharing)
+//! their work along an axis, the `u` are far apart instead.
 
 use qfuse_ir::{Math, Op};
 use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Value};
 
 use crate::TILE;
+use crate::sharing::{self, TURNS};
 use crate::streams::{Direction, LINE, SECTOR, Stream, WIDEST};
 
 /// The threads in a block, unless a tile needs more.
@@ -38,6 +40,8 @@ pub struct Split {
     pub vector: i64,
     pub threads: i64,
     pub unroll: i64,
+    /// How far apart the unrolled vectors are, if those of other blocks lie between them.
+    pub apart: Option<i64>,
     /// Only a serial axis and a first pass over pieces loop.
     pub trips: i64,
     pub blocks: i64,
@@ -67,7 +71,11 @@ impl Split {
 
 /// About how much code a value is, beside a simple op.
 fn instructions(value: &Value) -> i64 {
-    if matches!(value.expr, Expr::Apply(Op::Math(Math::Pow), _)) { 48 } else { 1 }
+    match value.expr {
+        Expr::Apply(Op::Math(Math::Pow), _) => 48,
+        Expr::Apply(Op::Philox(_), _) => 10,
+        _ => 1,
+    }
 }
 
 fn ceil_div(a: i64, b: i64) -> i64 {
@@ -99,6 +107,7 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
         vector: 1,
         threads: 1,
         unroll: 1,
+        apart: None,
         trips: 1,
         blocks: 1,
         shift: 0,
@@ -110,6 +119,7 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
     if let Some(inner) = kernel.axes().iter().next_back() {
         s.choose_vectors(inner);
         let is_settled = s.hold_chains(inner);
+        s.share_draws();
         let registers = s.registers_wanted(inner);
         // A loop is bound by its arithmetic, of which there is least when few threads share a tile.
         if kernel.serial.is_empty() {
@@ -233,6 +243,26 @@ impl Scheduler<'_> {
         true
     }
 
+    /// Gives a thread the elements that share a block of random words, if a block has room for that.
+    fn share_draws(&mut self) {
+        let (kernel, tile) = (self.kernel, self.kernel.tile());
+        let Some((axis, apart)) = sharing::shared(kernel) else { return };
+        if std::env::var_os("QFUSE_X").is_some() { return; }
+        let parallel: i64 = (kernel.axes() - tile).iter().map(|axis| self.splits[axis].vector).product();
+        let has_room = tile.volume(&kernel.extents) * parallel * TURNS <= self.most_positions()
+            && self.product(Split::registers) * TURNS <= 2 * POSITIONS_PER_THREAD;
+        let split = &mut self.splits[axis];
+        if has_room && apart % split.vector == 0 {
+            (split.unroll, split.apart) = (TURNS, Some(apart));
+        }
+    }
+
+    /// The most threads that may still be added along an axis.
+    fn room(&self, axis: Axis) -> i64 {
+        let split = self.splits[axis];
+        split.apart.map_or(i64::MAX, |apart| 1 << (apart / (split.vector * split.threads)).trailing_zeros())
+    }
+
     /// The positions that a thread should hold.
     fn registers_wanted(&self, inner: Axis) -> i64 {
         let bytes = |direction| {
@@ -277,7 +307,7 @@ impl Scheduler<'_> {
             threads = threads.min(self.parallel_room() / parallel);
         }
         let spare = LARGE_BLOCK / self.product(|split| split.threads);
-        self.splits[axis].threads = round_down(threads.min(self.left(axis)).min(spare));
+        self.splits[axis].threads = round_down(threads.min(self.left(axis)).min(spare).min(self.room(axis)));
     }
 
     fn cover_tile(&mut self, registers: i64) {
@@ -320,7 +350,7 @@ impl Scheduler<'_> {
     /// The most that an axis can be grown by, up to `most`, without much of the last block idle.
     /// The outermost axis varies with the batch, so its extent has no say.
     fn growth(&self, axis: Axis, most: i64) -> i64 {
-        let left = self.left(axis);
+        let (left, most) = (self.left(axis), most.min(self.room(axis)));
         if axis == 0 {
             return round_down(most);
         }
@@ -359,7 +389,7 @@ impl Scheduler<'_> {
                 self.growth(axis, BLOCK / self.product(|split| split.threads));
         }
         // Unrolling shares the values that lack the axis, so the axis that fewest have goes first.
-        let mut order: Vec<Axis> = parallel.iter().rev().collect();
+        let mut order: Vec<Axis> = parallel.iter().rev().filter(|&axis| self.splits[axis].apart.is_none()).collect();
         order.sort_by_key(|&axis| {
             self.kernel.values.iter().filter(|value| value.axes.has(axis)).count()
         });
@@ -384,6 +414,10 @@ impl Scheduler<'_> {
             let open = axis == 0;
             split.blocked = (open && !tile.has(axis)) || split.blocks > 1;
             split.ragged = extent % split.span() != 0 || (open && split.span() > split.vector);
+            if let Some(apart) = split.apart {
+                split.blocks = ceil_div(extent, TURNS * apart) * apart / (split.vector * split.threads);
+                (split.blocked, split.ragged) = (true, true);
+            }
         }
     }
 }

@@ -38,7 +38,7 @@ impl Stage {
 /// The stage of each stream that is worth one.
 pub fn stages(kernel: &Kernel, streams: &[Stream], splits: &[Split]) -> Vec<Option<Stage>> {
     let moved: i64 = streams.iter().map(|stream| bytes_in_block(stream, splits)).sum();
-    let mut room = if kernel.pieces.is_none() && kernel.folded_bytes() == 0 {
+    let mut room = if kernel.pieces.is_none() && kernel.folded_bytes() == 0 && splits.iter().all(|split| split.apart.is_none()) {
         SHARED - FOR_REDUCTIONS
     } else {
         0
@@ -58,7 +58,7 @@ fn bytes_in_block(stream: &Stream, splits: &[Split]) -> i64 {
 
 /// The stage, and how many of its bytes in a row are next to each other in memory too.
 fn lay_out(kernel: &Kernel, stream: &Stream, splits: &[Split]) -> Option<(Stage, i64)> {
-    let along = stream.contiguous_axis()?;
+    let along = stream.contiguous_axis().filter(|_| stream.row.is_none())?;
     let is_transposed = stream.access.at.axes().iter().next_back() != Some(along);
     let written = stream.unit() * splits[along].vector;
     if stream.direction != Direction::Store || !is_transposed || WIDEST % written != 0 {

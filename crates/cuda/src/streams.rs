@@ -11,7 +11,7 @@ pub const WIDEST: i64 = 16;
 pub const SECTOR: i64 = 32;
 pub const LINE: i64 = 128;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
     Load,
     /// A load of one element of host memory, which arrives as a parameter.
@@ -35,7 +35,7 @@ pub struct Stream {
     pub access: Access,
     pub dtype: DType,
     pub values: Vec<ValueId>,
-    /// For a row lookup, which row is read. The access is then to the first.
+    /// For a row lookup or a scatter, which row it is. The access is then to the first.
     pub row: Option<Row>,
     /// Whether a later kernel of the plan reads the buffer.
     pub read_later: bool,
@@ -60,6 +60,11 @@ impl Stream {
     pub fn reach(&self, extents: &[i64]) -> i64 {
         let last_row = self.row.map_or(0, |row| (row.length - 1) * row.step);
         last_row + self.access.at.max(extents) - self.access.at.offset
+    }
+
+    /// Its values, and then the position of any row.
+    pub fn operands(&self) -> impl Iterator<Item = ValueId> {
+        self.values.iter().copied().chain(self.row.map(|row| row.position))
     }
 
     pub fn is_written(&self) -> bool {
@@ -100,27 +105,28 @@ impl Stream {
 }
 
 pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bool) -> Vec<Stream> {
-    let loads = kernel.loads_and_rows().map(|(id, access)| (Direction::Load, id, access));
-    let stores = kernel.effects.iter().filter_map(|effect| match &effect.sink {
-        Sink::Store(access) => Some((Direction::Store, effect.value, access)),
-        Sink::Partial(access) => Some((Direction::Partial, effect.value, access)),
-        Sink::Check(_) => None,
+    let row = |(&Table { step, length, .. }, position): (&Table, _)| Row { position, step, length };
+    let loads = kernel.loads_and_rows().map(|(id, access)| {
+        (Direction::Load, id, access, kernel[id].row_lookup().map(row))
     });
-    let row_of = |direction, id| {
-        let (&Table { step, length, .. }, position) = kernel[id].row_lookup()?;
-        (direction == Direction::Load).then_some(Row { position, step, length })
-    };
+    let stores = kernel.effects.iter().filter_map(|effect| {
+        let is_partial = matches!(effect.sink, Sink::Partial(_));
+        let direction = if is_partial { Direction::Partial } else { Direction::Store };
+        Some((direction, effect.value, effect.access()?, effect.scatter().map(row)))
+    });
     let mut accesses: Vec<_> = loads.chain(stores).collect();
-    accesses.sort_by_key(|&(direction, id, Access { buffer, at })| {
-        (buffer, row_of(direction, id), at.terms(), at.offset)
+    accesses.sort_by_key(|&(direction, _, Access { buffer, at }, row)| {
+        (buffer, direction, row, at.terms(), at.offset)
     });
     let mut streams: Vec<Stream> = Vec::new();
-    for (direction, id, access) in accesses {
-        let (dtype, row) = (kernel[id].dtype, row_of(direction, id));
+    for (direction, id, access, row) in accesses {
+        let dtype = kernel[id].dtype;
+        let across = |row: Row| kernel[row.position].axes | (kernel[id].axes - access.at.axes());
+        let across_rows = row.map_or(AxisSet::EMPTY, across);
         let follows = |last: &&mut Stream| {
             (last.direction, last.dtype, last.access.buffer, last.access.at.terms())
                 == (direction, dtype, access.buffer, access.at.terms())
-                && last.row == row
+                && (last.row, last.across_rows) == (row, across_rows)
                 && access.at.offset == last.access.at.offset + last.unit()
                 && access.at.fastest().is_some_and(|term| last.unit() < term.1)
         };
@@ -143,7 +149,7 @@ pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bo
             read_later: read_later(access.buffer),
             row,
             base_align,
-            across_rows: row.map_or(AxisSet::EMPTY, |row| kernel[row.position].axes),
+            across_rows,
         });
     }
     streams

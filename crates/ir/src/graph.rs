@@ -4,7 +4,7 @@ use std::ops::Index;
 use std::sync::Arc;
 
 use crate::fold::Order;
-use crate::typing::rule;
+use crate::typing::{is_put, rule};
 use crate::{DType, Layout, Op, scalar};
 
 /// The most dimensions that a tensor may have.
@@ -54,6 +54,13 @@ pub enum Kind {
     /// The elements of a table at `I32` positions along its first dimension. One that is outside it
     /// gives the last. Its other dimensions are the last ones of the positions.
     Take([NodeId; 2]),
+    /// The first operand, with the second in every `step`th place from `start` along `dim`.
+    #[allow(missing_docs)]
+    Overwrite { operands: [NodeId; 2], dim: usize, start: i64, step: i64 },
+    /// The first operand, with the slices of the second along this dimension at a vector of `I32`
+    /// positions. One that is outside it is left out. Of two that are the same a CPU takes the
+    /// later, and a GPU takes either.
+    Put([NodeId; 3], usize),
     /// A vector with these bits.
     Constants(Arc<[u64]>),
     /// This part of what is left when the last dimension but one is reduced in a stated order.
@@ -80,7 +87,8 @@ impl Kind {
             | Kind::Concat(old, _)
             | Kind::Fold(_, old, _)
             | Kind::Last(old) => *old = new.to_vec(),
-            Kind::Take(old) => old.copy_from_slice(new),
+            Kind::Take(old) | Kind::Overwrite { operands: old, .. } => old.copy_from_slice(new),
+            Kind::Put(old, _) => old.copy_from_slice(new),
             Kind::Reduce(_, source)
             | Kind::Reshape(source)
             | Kind::Permute(source, _)
@@ -100,7 +108,8 @@ impl Kind {
             | Kind::Concat(operands, _)
             | Kind::Fold(_, operands, _)
             | Kind::Last(operands) => operands,
-            Kind::Take(operands) => operands,
+            Kind::Take(operands) | Kind::Overwrite { operands, .. } => operands,
+            Kind::Put(operands, _) => operands,
             Kind::Reduce(_, source)
             | Kind::Reshape(source)
             | Kind::Permute(source, _)
@@ -156,6 +165,24 @@ pub struct Output {
     pub layout: Layout,
 }
 
+/// A change to an input's own memory. Nodes see the inputs as they were before every write, and a
+/// later write takes the place of an earlier one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Write {
+    /// The input's position.
+    pub input: usize,
+    /// The part of it that is written: a layout with no overlap, at an offset in elements.
+    pub layout: Layout,
+    #[allow(missing_docs)]
+    pub offset: i64,
+    /// What that part gets.
+    pub node: NodeId,
+    /// If it gets that as from a [`Kind::Put`], the positions and the dimension.
+    pub positions: Option<(NodeId, usize)>,
+    #[allow(missing_docs)]
+    pub origin: Origin,
+}
+
 /// A `Bool` tensor that must be true throughout, or the run fails with `message`.
 #[derive(Clone, Debug, PartialEq)]
 #[allow(missing_docs)]
@@ -196,6 +223,7 @@ pub struct Graph {
     nodes: Vec<Node>,
     inputs: Vec<Input>,
     outputs: Vec<Output>,
+    writes: Vec<Write>,
     checks: Vec<Check>,
     origin: Origin,
 }
@@ -224,9 +252,19 @@ impl Graph {
         &self.outputs
     }
 
+    /// The writes to inputs, in order.
+    pub fn writes(&self) -> &[Write] {
+        &self.writes
+    }
+
     /// The checks on values.
     pub fn checks(&self) -> &[Check] {
         &self.checks
+    }
+
+    /// What new nodes are attributed to.
+    pub fn origin(&self) -> Origin {
+        self.origin
     }
 
     /// Attributes the nodes added from now on to `origin`.
@@ -265,6 +303,27 @@ impl Graph {
         })?;
         self.outputs.push(Output { node, layout });
         Ok(self.outputs.len() - 1)
+    }
+
+    /// Adds a write to an input.
+    pub fn write(&mut self, write: Write) -> Result<(), Invalid> {
+        let Write { layout, offset, .. } = &write;
+        verify_layout(layout)?;
+        let input = self.inputs.get(write.input).filter(|it| it.residence != Residence::Host);
+        let input = input.ok_or_else(|| Invalid("only an input on the target is written".into()))?;
+        let is_inside = layout.numel() == 0 || (0..=input.layout.span() - layout.span()).contains(offset);
+        require(is_inside && !layout.may_overlap(), || {
+            "a write lies inside its input, and no two of its elements share a place".into()
+        })?;
+        let part = Node { shape: layout.shape.clone(), ..self[input.node].clone() };
+        let value = self.get(write.node)?;
+        let fits = match write.positions {
+            Some((at, dim)) => is_put(&part, value, self.get(at)?, dim),
+            None => (value.dtype, &value.shape) == (part.dtype, &part.shape),
+        };
+        require(fits, || "a write has the dtype and the shape of what it changes".into())?;
+        self.writes.push(write);
+        Ok(())
     }
 
     /// Adds a check.

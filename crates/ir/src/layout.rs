@@ -67,6 +67,19 @@ impl Layout {
         self.numel() == 0 || self.is_dense_in(order)
     }
 
+    /// Whether two elements may share an address: some dimension doesn't step over all faster ones.
+    pub fn may_overlap(&self) -> bool {
+        let mut dims: Vec<_> = self.dims().filter(|&(size, _)| size > 1).collect();
+        dims.sort_by_key(|&(_, stride)| stride);
+        let mut last = 0i64;
+        self.numel() > 0
+            && dims.into_iter().any(|(size, stride)| {
+                let within = stride <= last;
+                last = last.saturating_add((size - 1).saturating_mul(stride));
+                within
+            })
+    }
+
     /// The dimensions in `order`.
     pub fn permute(&self, order: &[usize]) -> Layout {
         let pick = |values: &[i64]| order.iter().map(|&dim| values[dim]).collect();

@@ -9,13 +9,14 @@ mod graph;
 mod layout;
 mod minifloat;
 mod op;
+pub mod philox;
 mod rule;
 pub mod scalar;
 mod text;
 mod typing;
 
 pub use dtype::DType;
-pub use graph::{Check, Graph, Input, Invalid, Kind, Node, NodeId, Origin, Output, Residence};
+pub use graph::{Check, Graph, Input, Invalid, Kind, Node, NodeId, Origin, Output, Residence, Write};
 pub use layout::Layout;
 pub use minifloat::{Minifloat, Specials};
 pub use op::{Library, Math, Op};

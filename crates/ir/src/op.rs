@@ -26,7 +26,7 @@ pub enum Math {
     Fmod,
 }
 
-/// Whose bits a function has. Only a CPU has these, in a process that has loaded the library.
+/// Whose bits a function has. A CPU has all but the last, in a process that has loaded the library.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Library {
     /// Intel's vector mathematics, at high accuracy.
@@ -37,13 +37,16 @@ pub enum Library {
     C,
     /// The C library's `F64` power of an `F32` to an `F64`, rounded to `F32`.
     Rounded,
+    /// A GPU's quick approximations, such as `__sinf`.
+    Intrinsic,
 }
 
-const LIBRARIES: [(Library, &str); 4] = [
+const LIBRARIES: [(Library, &str); 5] = [
     (Library::Mkl, "mkl"),
     (Library::Sleef, "sleef"),
     (Library::C, "c"),
     (Library::Rounded, "rounded"),
+    (Library::Intrinsic, "intrinsic"),
 ];
 
 impl Math {
@@ -119,6 +122,8 @@ pub enum Op {
     Fma,
     /// `a ? b : c`.
     Select,
+    /// This word of the [block](crate::philox::block) for three `I64`s, as an `I32`.
+    Philox(u8),
 }
 
 #[derive(Clone, Copy)]
@@ -197,7 +202,9 @@ impl Op {
             (Op::Library(Library::Rounded, Math::Pow), [DType::F32, DType::F64]) => {
                 Some(DType::F32)
             }
-            (Op::Cast(_) | Op::Bitcast(_) | Op::Select | Op::Library(Library::Rounded, _), _) => {
+            (Op::Library(Library::Intrinsic, Math::Sin | Math::Cos), [DType::F32]) => Some(DType::F32),
+            (Op::Philox(0..4), [DType::I64, DType::I64, DType::I64]) => Some(DType::I32),
+            (Op::Cast(_) | Op::Bitcast(_) | Op::Select | Op::Library(Library::Rounded | Library::Intrinsic, _), _) => {
                 None
             }
             (Op::Library(_, function), _) => {
@@ -245,6 +252,7 @@ impl Op {
         match name {
             "cast" => Some(Op::Cast(result)),
             "bitcast" => Some(Op::Bitcast(result)),
+            _ if let Some(word) = name.strip_prefix("philox") => word.parse().ok().map(Op::Philox),
             _ if let Some((library, function)) = name.split_once('.') => {
                 let library = LIBRARIES.iter().find(|entry| entry.1 == library)?.0;
                 let own = OPS
@@ -258,7 +266,7 @@ impl Op {
         }
     }
 
-    /// Every op but the conversions and a library's, with its number of operands.
+    /// Every op but the conversions, Philox and a library's, with its number of operands.
     pub fn all() -> impl Iterator<Item = (Op, usize)> {
         OPS.iter().map(|entry| (entry.0, entry.2))
     }
@@ -268,6 +276,9 @@ impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if let Op::Library(library, function) = self {
             return write!(f, "{}.{}", LIBRARIES[*library as usize].1, function.name());
+        }
+        if let Op::Philox(word) = self {
+            return write!(f, "philox{word}");
         }
         f.write_str(match OPS.iter().find(|entry| entry.0 == *self) {
             Some(entry) => entry.1,

@@ -183,6 +183,7 @@ pub fn eval(op: Op, dtype: DType, args: [u64; 3]) -> u64 {
         (Op::Library(Library::Rounded, _), _) => {
             from_f64(dtype, libm::pow(to_f64(dtype, args[0]), f64::from_bits(args[1])))
         }
+        (Op::Philox(word), _) => crate::philox::block(args)[usize::from(word % 4)].into(),
         (Op::Select, _) => args[if args[0] != 0 { 1 } else { 2 }],
         (_, DType::F32) => eval_f32(op, args),
         (_, DType::F64) => eval_f64(op, args),

@@ -12,7 +12,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::fold::Order;
-use crate::{DType, Graph, Kind, Layout, NodeId, Op, Origin, Residence, scalar};
+use crate::{DType, Graph, Kind, Layout, NodeId, Op, Origin, Residence, Write, scalar};
 
 /// What is wrong with a graph's text, and where.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -55,6 +55,10 @@ impl fmt::Display for Graph {
                 }
                 Kind::Concat(_, dim) => writeln!(f, "concat{names} dim={dim}"),
                 Kind::Take(_) => writeln!(f, "take{names}"),
+                Kind::Overwrite { dim, start, step, .. } => {
+                    writeln!(f, "overwrite{names} dim={dim} start={start} step={step}")
+                }
+                Kind::Put(_, dim) => writeln!(f, "put{names} dim={dim}"),
                 Kind::Constants(bits) => {
                     let numbers: Vec<_> =
                         bits.iter().map(|&n| scalar::show(node.dtype, n)).collect();
@@ -70,6 +74,14 @@ impl fmt::Display for Graph {
         }
         for check in self.checks() {
             writeln!(f, "check %{} {}", check.node.index(), check.message)?;
+        }
+        for Write { input, layout, offset, node, positions, .. } in self.writes() {
+            write!(f, "write %{} %{}", self.inputs()[*input].node.index(), node.index())?;
+            if let Some((at, dim)) = positions {
+                write!(f, " %{} dim={dim}", at.index())?;
+            }
+            let (shape, strides) = (list(&layout.shape), list(&layout.strides));
+            writeln!(f, " shape={shape} strides={strides} offset={offset}")?;
         }
         for output in self.outputs() {
             writeln!(
@@ -153,7 +165,30 @@ impl<'a> Parser<'a> {
         (0..count).map(|_| self.operand(words)).collect()
     }
 
+    /// The input, its new value and any positions. With no `shape`, all of the input is written.
+    fn write(&mut self, words: &mut Words) -> Parsed<()> {
+        let (target, node) = (self.operand(words)?, self.operand(words)?);
+        let Kind::Input(input) = self.graph[target].kind else {
+            return Err("only an input is written".into());
+        };
+        let positions = match self.operands(words)?[..] {
+            [] => None,
+            [at] => Some((at, words.number("dim=", None)?)),
+            _ => return Err("a write has one vector of positions".into()),
+        };
+        let layout = match words.take("shape=") {
+            Some(shape) => words.layout(&parse_list(shape)?)?,
+            None => self.graph.inputs()[input].layout.clone(),
+        };
+        let (offset, origin) = (words.number("offset=", Some(0))?, self.graph.origin());
+        Ok(self.graph.write(Write { input, layout, offset, node, positions, origin })?)
+    }
+
     fn statement(&mut self, line: &'a str) -> Parsed<()> {
+        if let Some(rest) = line.strip_prefix("write ") {
+            let mut words = Words::new(rest);
+            return self.write(&mut words).and_then(|()| words.finish());
+        }
         if let Some(rest) = line.strip_prefix("check ") {
             let (name, message) = rest.split_once(' ').unwrap_or((rest, ""));
             let node = self.operand(&mut Words::new(name))?;
@@ -166,7 +201,7 @@ impl<'a> Parser<'a> {
             self.graph.output(node, layout)?;
             return words.finish();
         }
-        let form = "expected `%name: dtype[shape] = op ...`, `check` or `output`";
+        let form = "expected `%name: dtype[shape] = op ...`, `check`, `write` or `output`";
         let (name, rest) =
             line.strip_prefix('%').and_then(|rest| rest.split_once(':')).ok_or(form)?;
         let (tensor, body) = rest.split_once('=').ok_or(form)?;
@@ -235,6 +270,16 @@ impl<'a> Parser<'a> {
             },
             "concat" => Kind::Concat(self.operands(words)?, words.number("dim=", None)?),
             "take" => Kind::Take([self.operand(words)?, self.operand(words)?]),
+            "overwrite" => Kind::Overwrite {
+                operands: [self.operand(words)?, self.operand(words)?],
+                dim: words.number("dim=", None)?,
+                start: words.number("start=", Some(0))?,
+                step: words.number("step=", Some(1))?,
+            },
+            "put" => Kind::Put(
+                [self.operand(words)?, self.operand(words)?, self.operand(words)?],
+                words.number("dim=", None)?,
+            ),
             name => Kind::Apply(op(name)?, self.operands(words)?),
         };
         Ok(self.graph.add(kind, dtype, shape)?)

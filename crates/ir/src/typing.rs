@@ -65,6 +65,20 @@ pub(crate) fn rule(
             let forwards = dim < shape.len() && start >= 0 && step > 0;
             ("slice", "it steps forwards inside one dimension", forwards && dims(from, &fits))
         }
+        &Kind::Overwrite { dim, start, step, .. } => {
+            let inside = |part: i64, to| {
+                part == 0 || (part - 1).saturating_mul(step).saturating_add(start) < to
+            };
+            let fits = |d, part, to| if d == dim { inside(part, to) } else { part == to };
+            let forwards = dim < shape.len() && start >= 0 && step > 0;
+            let holds = forwards && from == shape && dims(&operands[1].shape, &fits);
+            ("overwrite", "the part has the shape of a slice of the whole", holds)
+        }
+        &Kind::Put(_, dim) => {
+            let holds = (operands[0].dtype, from) == (dtype, shape)
+                && is_put(operands[0], operands[1], operands[2], dim);
+            ("put", "it takes a slice of the whole for each of a vector of i32 positions", holds)
+        }
         Kind::Constants(bits) => {
             let greatest = if dtype == DType::Bool { 1 } else { dtype.mask() };
             let holds = shape == [bits.len() as i64] && bits.iter().all(|&bits| bits <= greatest);
@@ -134,4 +148,14 @@ pub(crate) fn rule(
         }
     };
     (name.into(), rule, holds)
+}
+
+/// Whether `slices` can be put at `positions` along a dimension of `whole`.
+pub(crate) fn is_put(whole: &Node, slices: &Node, positions: &Node, dim: usize) -> bool {
+    let (&[count], Some(1..=0x7fff_ffff)) = (&positions.shape[..], whole.shape.get(dim)) else {
+        return false;
+    };
+    let mut shape = whole.shape.clone();
+    shape[dim] = count;
+    (slices.dtype, &slices.shape, positions.dtype) == (whole.dtype, &shape, DType::I32)
 }

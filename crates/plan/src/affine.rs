@@ -159,6 +159,12 @@ impl Affine {
         other.terms.iter().for_each(|&(axis, step)| self.add_term(axis, step * factor));
     }
 
+    /// The function plus a constant.
+    pub fn shifted(mut self, by: i64) -> Affine {
+        self.offset += by;
+        self
+    }
+
     /// Replaces each axis by its entry in `images`.
     pub fn substitute(&self, images: &[Affine]) -> Affine {
         let mut sum = Affine::constant(self.offset);

@@ -112,6 +112,9 @@ impl Builder {
         if at.terms().is_empty() || bits.iter().all(|&each| each == bits[0]) {
             return self.bits(dtype, bits[at.offset as usize]);
         }
+        if dtype == DType::I32 && bits[0] < 1 << 30 && (bits[0]..).zip(&*bits).all(|(n, &own)| n == own) {
+            return self.index(at.shifted(bits[0] as i64));
+        }
         self.intern(Expr::Constants(bits, at), dtype)
     }
 
@@ -266,11 +269,22 @@ impl Builder {
         }
     }
 
+    /// Adds another kernel's effect, as [`Effect::moved`] gives it.
+    pub fn copy_effect(
+        &mut self,
+        effect: &Effect,
+        images: &[ValueId],
+        moved: impl Fn(&Affine) -> Affine,
+    ) {
+        let Effect { value, sink } = effect.moved(images, moved);
+        self.effect(value, sink);
+    }
+
     /// The kernel, without the values that no effect needs. With debug assertions it is verified.
     pub fn finish(self) -> Kernel {
         let mut kernel = self.kernel;
         let mut live = vec![false; kernel.values.len()];
-        kernel.effects.iter().for_each(|effect| live[effect.value.index()] = true);
+        kernel.effects.iter().flat_map(Effect::operands).for_each(|id| live[id.index()] = true);
         for (id, value) in kernel.iter().rev() {
             if live[id.index()] {
                 value.expr.operands().iter().for_each(|operand| live[operand.index()] = true);
@@ -284,7 +298,7 @@ impl Builder {
                 kernel.values.push(value);
             }
         }
-        kernel.effects.iter_mut().for_each(|effect| effect.value = images[effect.value.index()]);
+        kernel.effects.iter_mut().for_each(|effect| *effect = effect.moved(&images, Affine::clone));
         kernel.find_serial();
         if cfg!(debug_assertions)
             && let Err(fault) = kernel.verify()
@@ -330,9 +344,7 @@ impl Kernel {
             }
             images.push(image);
         }
-        self.effects
-            .iter()
-            .for_each(|effect| builder.effect(images[effect.value.index()], effect.sink.clone()));
+        self.effects.iter().for_each(|effect| builder.copy_effect(effect, &images, Affine::clone));
         builder.finish()
     }
 }

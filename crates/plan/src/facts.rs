@@ -157,6 +157,7 @@ impl Facts {
             Op::Select => args[1].either(&args[2]),
             Op::Cast(_) => cast(from, to, &args[0]),
             Op::Bitcast(_) => bitcast(from, to, &args[0]),
+            Op::Philox(_) => Facts::of(to),
             _ if to == DType::Bool => Facts::of(to),
             Op::Min | Op::Max | Op::Minimum | Op::Maximum => extreme(op, &args[0], &args[1]),
             _ if to.is_int() => integer(op, to, &args[0], args.last().unwrap_or(&args[0])),

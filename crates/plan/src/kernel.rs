@@ -39,6 +39,13 @@ pub enum Buffer {
     Temp(usize),
 }
 
+impl Buffer {
+    /// Whether it is the caller's, and holds something before the plan runs.
+    pub fn is_input(self) -> bool {
+        matches!(self, Buffer::Input(_))
+    }
+}
+
 /// A place in a buffer for each position of some axes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Access {
@@ -75,7 +82,7 @@ pub enum Expr {
     Const(u64),
     /// A function of the position, as an `I32`.
     Index(Affine),
-    /// An element of memory that this kernel doesn't write.
+    /// An element of memory, as it was before the kernel.
     Load(Access),
     /// The element of a table at an `I32` position, which is inside it.
     Lookup(Table, ValueId),
@@ -176,6 +183,8 @@ impl Value {
 pub enum Sink {
     /// Writes it. The access has every axis of the value, and no two positions share a place.
     Store(Access),
+    /// Writes it to the row at an `I32` position, unless that is outside the table.
+    Scatter(Table, ValueId),
     /// Writes a reduction's result for each piece. Steps along reduced axes count pieces.
     Partial(Access),
     /// Fails the run with the message of the graph's check at this position, unless it is true.
@@ -191,12 +200,36 @@ pub struct Effect {
 }
 
 impl Effect {
-    /// The memory that the effect writes.
+    /// The memory that the effect writes, or the first row of its table.
     pub fn access(&self) -> Option<&Access> {
         match &self.sink {
-            Sink::Store(access) | Sink::Partial(access) => Some(access),
+            Sink::Store(first) | Sink::Partial(first) | Sink::Scatter(Table { first, .. }, _) => {
+                Some(first)
+            }
             Sink::Check(_) => None,
         }
+    }
+
+    /// The table and the position of a scatter.
+    pub fn scatter(&self) -> Option<(&Table, ValueId)> {
+        if let Sink::Scatter(table, position) = &self.sink { Some((table, *position)) } else { None }
+    }
+
+    /// Its value, and then any position.
+    pub fn operands(&self) -> impl Iterator<Item = ValueId> {
+        [self.value].into_iter().chain(self.scatter().map(|entry| entry.1))
+    }
+
+    /// The effect on the images of its operands, at what `moved` makes of its place.
+    pub fn moved(&self, images: &[ValueId], moved: impl Fn(&Affine) -> Affine) -> Effect {
+        let mut sink = self.sink.clone();
+        if let Sink::Scatter(_, position) = &mut sink {
+            *position = images[position.index()];
+        }
+        if let Sink::Store(first) | Sink::Scatter(Table { first, .. }, _) = &mut sink {
+            first.at = moved(&first.at);
+        }
+        Effect { value: images[self.value.index()], sink }
     }
 }
 
@@ -324,8 +357,8 @@ impl Kernel {
     pub fn users(&self) -> Vec<u32> {
         let mut users = vec![0; self.values.len()];
         let operands = self.values.iter().flat_map(|value| value.expr.operands());
-        let stored = self.effects.iter().map(|effect| &effect.value);
-        operands.chain(stored).for_each(|id| users[id.index()] += 1);
+        let stored = self.effects.iter().flat_map(Effect::operands);
+        operands.copied().chain(stored).for_each(|id| users[id.index()] += 1);
         users
     }
 
@@ -370,15 +403,18 @@ impl Kernel {
         self.effects.iter().filter_map(|effect| Some((effect.value, effect.access()?)))
     }
 
-    /// Whether it reads a buffer that an earlier kernel writes.
-    pub fn must_follow(&self, earlier: &Kernel) -> bool {
-        self.sources().any(|read| earlier.stores().any(|(_, access)| access.buffer == read))
+    /// The most reductions that an effect waits for.
+    pub fn effect_phase(&self, effect: &Effect) -> u32 {
+        effect.operands().map(|id| self[id].phase).max().unwrap_or(0)
     }
 
     /// The axes along which an effect acts within one piece.
     pub fn effect_axes(&self, effect: &Effect) -> AxisSet {
         match &effect.sink {
             Sink::Store(access) => access.at.axes(),
+            Sink::Scatter(table, position) => {
+                table.first.at.axes() | self[*position].axes | self[effect.value].axes
+            }
             _ => self[effect.value].axes,
         }
     }

@@ -13,6 +13,7 @@ pub mod division;
 pub mod expand;
 mod facts;
 pub mod fuse;
+mod hazards;
 mod kernel;
 mod loops;
 mod rewrite;

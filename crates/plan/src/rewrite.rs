@@ -198,7 +198,7 @@ fn narrow_integers(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     }
     let wide = |id: &&ValueId| b[**id].dtype == DType::I64;
     let shifts = matches!(p.op, Op::Shl | Op::Shr) && b[p.operands[1]].facts.hi >= 32.0;
-    if matches!(p.op, Op::Bitcast(_) | Op::ShrU) || shifts || !small(&p.facts) {
+    if matches!(p.op, Op::Bitcast(_) | Op::ShrU | Op::Philox(_)) || shifts || !small(&p.facts) {
         return None;
     }
     p.operands.iter().find(wide)?;

@@ -68,6 +68,8 @@ impl Dialect {
             lerp_contracts,
             processors: Processors { count: processors.0.max(1), threads: processors.1.max(1) },
             uses_onednn,
+            is_deterministic: false,
+            is_capturing: false,
             fast,
         }))
     }

@@ -4,6 +4,7 @@ use std::panic::{self, AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
 
 pyo3::create_exception!(
     qfuse._native,
@@ -11,6 +12,20 @@ pyo3::create_exception!(
     PyRuntimeError,
     "qfuse or the machine is at fault, and not the program, so PyTorch can do the work."
 );
+
+/// The attribute that marks an error which came after an input was written.
+const IS_LATE: &str = "qfuse_has_written";
+
+/// Marks an error as one after which the call mustn't be run again.
+pub fn late(py: Python, error: PyErr) -> PyErr {
+    error.value(py).setattr(IS_LATE, true).err().unwrap_or(error)
+}
+
+/// Whether an error came after an input was written.
+#[pyfunction]
+pub fn is_late(error: &Bound<PyAny>) -> bool {
+    error.hasattr(IS_LATE).unwrap_or(true)
+}
 
 /// Where the latest panic was. It may have been on a worker thread.
 static PLACE: Mutex<String> = Mutex::new(String::new());
@@ -24,11 +39,22 @@ pub mod hooks {
     use std::cell::Cell;
 
     thread_local!(static PLANTED: Cell<bool> = const { Cell::new(false) });
+    thread_local!(static PLANTED_LATE: Cell<bool> = const { Cell::new(false) });
 
     /// Makes this thread's compilations panic, which is how a test sees that a panic is contained.
     #[pyo3::pyfunction]
     pub fn plant_panic(planted: bool) {
         PLANTED.set(planted);
+    }
+
+    /// The same for the end of each launch, when its kernels have run.
+    #[pyo3::pyfunction]
+    pub fn plant_late_panic(planted: bool) {
+        PLANTED_LATE.set(planted);
+    }
+
+    pub fn panic_if_planted_late() {
+        assert!(!PLANTED_LATE.get(), "a planted panic");
     }
 
     pub fn panic_if_planted() {

@@ -3,7 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyList, PyString, PyTuple};
 use qfuse_ir::{DType, Layout};
 use smallvec::SmallVec;
 
@@ -51,7 +51,11 @@ pub struct Torch {
     allocators: [Option<Py<PyAny>>; 2],
     current_device: Option<Py<PyAny>>,
     thread_count: Py<PyAny>,
+    /// The dtype of keys, which kernels take as `int64`.
+    pub key: Py<PyAny>,
     onednn: Py<PyAny>,
+    is_deterministic: Py<PyAny>,
+    increment_version: Py<PyAny>,
     raw_stream: Option<Py<PyAny>>,
     addressing: Addressing,
 }
@@ -88,7 +92,12 @@ impl Torch {
                 ],
                 empty_strided: torch.getattr("empty_strided")?.unbind(),
                 thread_count: torch.getattr("get_num_threads")?.unbind(),
+                key: torch.getattr("uint64")?.unbind(),
                 onednn: py.import("torch.backends.mkldnn")?.into_any().unbind(),
+                is_deterministic: torch.getattr("are_deterministic_algorithms_enabled")?.unbind(),
+                increment_version: (core.getattr("_increment_version"))
+                    .or_else(|_| py.import("torch.autograd.graph")?.getattr("increment_version"))?
+                    .unbind(),
                 raw_stream: core.getattr("_cuda_getCurrentRawStream").ok().map(Bound::unbind),
             })
         })
@@ -127,6 +136,19 @@ impl Torch {
         let onednn = self.onednn.bind(py);
         Ok(onednn.getattr("enabled")?.is_truthy()?
             && onednn.call_method0("is_available")?.is_truthy()?)
+    }
+
+    pub fn is_deterministic(&self, py: Python) -> PyResult<bool> {
+        self.is_deterministic.call0(py)?.is_truthy(py)
+    }
+
+    pub fn is_capturing(&self, py: Python) -> PyResult<bool> {
+        py.import("torch.cuda")?.call_method0(intern!(py, "is_current_stream_capturing"))?.is_truthy()
+    }
+
+    /// Counts a write to each of these, as often as it is listed.
+    pub fn count_writes(&self, tensors: Bound<PyList>) -> PyResult<()> {
+        self.increment_version.call1(tensors.py(), (tensors,)).map(drop)
     }
 
     pub fn current_stream(&self, py: Python, device: i32) -> PyResult<usize> {

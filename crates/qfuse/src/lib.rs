@@ -46,6 +46,9 @@ pub enum Error {
     /// One of the graph's checks failed, with this message.
     #[error("{0}")]
     Check(String),
+    /// The target failed, for this reason, after a part of an input had been written.
+    #[error("{0}")]
+    Unfinished(String),
     /// The arguments don't suit the program.
     #[error("{0}")]
     Arguments(String),

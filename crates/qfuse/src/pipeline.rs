@@ -38,12 +38,16 @@ fn pipeline(graph: &Graph, target: Target, switches: Switches) -> Result<(Plan, 
 
     // Fuse: the same for every target, within its limits. Each new value is simplified as it is built.
     let limits = &target.limits();
-    let shortened = fuse::shorten_folds(graph, limits);
+    let spelled = fuse::spell_overwrites(graph);
+    let spelled = spelled.as_ref().unwrap_or(graph);
+    let shortened = fuse::shorten_folds(spelled, limits);
     let plan =
-        verified(graph, fuse::trace_outputs(shortened.as_ref().unwrap_or(graph), limits, switches));
+        verified(graph, fuse::trace_outputs(shortened.as_ref().unwrap_or(spelled), limits, switches));
     let plan = verified(graph, fuse::merge_kernels(plan, limits));
     let plan = verified(graph, fuse::split_reductions(plan, limits));
+    let plan = verified(graph, fuse::order_writes(plan, limits));
     let plan = verified(graph, fuse::choose_directions(plan));
+    debug_assert_eq!(plan.verify_order(), Ok(()), "{plan}");
     log::show(Stage::Plan, || plan.to_string());
 
     // Rewrite into the target's ops, schedule, and emit.

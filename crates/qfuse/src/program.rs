@@ -22,6 +22,8 @@ pub struct Program {
     /// Where each temporary starts in the workspace, and then where the last one ends.
     temp_offsets: Vec<usize>,
     check_messages: Vec<String>,
+    /// The position of the first kernel that writes to an input, or the number of kernels.
+    first_writer: usize,
 }
 
 /// What one kernel does.
@@ -83,6 +85,7 @@ impl Program {
                 .collect(),
             temp_offsets: [0].into_iter().chain(ends).collect(),
             check_messages: graph.checks().iter().map(|check| check.message.clone()).collect(),
+            first_writer: plan.kernels.iter().take_while(|kernel| !kernel.writes_inputs()).count(),
             plan,
         }
     }
@@ -95,6 +98,11 @@ impl Program {
     /// The bytes that a run needs for temporaries.
     pub fn workspace_bytes(&self) -> usize {
         self.temp_offsets[self.temp_offsets.len() - 1]
+    }
+
+    /// For each input, the bytes from its first element to the end of its last.
+    pub fn input_bytes(&self) -> &[usize] {
+        &self.input_bytes
     }
 
     /// A report on each kernel, in the order that they run.
@@ -112,6 +120,9 @@ impl Program {
 
     /// Runs a CPU program on all cores. Each slice holds the bytes of one input or output, in its layout.
     pub fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<(), Error> {
+        if self.first_writer < self.plan.kernels.len() {
+            return Err(Error::Arguments("a program that writes to an input is run by `launch`".into()));
+        }
         must_cover("input", &self.input_bytes, inputs.iter().map(|bytes| bytes.len()))?;
         must_cover("output", &self.output_bytes, outputs.iter().map(|bytes| bytes.len()))?;
         let mut workspace: Vec<u8> = Vec::new();
@@ -136,11 +147,12 @@ impl Program {
         }
     }
 
-    /// Runs the program on raw memory.
+    /// Runs the program on raw memory. If it fails, no input has changed, unless the error is
+    /// [`Error::Unfinished`].
     ///
     /// # Safety
     /// Each address is that of memory on the target, or on the host for a host input, which covers
-    /// that tensor's layout. Outputs and the workspace overlap nothing else, and nothing else uses
+    /// that tensor's layout. Outputs, written inputs and the workspace overlap nothing else, and nothing else uses
     /// them or writes the inputs until the work is done. On a GPU each input has the alignment
     /// that the graph states, and the rest are aligned to 16 bytes.
     pub unsafe fn launch(&self, memory: Memory, queue: Queue) -> Result<(), Error> {
@@ -160,16 +172,27 @@ impl Program {
         };
         match (&self.kernels, queue) {
             (Kernels::Cpu(kernels), Queue::Threads(threads)) => {
-                kernels.iter().try_for_each(|kernel| {
+                kernels.iter().zip(&self.plan.kernels).try_for_each(|(kernel, planned)| {
+                    let positions = planned.effects.iter().filter_map(|effect| planned[effect.scatter()?.1].access());
+                    for buffer in positions.map(|access| access.buffer) {
+                        let Buffer::Temp(n) = buffer else { continue };
+                        let (start, count) = (address(buffer) as *mut _, self.plan.temps[n] as usize / 4);
+                        // SAFETY: an earlier kernel has filled this temporary, which only scatters read.
+                        qfuse_cpu::drop_repeats(unsafe { std::slice::from_raw_parts_mut(start, count) });
+                    }
                     // SAFETY: the plan's accesses lie inside the layouts that the caller vouches for.
                     unsafe { kernel.run(&address, threads) }
                         .map_err(|failed| Error::Check(self.check_messages[failed.0].clone()))
                 })
             }
             (Kernels::Cuda(kernels), Queue::Stream(stream)) => {
-                kernels.iter().try_for_each(|kernel| {
+                let mut later = kernels.iter().skip(self.first_writer + 1);
+                later.try_for_each(|kernel| kernel.load(stream.device)).map_err(Error::target)?;
+                kernels.iter().enumerate().try_for_each(|(position, kernel)| {
                     // SAFETY: as above.
-                    unsafe { kernel.launch(&address, stream) }.map_err(Error::target)
+                    unsafe { kernel.launch(&address, stream) }.map_err(|cause| {
+                        if position > self.first_writer { Error::Unfinished(cause.to_string()) } else { Error::target(cause) }
+                    })
                 })
             }
             _ => Err(Error::Arguments(format!(

@@ -21,7 +21,7 @@ from qfuse._runtime.second_order import refuse_through
 from qfuse._torch.autograd import dual_level
 from qfuse._torch.dynamo import TracingContext, aot_autograd, floats_as_numbers
 from qfuse._torch.modes import dispatch_modes, without_top_dispatch_mode
-from qfuse._torch.tensors import base_of
+from qfuse._torch.tensors import base_of, set_versions, version_of
 
 _NO_SECOND = (
     "qfuse has no second derivative through torch.compile. Call the function uncompiled for that"
@@ -46,11 +46,13 @@ def compile_graph(
     recorded = functools.cache(lambda: _through_recorder(module, mode))
     if routing.needs_recorder(module):
         return recorded()
+    counts = routing.written_inputs(module)
     compiled, writes = _through_aot(module, example_inputs, mode, breaks)
     if routing.has_fixed_zero(module):
         return recorded()
     tensors = [n for n, x in enumerate(example_inputs) if _has_memory(x)]
-    written = [n for n in routing.written_inputs(module) if writes and n in tensors]
+    written = [n for n in counts if writes and n in tensors]
+    counted = [n for n in written if counts[n] and set_versions]
     trained = [n for n, x in enumerate(example_inputs) if getattr(x, "requires_grad", False)]
     trained *= torch.is_grad_enabled()
 
@@ -61,7 +63,10 @@ def compile_graph(
         )
         if dual_level() >= 0 or is_unlike_new:
             return recorded()(*args)
+        versions = {n: version_of(args[n]) + counts[n] for n in counted if not args[n].is_inference()}
         results = compiled(*args)
+        if versions:
+            set_versions([args[n] for n in versions], [*versions.values()])
         if trained and (node := _compiled_node(results)):
             refuse_through(node, [args[n] for n in trained], _NO_SECOND)
         return results
@@ -122,6 +127,8 @@ def _through_aot(
         traced = traced or (context and context.fw_metadata)
         attributes = graph.graph.find_nodes(op="get_attr", sort=False)
         constants = {node.target: operator.attrgetter(node.target)(graph) for node in attributes}
+        if inference:
+            capture.return_inputs_themselves(graph.graph)
         program = Program(graph.graph, constants, fast=mode == "fast")
         program.graph_breaks = breaks
         if mode == "reduce-overhead" and cuda_graphs.is_capturable(graph.graph):

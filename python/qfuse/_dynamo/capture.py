@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
 from qfuse._graph.nodes import ancestors, is_tensor, owner_of, tensors_of, viewed
 from qfuse._torch import dynamo
@@ -39,6 +40,29 @@ def _may_be_rewritten(node: Node) -> bool:
     if node.op == "call_method" and node.target == "add_":
         return getattr(node.args[-1], "target", None) in (torch.mul, operator.mul)
     return node.op == "call_function" and str(node.target).startswith("prims.fma")
+
+
+def return_inputs_themselves(graph: Graph) -> None:
+    """Has a result that is a written input, or a view of one, taken from that input. AOTAutograd
+    gives the input's new value there, which would then need memory of its own."""
+    writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    pairs: list[Any] = [node.args[:2] for node in writes]
+    images = {
+        new: old for old, new in pairs if new.op != "placeholder" and tensors_of(new) == tensors_of(old)
+    }
+    output = graph.output_node()
+
+    def image(node: Node) -> Node:
+        if node not in images and (source := viewed(node)) and image(source) is not source:
+            with graph.inserting_before(output):
+                images[node] = graph.node_copy(node, lambda x: images.get(x, x))
+        return images.get(node, node)  # type: ignore[no-any-return]
+
+    if images:
+        output.args = map_arg(output.args, image)
+        for node in reversed(graph.nodes):
+            if viewed(node) and not node.users:
+                graph.erase_node(node)
 
 
 def partition(

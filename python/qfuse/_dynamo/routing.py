@@ -101,12 +101,16 @@ def _is_idle_dropout(node: Node) -> bool:
     return isinstance(p, int | float) and (p == 0 or (is_off and 0 <= p <= 1))
 
 
-def written_inputs(module: GraphModule) -> list[int]:
-    """Some ops write without saying so. Tracing counts those writes, unless in inference mode."""
+def written_inputs(module: GraphModule) -> dict[int, int]:
+    """Their positions, each with the number of writes that eager counts.
+
+    Some ops write without saying so. Tracing counts those writes, unless in inference mode.
+    """
     inputs = module.graph.find_nodes(op="placeholder")
     written = {_storage(target) for node in module.graph.nodes for target in _written_by(node)}
     dense = ((n, x) for n, x in enumerate(map(_value, inputs)) if _storage(x) is not None)
-    return [n for n, x in dense if _storage(x) in written or x.is_inference() or version_of(x)]
+    counts = ((n, x, 0 if x.is_inference() else version_of(x)) for n, x in dense)
+    return {n: count for n, x, count in counts if _storage(x) in written or x.is_inference() or count}
 
 
 def _is_plain(graph: Graph) -> bool:

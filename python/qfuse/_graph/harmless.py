@@ -13,8 +13,7 @@ _NAMES = frozenset(
     "full_like empty_like new_zeros new_ones new_full new_empty empty_strided fill slice_scatter "
     "select_scatter constant_pad_nd pad amax amin aminmax max min argmax argmin sum mean any all "
     "mm bmm addmm matmul linear truediv invert and or xor lshift rshift getattr resized "
-    "data itself "
-    "_get_data_attr".split()
+    "data itself _get_data_attr".split()
 )
 _DIVISIONS = frozenset("div floor_divide floordiv remainder mod fmod".split())
 

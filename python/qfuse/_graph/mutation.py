@@ -29,6 +29,16 @@ _SAME_IN_EVERY_LOOP = frozenset(
 )
 
 
+def write(target: Tensor, value: Tensor, versions: int) -> Tensor:
+    """Puts an input's last value in its memory, and counts as many writes as eager would have."""
+    target.data.copy_(value)
+    torch.autograd.graph.increment_version([target] * versions)
+    return target
+
+
+write.__name__ = "qfuse.write"
+
+
 @functools.cache
 def written_by(op: Any) -> tuple[str, ...]:
     """The names of the parameters that an op writes to."""
@@ -92,6 +102,7 @@ def returning_writes(op: Any) -> Callable[..., Any]:
     # Under the op's own name, it would be lowered as the overload that has no `out`.
     has_out = any(parameter.is_out for parameter in schema_of(op).arguments)
     on_copies.__name__ = str(op.overloadpacket) + ".out" * has_out
+    on_copies.tags = {*op.tags} & {torch.Tag.nondeterministic_seeded}  # type: ignore[attr-defined]
     return on_copies
 
 

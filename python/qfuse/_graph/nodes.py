@@ -45,6 +45,9 @@ def name_of(target: Any) -> str:
 
 def source_line(node: Node) -> SourceLine | None:
     """The innermost line that led to a node, outside PyTorch if there is one."""
+    if op_name(node) in ("aten.copy_", "qfuse.write") and isinstance(node.args[1], Node):
+        # Inputs are written last, so the line is that of the value.
+        return source_line(node.args[1])
     if "source_line" in node.meta:
         return node.meta["source_line"]  # type: ignore[no-any-return]
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")

@@ -47,16 +47,6 @@ class Value:
     nodes: dict[int, fx.Node] = field(default_factory=dict)
 
 
-def data(tensor: Tensor) -> Tensor:
-    """A write through this leaves the tensor's version alone."""
-    return tensor.data
-
-
-def count_writes(tensor: Tensor, count: int) -> None:
-    """Eager's version counts each write, and a replay makes only one."""
-    torch.autograd.graph.increment_version([tensor] * count)
-
-
 def itself(tensor: Tensor) -> Tensor:
     return tensor
 
@@ -202,13 +192,11 @@ class Tape:
         for storage in self.inputs:
             if storage.backup and storage.entry and storage.outer is not None:
                 target, like = storage.entry, storage.node.meta["val"]
+                versions = _version(storage.outer) - storage.backup[1]
                 if like.shape != target.meta["val"].shape:
                     target = self.emit(aten.resize_.default, (target, like.shape), result=like)
-                elif _version(storage.outer) == storage.backup[1]:
-                    target = self.emit(data, [target], result=like)
-                self.emit(aten.copy_.default, (target, storage.node), result=like)
-                if (more := _version(storage.outer) - storage.backup[1] - 1) > 0:
-                    self.emit(count_writes, (storage.entry, more))
+                    versions = max(0, versions - 1)
+                self.emit(mutation.write, (target, storage.node, versions), result=like)
                 storage.node, storage.writes = storage.entry, storage.writes + 1
 
     def alias_inputs(self) -> dict[fx.Node, Storage]:

@@ -10,6 +10,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from qfuse import _native
+from qfuse._graph.harmless import is_harmless
+from qfuse._graph.mutation import write
 from qfuse._graph.nodes import hint, is_tensor, name_of, tensors_of
 from qfuse._graph.registry import is_defined
 from qfuse._torch.dialect import really_running
@@ -100,6 +102,7 @@ def _op_of(target: Any, defined: bool) -> _native.Op:
         is_own = name_of(target).startswith("qfuse.")
         names = inspect.signature(target).parameters if is_own else ("self", "other")
         parameters = [(name, None) for name in names]
+    tags = getattr(target, "tags", ())
     is_atens = is_op and target.namespace == "aten"
     return _native.Op(
         target,
@@ -113,13 +116,16 @@ def _op_of(target: Any, defined: bool) -> _native.Op:
         may_alias=not is_atens or any(result.alias_info for result in schema_of(target).returns),
         mutates=_mutates(target),
         has_effects=may_have_effects(target),
+        may_raise=not is_harmless(name_of(target).rpartition(".")[2], False),
+        draws=torch.Tag.nondeterministic_seeded in tags,
+        is_pointwise=torch.Tag.pointwise in tags,
     )
 
 
 def _mutates(op: Any) -> bool:
     if isinstance(op, OpOverload):
         return bool(schema_of(op).is_mutable)
-    return "mutation" in name_of(op)
+    return op is write or "mutation" in name_of(op)
 
 
 def may_have_effects(op: Any) -> bool:

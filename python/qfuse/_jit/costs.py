@@ -12,7 +12,7 @@ from qfuse._graph.tape import Tape
 HOST_BOUND = {"cuda": 2**24}
 # Eager seldom beats these: the time of an op, and the bytes that a core writes in a second.
 _OP_SECONDS, _CORE_BYTES = 1.5e-6, 20e9
-_BOOKKEEPING = "aten.copy aten.copy_ aten.detach resized data itself count_writes".split()
+_BOOKKEEPING = "aten.copy qfuse.write aten.detach resized data itself".split()
 
 
 def _ops(tape: Tape) -> list[fx.Node]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qfuse import _native
 from qfuse._base.report import SourceLine
 from qfuse._graph.recorder import Mismatch
 from qfuse._jit.changes import Access
@@ -57,7 +58,7 @@ class Replay:
             self.finish(inputs + interrupted.values)
             raise interrupted.error from None
         except Exception as error:
-            if not self.can_retry and not isinstance(error, Mismatch):
+            if _native.is_late(error) or not (self.can_retry or isinstance(error, Mismatch)):
                 raise
             # The function may catch the error, or write something before it comes to it.
             self.mismatch = error.line if isinstance(error, Mismatch) else None

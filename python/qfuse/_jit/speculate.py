@@ -15,7 +15,7 @@ from qfuse import _native
 from qfuse._graph.limits import Obstacle, Unrecordable
 from qfuse._graph.nodes import op_name, tensors_of
 from qfuse._graph.recorder import Expectation, Recorder
-from qfuse._graph.tape import Storage, data
+from qfuse._graph.tape import Storage
 from qfuse._jit import backward
 from qfuse._jit.passes import Backward, RecordedStage
 from qfuse._jit.split import has_effect
@@ -179,6 +179,11 @@ class Speculation:
         if storage in self._saved or not readers or not readers <= self._in_custom:
             return storage.entry
         return self._tape.emit(data, [storage.entry], result=storage.node.meta["val"])
+
+
+def data(tensor: Tensor) -> Tensor:
+    """It has a version counter of its own."""
+    return tensor.data
 
 
 def _nodes_after(node: fx.Node) -> Iterator[fx.Node]:

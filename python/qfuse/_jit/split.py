@@ -9,7 +9,6 @@ from torch import fx
 from qfuse._graph.harmless import is_harmless
 from qfuse._graph.nodes import ancestors, is_op, is_tensor, op_name, tensors_of
 from qfuse._graph.recorder import Expectation
-from qfuse._graph.tape import count_writes
 from qfuse._torch.ops import OpOverload, schema_of
 
 
@@ -17,7 +16,7 @@ def has_effect(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
         return (
-            isinstance(op, Expectation) or op is count_writes or "." in getattr(op, "__name__", "")
+            isinstance(op, Expectation) or "." in getattr(op, "__name__", "")
         )
     acts = schema_of(op).is_mutable or not schema_of(op).returns or op.namespace != "aten"
     return acts or torch.Tag.nondeterministic_seeded in op.tags

@@ -14,6 +14,7 @@ from qfuse._graph.nodes import Traced, traced
 from qfuse._graph.typed import op_of
 from qfuse._runtime import tables, trials
 from qfuse._runtime.observer import OBSERVER
+from qfuse._torch import generators
 from qfuse._torch.dialect import dialect_of, target_of
 
 
@@ -27,6 +28,7 @@ class Host:
     traced = staticmethod(traced)
     observer = staticmethod(OBSERVER.get)
     trial = staticmethod(trials.Trial)
+    can_capture_draws = staticmethod(generators.can_capture)
     log2_steps = staticmethod(tables.log2_steps)
 
     def op(self, name: str) -> _native.Op:

@@ -12,7 +12,7 @@ from qfuse._base.report import Fallback, GraphBreak, Kernel, Report
 from qfuse._graph.nodes import source_line
 
 # `jit` records these calls, which run no kernel.
-_METADATA = ("data", "shape", "storage_offset", "count_writes")
+_METADATA = ("data", "shape", "storage_offset")
 
 
 class RegionRun(NamedTuple):

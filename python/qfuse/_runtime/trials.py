@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from qfuse._definitions.check import plainly, summary
 from qfuse._native import UNTRIED
+from qfuse._torch import generators
 from qfuse._torch.compare import RAW, is_identical
+from qfuse._torch.ops import schema_of
 
 # A prime, so that no two rows of a sample are the same.
 _POOL = 65537
@@ -42,6 +44,15 @@ def _pool(dtype: torch.dtype, device: torch.device, is_mild: bool) -> Tensor:
     return values.to(device)
 
 
+@functools.cache
+def _for_draws(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Probabilities, or keys."""
+    options: dict[str, Any] = {"device": "cpu", "generator": torch.Generator().manual_seed(0)}
+    if dtype.is_floating_point:
+        return torch.rand(_POOL, dtype=torch.float64, **options).to(dtype).to(device)
+    return torch.randint(-(2**63), 2**63 - 1, (_POOL,), **options).to(dtype).to(device)
+
+
 def _harden(x: Tensor, reduced: list[int]) -> None:
     """Makes the results of a reduction depend on every part of its order."""
     # PyTorch refuses to write to what it sees overlap itself, which then stays as it is.
@@ -63,6 +74,10 @@ class Trial:
 
     device: torch.device
     cancelling: Sequence[int] | None
+    draws: bool
+    # The generator that stands in for the user's, and the offset at which eager left it.
+    _generator: torch.Generator | None = None
+    _offset: int = 0
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -94,6 +109,8 @@ class Trial:
         start, pitch = _APART * position + skew, -(-span // 32) * 32 if span < _LARGE else _APART
         # An extreme single element would make all of a round's results the same.
         pool = _pool(dtype, device, self.cancelling is not None or span == 1)
+        if self.draws:
+            pool = _for_draws(dtype, device)
         memory = pool.repeat(-(-(start + rounds * pitch + span) // _POOL))
         samples = memory.as_strided([rounds, *shape], [pitch, *strides], start)
         if self.cancelling and position == 0 and dtype.is_floating_point:
@@ -103,13 +120,38 @@ class Trial:
 
     def eager(self, op: Any, calls: Sequence[tuple[Any, Any]]) -> list[Any]:
         with self._running():
-            results = [op(*args, **kwargs) for args, kwargs in calls]
+            run = self._drawing(op) if self.draws else op
+            results = [run(*args, **kwargs) for args, kwargs in calls]
+            self._offset = self._generator.get_offset() if self._generator else 0
         return [[each] if isinstance(each, Tensor) else each for each in results]
+
+    def _drawing(self, op: Any) -> Callable[..., Tensor]:
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            # It must be asked before a capture needs the answer.
+            generators.can_capture(self.device.index)
+            own = {"generator": self.rewound()}
+            return lambda *args, **kwargs: op.overloadpacket(*args, **kwargs | own)  # type: ignore[no-any-return]
+
+        def with_keys(*args: Any, **kwargs: Any) -> Tensor:
+            names = (parameter.name for parameter in schema_of(op).arguments)
+            keyed = (x.view(torch.uint64) if name in ("key", "data") and isinstance(x, Tensor) else x for name, x in zip(names, args, strict=False))
+            result: Tensor = op(*keyed, **kwargs)
+            return result.view(torch.int64) if result.dtype == torch.uint64 else result
+
+        return with_keys
+
+    def rewound(self) -> torch.Generator:
+        """The generator, in a state whose low words carry into the high ones."""
+        self._generator = self._generator or torch.Generator(self.device)
+        self._generator.manual_seed(0xFEDC_BA98_7654_3210).set_offset(2**34 - 4)
+        return self._generator
 
     def agrees(self, rounds: Sequence[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> bool:
         ours, theirs = (zip(*side, strict=True) for side in zip(*rounds, strict=True))
         with self._running():
             pairs = zip(ours, theirs, strict=True)
+            if self._generator and self._generator.get_offset() != self._offset:
+                return False
             return all(is_identical(_joined(a), _joined(e)) for a, e in pairs)
 
 

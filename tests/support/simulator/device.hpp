@@ -30,6 +30,8 @@ LIBRARY(exp) LIBRARY(exp2) LIBRARY(log) LIBRARY(log2) LIBRARY(tanh) LIBRARY(erf)
 LIBRARY(log1p) LIBRARY(expm1)
 extern "C" double pow(double, double);
 extern "C" float powf(float, float);
+#define __sinf sinf
+#define __cosf cosf
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 extern "C" double fmod(double, double);

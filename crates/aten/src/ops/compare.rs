@@ -26,7 +26,6 @@ pub const OPS: &[Entry] = &[
     ("aten.logical_xor", |cx, args| logical(cx, args, Op::Xor)),
     ("aten.where", choose),
     ("aten.masked_fill", masked_fill),
-    ("aten.index_put", masked_assignment),
     ("aten.nan_to_num", nan_to_num),
     ("aten.minimum", |cx, args| extreme_of_two(cx, args, Op::Min)),
     ("aten.maximum", |cx, args| extreme_of_two(cx, args, Op::Max)),
@@ -137,24 +136,6 @@ fn masked_fill(cx: &mut Lowering, args: &Args) -> Result<Value> {
         this.dtype,
         Layout::contiguous(&broadcast_shape(&[&args["self"], mask])?),
     )
-}
-
-/// `x[mask] = value`, for a single value.
-fn masked_assignment(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let (this, value) = (args.this()?, &args["values"]);
-    let is_single = value.tensor()?.rank() == 0 && value.tensor()?.dtype == this.dtype;
-    match args["indices"].list() {
-        [mask]
-            if is_single
-                && !args["accumulate"].is_true()
-                && mask.tensor()?.shape() == this.shape() =>
-        {
-            select(cx, mask, value, &args["self"], this.dtype, strides::preserved(&this.layout))
-        }
-        _ => decline(
-            "only `x[mask] = number` is fused, with a mask of x's shape, and in jit `x[mask] = y[mask]`",
-        ),
-    }
 }
 
 fn nan_to_num(cx: &mut Lowering, args: &Args) -> Result<Value> {

@@ -27,6 +27,12 @@ pub const OPS: &[Entry] = &[
     ("aten.new_zeros", |cx, args| full(cx, args, &ZERO)),
     ("aten.new_ones", |cx, args| full(cx, args, &ONE)),
     ("aten.new_full", |cx, args| full(cx, args, &args["fill_value"])),
+    ("aten.empty", |cx, args| match args["memory_format"].text() {
+        None | Some("contiguous_format") => full(cx, args, &ZERO),
+        Some(_) => decline("only a row-major one is fused"),
+    }),
+    ("aten.empty_like", |cx, args| like(cx, args, &ZERO)),
+    ("aten.new_empty", |cx, args| full(cx, args, &ZERO)),
     ("aten.scalar_tensor", |cx, args| {
         filled(
             cx,

@@ -4,7 +4,7 @@ use qfuse_ir::{DType, Layout, Op};
 
 use super::Entry;
 use super::elementwise::Elementwise;
-use super::join::{select_scatter, slice_scatter};
+use super::writes::{select_scatter, slice_scatter};
 use crate::lowering::{Args, Lowering, Value};
 use crate::{Result, decline};
 

@@ -1,22 +1,16 @@
 //! Ops that build a tensor from parts.
 
-use qfuse_ir::{Layout, NodeId};
-
 use super::Entry;
-use super::views::{narrow, slice_bounds, unsqueeze};
+use super::views::{narrow, unsqueeze};
 use crate::convert::{must_fit, result_type};
 use crate::lowering::{Args, Lowering, Tensor, Value, wrap_dim};
 use crate::{Result, decline, strides};
-
-const MOST_INTERLEAVED: i64 = 16;
 
 pub const OPS: &[Entry] = &[
     ("aten.cat", |cx, args| cat(cx, args["tensors"].list(), args["dim"].int()?)),
     ("aten.stack", stack),
     ("aten.roll", roll),
     ("aten.constant_pad_nd", pad),
-    ("aten.slice_scatter", slice_scatter),
-    ("aten.select_scatter", select_scatter),
 ];
 
 fn cat(cx: &mut Lowering, values: &[Value], dim: i64) -> Result<Value> {
@@ -97,66 +91,3 @@ fn pad(cx: &mut Lowering, args: &Args) -> Result<Value> {
     Ok(cx.fresh(node, layout))
 }
 
-/// A copy of `this` with `part` in place of the positions from `start` along `dim`.
-fn overwrite(
-    cx: &mut Lowering,
-    this: &Tensor,
-    dim: usize,
-    start: i64,
-    part: NodeId,
-) -> Result<Value> {
-    let end = start + cx.graph[part].shape[dim];
-    let parts = vec![
-        cx.slice(this.node, dim, 0, start, 1)?,
-        cx.convert(part, this.dtype)?,
-        cx.slice(this.node, dim, end, this.shape()[dim] - end, 1)?,
-    ];
-    let node = cx.concat(parts, dim)?;
-    Ok(this.in_place(cx.fresh(node, same_strides(this)?)))
-}
-
-/// The layout of a functional op that stands for a write into `this`.
-fn same_strides(this: &Tensor) -> Result<Layout> {
-    if this.layout.is_dense() {
-        Ok(this.layout.clone())
-    } else {
-        decline("a write into a tensor with gaps")
-    }
-}
-
-pub fn slice_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let ((dim, start, end), this, part) =
-        (slice_bounds(args)?, args.this()?, args["src"].tensor()?);
-    let (step, size) = (args["step"].int()?, this.shape()[dim]);
-    if step == 1 && part.shape().get(dim) == Some(&(end - start)) {
-        return overwrite(cx, this, dim, start, part.node);
-    }
-    if !(2..=MOST_INTERLEAVED).contains(&step)
-        || start >= step
-        || size % step != 0
-        || end <= size - step + start
-    {
-        return decline("a write with a step that doesn't run through the whole dimension");
-    }
-    // Every `step`th position is one of `step` interleaved parts.
-    let mut shape = this.shape().to_vec();
-    shape.splice(dim..=dim, [size / step, 1]);
-    let phase = |n| {
-        let node = match n == start {
-            true => cx.convert(part.node, this.dtype)?,
-            false => cx.slice(this.node, dim, n, size / step, step)?,
-        };
-        cx.reshape(node, &shape)
-    };
-    let parts = (0..step).map(phase).collect::<Result<_>>()?;
-    let stacked = cx.concat(parts, dim + 1)?;
-    let node = cx.reshape(stacked, this.shape())?;
-    Ok(this.in_place(cx.fresh(node, same_strides(this)?)))
-}
-
-pub fn select_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let (this, index) = (args.this()?, args["index"].int()?);
-    let dim = wrap_dim(args["dim"].int()?, this.rank())?;
-    let part = unsqueeze(cx, args["src"].tensor()?, dim as i64)?;
-    overwrite(cx, this, dim, if index < 0 { index + this.shape()[dim] } else { index }, part.node)
-}

@@ -46,7 +46,7 @@ pub fn take(cx: &mut Lowering, table: NodeId, positions: NodeId) -> Result<NodeI
 }
 
 /// Indices as `I32`, checked to be below `size`. If it `wraps`, negative ones count from the end.
-fn checked(cx: &mut Lowering, indices: &Value, size: i64, wraps: bool) -> Result<NodeId> {
+pub fn checked(cx: &mut Lowering, indices: &Value, size: i64, wraps: bool) -> Result<NodeId> {
     let indices = indices.tensor()?;
     if !matches!(indices.dtype, DType::I32 | DType::I64) || indices.on_host {
         return decline("the indices aren't integers on the same device");
@@ -162,13 +162,18 @@ fn rows(
     look_up(cx, this.node, first, &coordinates)
 }
 
-fn index(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let (this, given) = (args.this()?, args["indices"].list());
+/// The first dimension that has an index, and the indices.
+pub fn indexed_dims(given: &[Value]) -> Result<(usize, Vec<&Value>)> {
     let first = given.iter().take_while(|index| index.given().is_none()).count();
     let indices: Vec<&Value> = given[first..].iter().map_while(Value::given).collect();
     if indices.is_empty() || given[first + indices.len()..].iter().any(|i| i.given().is_some()) {
         return decline("the indexed dimensions aren't neighbours");
     }
+    Ok((first, indices))
+}
+
+fn index(cx: &mut Lowering, args: &Args) -> Result<Value> {
+    let (this, (first, indices)) = (args.this()?, indexed_dims(args["indices"].list())?);
     let tensors = indices.iter().map(|index| index.tensor()).collect::<Result<Vec<_>>>()?;
     let is_vector = this.rank() == 1;
     if !is_vector && !tensors.iter().chain([&this]).all(|tensor| tensor.layout.is_contiguous()) {

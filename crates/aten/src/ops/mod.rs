@@ -5,21 +5,25 @@ mod arithmetic;
 mod compare;
 mod create;
 mod division;
+mod draws;
 mod elementwise;
 mod exponents;
 mod folds;
 mod functions;
 mod gradients;
 mod join;
+mod keyed;
 mod library;
 mod lookup;
 mod norms;
+mod philox;
 mod powers;
 mod reduce;
 mod sizes;
 mod softmax;
 mod sums;
 mod views;
+mod writes;
 
 use crate::lowering::{Args, Lowering, Value};
 use crate::{Result, decline};
@@ -27,17 +31,19 @@ use crate::{Result, decline};
 /// An op's name and its lowering, which serves every overload.
 type Entry = (&'static str, fn(&mut Lowering, &Args) -> Result<Value>);
 
-const TABLES: [&[Entry]; 18] = [
+const TABLES: [&[Entry]; 21] = [
     OWN,
     activations::OPS,
     arithmetic::OPS,
     compare::OPS,
     create::OPS,
     division::OPS,
+    draws::OPS,
     exponents::OPS,
     functions::OPS,
     gradients::OPS,
     join::OPS,
+    keyed::OPS,
     lookup::OPS,
     norms::OPS,
     powers::OPS,
@@ -46,6 +52,7 @@ const TABLES: [&[Entry]; 18] = [
     softmax::OPS,
     sums::OPS,
     views::OPS,
+    writes::OPS,
 ];
 
 /// qfuse's own ops. Each stands in for ops of PyTorch's, where it has been found to give their bits.

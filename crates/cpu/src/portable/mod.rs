@@ -7,7 +7,7 @@ mod folds;
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::expand::extremes;
-use qfuse_plan::{Access, Affine, AxisSet, Expr, Fold, Kernel, Section, Sink, ValueId};
+use qfuse_plan::{Access, Affine, AxisSet, Effect, Expr, Fold, Kernel, Section, Sink, ValueId};
 use rustc_hash::FxHashMap;
 
 use crate::chunk::{Chunk, Destination};
@@ -72,7 +72,7 @@ impl Interpreter {
                 functions.insert(id, Function::find(library, function, value.dtype)?);
             }
         }
-        kernel.effects.iter().for_each(|effect| last_use[effect.value.index()] = usize::MAX);
+        kernel.effects.iter().flat_map(Effect::operands).for_each(|id| last_use[id.index()] = usize::MAX);
         let destinations =
             kernel.effects.iter().map(|effect| Destination::of(&kernel, effect)).collect();
         Ok(Interpreter { kernel, destinations, last_use, sections, functions })
@@ -300,14 +300,14 @@ unsafe fn read<L: Lane>(out: &mut Vec<L>, places: impl Iterator<Item = i64>, dty
     }
 }
 
-/// Writes an element to each address.
+/// Writes each element that has an address.
 ///
 /// # Safety
 /// Each address is that of a writable element of `dtype`.
-unsafe fn write<L: Lane>(elements: &[L], places: impl Iterator<Item = i64>, dtype: DType) {
+unsafe fn write<L: Lane>(elements: &[L], places: impl Iterator<Item = Option<i64>>, dtype: DType) {
     macro_rules! all {
         ($raw:ty) => {
-            for (&bits, at) in elements.iter().zip(places) {
+            for (&bits, at) in elements.iter().zip(places).filter_map(|(bits, at)| Some((bits, at?))) {
                 // SAFETY: this is the element's own size.
                 unsafe { (at as *mut $raw).write_unaligned(bits.into() as $raw) }
             }
@@ -355,9 +355,17 @@ impl Engine for Interpreter {
                 && chunk.leads(to.repeated)
             {
                 let (base, mut done) = (addresses(to.access.buffer) as i64 + to.offset(chunk), 0);
+                let rows = effect.scatter().map(|(table, position)| {
+                    (table, self.spread(&arrays, position, axes, &chunk.shape))
+                });
                 for_each_row(&to.access.at, axes, &chunk.shape, |offset, step, length| {
-                    let places = (0..length as i64).map(|col| base + offset + col * step);
-                    // SAFETY: as for loads, and no other chunk writes these positions.
+                    let places = (0..length).map(|col| {
+                        let place = base + offset + col as i64 * step;
+                        let Some((table, rows)) = &rows else { return Some(place) };
+                        let row = u32::of(rows)[done + col] as i64;
+                        (row < table.length).then(|| place + row * table.step)
+                    });
+                    // SAFETY: as for loads, and no other chunk reads or writes these positions.
                     unsafe { with_lane!(L = dtype, write(&L::of(array)[done..], places, dtype)) };
                     done += length;
                 });

@@ -65,6 +65,30 @@ impl Rows {
         unsafe { with_size!(SIZE = self.size, self.pick_sized::<SIZE>(grids, rows, cols)) }
     }
 
+    /// The reverse of [`Rows::pick`]. It leaves out an element whose position is outside the table.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn put(&self, grids: [Grid; 3], rows: usize, cols: usize) {
+        // SAFETY: the caller's promise is what this needs.
+        unsafe { with_size!(SIZE = self.size, self.put_sized::<SIZE>(grids, rows, cols)) }
+    }
+
+    unsafe fn put_sized<const SIZE: usize>(&self, grids: [Grid; 3], rows: usize, cols: usize) {
+        let [from, first, positions] = grids;
+        let run = if positions.col == 0 { cols } else { 1 };
+        for (row, col) in (0..rows).flat_map(|row| (0..cols).step_by(run).map(move |col| (row, col))) {
+            // SAFETY: each cell is inside the grids, and its position is tested to be in the table.
+            unsafe {
+                let position = *positions.from(row, col).address.cast::<u32>() as i64;
+                if position < self.length {
+                    let address = first.from(row, col).address.offset((position * self.step) as isize);
+                    copy_sized::<SIZE>(Grid { address, ..first }, from.from(row, col), 1, run);
+                }
+            }
+        }
+    }
+
     unsafe fn pick_sized<const SIZE: usize>(&self, grids: [Grid; 3], rows: usize, cols: usize) {
         let ([to, first, positions], Rows { step, length, .. }) = (grids, *self);
         // SAFETY: each cell is inside the grids, and its position is held to the table's last row.

@@ -1,6 +1,7 @@
 //! Row lookups. A chunk's rows are copied to scratch memory, where stages read them as vectors.
+//! A scatter is the same the other way round.
 
-use qfuse_plan::{Affine, Axis, Kernel, Table, ValueId};
+use qfuse_plan::{Affine, Axis, AxisSet, Table, ValueId};
 
 use super::copy::Rows;
 use super::loops::{Memory, join_short_run, nest};
@@ -13,22 +14,22 @@ pub struct Pick {
     pub table: Table,
     pub position: ValueId,
     pub size: i64,
+    pub axes: AxisSet,
 }
 
 impl Pick {
     /// Its axes, outermost first. Where rows are runs of memory, the last goes along them.
-    pub fn order(&self, kernel: &Kernel) -> Vec<Axis> {
-        let row = &self.table.first.at;
-        let mut order: Vec<Axis> = (row.axes() | kernel[self.position].axes).iter().collect();
+    pub fn order(&self) -> Vec<Axis> {
+        let (row, mut order) = (&self.table.first.at, Vec::from_iter(self.axes.iter()));
         let along = row.fastest().filter(|term| term.1 < self.table.step).map(|term| term.0);
         order.sort_by_key(|&axis| Some(axis) == along);
         order
     }
 
-    /// The step that does it, between two arrays in scratch memory.
-    pub fn step(&self, kernel: &Kernel, chunks: &Chunks, to: Affine, positions: Affine) -> Step {
+    /// The step that moves them to or from an array in scratch memory, where the positions are too.
+    pub fn step(&self, action: fn(Rows) -> Action, chunks: &Chunks, to: Affine, positions: Affine) -> Step {
         let Table { ref first, step, length } = self.table;
-        let mut loops = nest(chunks, self.order(kernel).into_iter(), &[&to, &first.at, &positions]);
+        let mut loops = nest(chunks, self.order().into_iter(), &[&to, &first.at, &positions]);
         let is_one_row = loops.last().is_some_and(|cols| cols.step(&positions) == 0);
         let size = if is_one_row {
             join_short_run(&mut loops, self.size, [&to, &first.at])
@@ -36,6 +37,6 @@ impl Pick {
             self.size
         };
         let memories = vec![Memory::Scratch(to), Memory::of(first), Memory::Scratch(positions)];
-        Step::new(Action::Pick(Rows { size: size as usize, step, length }), loops, memories)
+        Step::new(action(Rows { size: size as usize, step, length }), loops, memories)
     }
 }

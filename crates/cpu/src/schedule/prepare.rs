@@ -1,8 +1,8 @@
 //! Rewrites a kernel into the ops and accesses that x86 vector code has.
 
 use qfuse_ir::{DType, Library, Math, Op};
-use qfuse_plan::expand::{casts, extremes, math};
-use qfuse_plan::{Access, Builder, Expr, Kernel, Sink, Table, Value, ValueId};
+use qfuse_plan::expand::{casts, extremes, math, philox};
+use qfuse_plan::{Access, Affine, Builder, Expr, Kernel, Sink, Table, Value, ValueId};
 
 use super::low_bits;
 
@@ -37,6 +37,7 @@ fn expand(b: &mut Builder, op: Op, operands: &[ValueId]) -> Option<ValueId> {
         Op::Cast(_) if in_software(from) => Some(casts::decode(b, x)),
         Op::Minimum | Op::Maximum => Some(extremes::elementwise(b, op, x, operands[1])),
         Op::Math(function) => math::expand(b, function, x),
+        Op::Philox(word) => Some(philox::word(b, word, operands)),
         Op::Rem if from.is_float() => Some(remainder(b, x, operands[1])),
         // An f64 quotient of 32-bit integers never rounds across a whole number.
         Op::Div | Op::Rem if from == DType::I32 => {
@@ -115,6 +116,12 @@ pub fn interleaving<'a>(
     (filled && within % size == 0).then_some(Interleaving { first, phase: within / size, phases })
 }
 
+/// Each write that isn't a scatter, with its value.
+pub fn plain_stores(kernel: &Kernel) -> impl Iterator<Item = (&Value, &Access)> {
+    let plain = kernel.effects.iter().filter(|effect| effect.scatter().is_none());
+    plain.filter_map(|effect| Some((&kernel[effect.value], effect.access()?)))
+}
+
 /// How a load or a row lookup interleaves with those that read the same rows.
 pub fn read_interleaving(kernel: &Kernel, value: &Value) -> Option<Interleaving> {
     let rows = |value: &Value| value.row_lookup().map(|(table, at)| (table.step, table.length, at));
@@ -164,7 +171,7 @@ fn pack_stores(kernel: &Kernel) -> Kernel {
     let mut words: Vec<(Access, DType, ValueId)> = Vec::new();
     for effect in &kernel.effects {
         let (value, dtype) = (images[effect.value.index()], kernel[effect.value].dtype);
-        let stores = kernel.stores().map(|(id, access)| (&kernel[id], access));
+        let stores = plain_stores(kernel);
         let found = match &effect.sink {
             Sink::Store(access) => {
                 interleaving(stores, dtype, access).and_then(|found| word_of(found, dtype))
@@ -172,7 +179,7 @@ fn pack_stores(kernel: &Kernel) -> Kernel {
             _ => None,
         };
         let Some((access, word, shift)) = found else {
-            b.effect(value, effect.sink.clone());
+            b.copy_effect(effect, &images, Affine::clone);
             continue;
         };
         let raw =

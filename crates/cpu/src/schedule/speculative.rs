@@ -1,6 +1,6 @@
 //! Runs a chunk with reciprocals, and again as the kernel was written if a check fails.
 //!
-//! A kernel reads nothing that it writes, so the first try leaves no trace.
+//! A chunk writes over what it reads only after its last check, so the first try leaves no trace.
 
 use std::sync::OnceLock;
 

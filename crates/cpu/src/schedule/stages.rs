@@ -14,7 +14,7 @@ use super::homes::{Key, costs, homes};
 use super::loops::Memory;
 use super::picks::Pick;
 use super::placed::is_placed;
-use super::prepare::{interleaving, read_interleaving};
+use super::prepare::{interleaving, plain_stores, read_interleaving};
 use super::routine::{Node, SHORT_TABLE, Sums};
 use super::step::{Action, Step};
 use super::vectorize::{Port, Role, Scratch, Stage, Totals};
@@ -74,7 +74,12 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
     };
     planner.place_carries();
     planner.place_calls_and_folds(isa)?;
+    let mut last_steps = Vec::new();
     for effect in &kernel.effects {
+        if let Some(step) = planner.postpone(effect) {
+            last_steps.push(step);
+            continue;
+        }
         // The stores to one buffer share a stage, since they may be interleaved.
         let buffer = effect.access().map(|access| access.buffer);
         let siblings = kernel.stores().filter(|(_, access)| Some(access.buffer) == buffer);
@@ -112,6 +117,7 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
         }
         steps.extend(draft.after);
     }
+    sections[2 * kernel.loops().len()].steps.extend(last_steps);
     Ok(Schedule { sections, scratch_bytes: planner.scratch.bytes() })
 }
 
@@ -130,6 +136,26 @@ impl<'a> Planner<'a> {
         self.kept[&id].clone()
     }
 
+    /// The step that ends a chunk with a scatter, or with a store over what the kernel reads. Until
+    /// then the value waits in scratch memory, so stages may load again and the chunk may run again.
+    fn postpone(&mut self, effect: &Effect) -> Option<Step> {
+        let (kernel, to) = (self.kernel, Destination::of(self.kernel, effect)?);
+        if effect.scatter().is_none() && !kernel.updates(to.access.buffer) {
+            return None;
+        }
+        let (axes, size) = (kernel.effect_axes(effect), kernel[effect.value].dtype.size());
+        let from = self.scratch.array(axes, size);
+        let stage = Key::after(&[self.homes[effect.value.index()]], axes);
+        self.ask(stage, Task::Keep(effect.value, from.clone()));
+        Some(match effect.scatter() {
+            Some((table, position)) => {
+                let rows = Pick { table: table.clone(), position, size, axes };
+                rows.step(Action::Put, self.chunks, from, self.keep(position))
+            }
+            None => Step::copy(self.chunks, axes, size, Memory::Buffer(to), Memory::Scratch(from)),
+        })
+    }
+
     fn perform(&mut self, draft: &mut Draft, task: Task) {
         let (kernel, axes) = (self.kernel, draft.key.axes);
         let (value, memory) = match task {
@@ -142,7 +168,7 @@ impl<'a> Planner<'a> {
             Task::Steps(steps) => return draft.before.extend(steps),
             Task::Pick(pick, to) => {
                 let positions = self.keep(pick.position);
-                return draft.before.push(pick.step(kernel, self.chunks, to, positions));
+                return draft.before.push(pick.step(Action::Pick, self.chunks, to, positions));
             }
             Task::Accumulate(reduction) => {
                 let Expr::Reduce(op, operand, reduced) = kernel[reduction].expr else { return };
@@ -197,8 +223,7 @@ impl<'a> Planner<'a> {
 
     fn store(&mut self, draft: &mut Draft, value: ValueId, mut to: Destination) {
         let (kernel, dtype) = (self.kernel, self.kernel[value].dtype);
-        let stores = kernel.stores().map(|(id, access)| (&kernel[id], access));
-        let found = interleaving(stores, dtype, &to.access)
+        let found = interleaving(plain_stores(kernel), dtype, &to.access)
             .filter(|_| dtype.size() >= 4 && to.access.at.axes() == draft.key.axes);
         let (phase, phases) = found.map_or((0, 1), |found| {
             to.access = found.first;
@@ -316,9 +341,9 @@ impl<'a> Planner<'a> {
         let Some((table, position)) = lookup else {
             return draft.read(Memory::of(&first), value.dtype, phase, phases);
         };
-        let pick = Pick { table: Table { first, ..*table }, position, size: size * phases };
+        let pick = Pick { table: Table { first, ..*table }, position, size: size * phases, axes: value.axes };
         if !self.picked.contains_key(&pick) {
-            let at = self.scratch.array_in_order(pick.order(self.kernel).into_iter(), pick.size);
+            let at = self.scratch.array_in_order(pick.order().into_iter(), pick.size);
             self.picked.insert(pick.clone(), at.clone());
             self.ask(self.homes[id.index()], Task::Pick(pick.clone(), at));
         }

@@ -22,6 +22,8 @@ pub enum Action {
     Copy(usize),
     /// The same from rows of a table, which the third operand has the `I32` positions of.
     Pick(Rows),
+    /// The same from the first operand to rows of a table.
+    Put(Rows),
     /// Copies this many adjacent bytes from the second operand to the first.
     Fetch(usize),
     /// Fills this many 64-bit words of scratch memory with these bits.
@@ -206,6 +208,7 @@ impl Step {
                 Action::Pick(table) => {
                     table.pick([0, 1, 2].map(grid), rows as usize, cols as usize)
                 }
+                Action::Put(table) => table.put([0, 1, 2].map(grid), rows as usize, cols as usize),
                 Action::Fetch(bytes) => grid(0).address.copy_from(grid(1).address, *bytes),
                 Action::Fill(words, bits) => {
                     std::slice::from_raw_parts_mut(grid(0).address.cast(), *words).fill(*bits)
@@ -249,6 +252,7 @@ impl fmt::Display for Step {
             Action::Pick(Rows { size, .. }) => {
                 writeln!(f, "; pick {counts:?} of {size} bytes: {operands}")
             }
+            Action::Put(Rows { size, .. }) => writeln!(f, "; put {counts:?} of {size} bytes: {operands}"),
             Action::Fill(words, bits) => {
                 writeln!(f, "; fill {words} words with {bits:#x}: {operands}")
             }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use qfuse_ir::Op;
 use qfuse_plan::{Affine, Axis, Expr, ValueId};
 use rustc_hash::FxHashSet;
 
@@ -10,6 +11,7 @@ use super::positions::Origin;
 use super::text::{sum, times};
 use super::{Emitter, Parameter, When};
 use crate::select::{Form, Term};
+use crate::sharing::{self, Dealt};
 use crate::streams::Stream;
 
 impl Emitter<'_> {
@@ -27,7 +29,7 @@ impl Emitter<'_> {
         let groups: Vec<&[ValueId]> = order.chunk_by(alike).collect();
         // Each reduction is fed as soon as it can be, which frees its operands' registers early.
         let mut unfed = self.reductions((when.0, when.1 + 1));
-        let mut unread: Vec<_> = streams.iter().enumerate().filter(|s| s.1.row.is_some()).collect();
+        let mut unread: Vec<_> = streams.iter().enumerate().filter(|s| s.1.row.is_some() && !s.1.is_written()).collect();
         let mut done = 0;
         self.feed(&mut unfed, &order);
         for group in groups {
@@ -150,6 +152,17 @@ impl Emitter<'_> {
         sum(terms.into_iter().chain([at.offset.to_string()]))
     }
 
+    /// The turn or the stream of a draw, in a form that shows which elements have the same.
+    fn dealt(&mut self, id: ValueId, op: Op) -> Option<String> {
+        let Dealt { position, axis, apart } = sharing::dealt(self.kernel, id)?;
+        let (unrolled, lane) = self.parts(axis);
+        let (turn, within) = self.turn_along(axis, &unrolled).filter(|_| self.splits[axis].apart == Some(apart))?;
+        Some(match op {
+            Op::Div => turn,
+            _ => sum([times(&sum([within, lane]), position.step(axis)), self.index_at(&position.pin(axis, 0))]),
+        })
+    }
+
     fn right_side(&mut self, id: ValueId) -> String {
         let kernel = self.kernel;
         match (&self.forms[id.index()], &kernel[id].expr) {
@@ -165,6 +178,7 @@ impl Emitter<'_> {
                 let name = self.parameter(&pointer, format!("table_{id}"), address);
                 format!("{name}[{}]", self.value(*position))
             }
+            (_, &Expr::Apply(op, _)) if let Some(known) = self.dealt(id, op) => known,
             (_, Expr::Apply(op, operands)) => {
                 let operands: Vec<_> =
                     operands.iter().map(|&x| (self.value(x), &kernel[x])).collect();

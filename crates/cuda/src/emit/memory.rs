@@ -75,7 +75,14 @@ impl Emitter<'_> {
             });
         }
         if let Some(row) = stream.row {
-            loops += &self.each(stream.axes() - stream.access.at.axes());
+            let across = stream.axes() - stream.access.at.axes();
+            loops += &self.each(across);
+            if stream.is_written() {
+                inside.extend(across.iter().filter_map(|axis| self.inside(axis, &self.parts(axis).0)));
+                let name = format!("{}_{number}_rows", stream.access.buffer);
+                let length = self.parameter("unsigned", name, Parameter::Number(row.length));
+                inside.push(format!("(unsigned){} < {length}", self.value(row.position)));
+            }
             let step = self.step(format!("{}_{number}_row", stream.access.buffer), row.step, false);
             terms.push(times(&format!("({}){}", self.index, self.value(row.position)), step));
         }
@@ -119,7 +126,7 @@ impl Emitter<'_> {
             }
             return self.out.close();
         };
-        let is_last = stream.access.at.axes() == self.kernel.axes() && !stream.read_later;
+        let is_last = stream.access.at.axes() == self.kernel.axes() && !stream.read_later && !self.kernel.updates(stream.access.buffer);
         self.out.line(if is_last && self.kernel.bytes_written() <= CACHED_RESULTS {
             format!("const auto run = load_once((const {words}*)({}));", run.address)
         } else {
@@ -151,7 +158,7 @@ impl Emitter<'_> {
 
     /// Of the blocks that have the same element, the first writes it.
     pub(super) fn first_block_only(&self, stream: &Stream) -> Vec<String> {
-        let others = self.kernel.axes() - stream.access.at.axes();
+        let others = self.kernel.axes() - stream.axes();
         let blocked = others.iter().filter(|&axis| self.splits[axis].blocked);
         blocked.map(|axis| format!("block{axis} == 0")).collect()
     }
@@ -162,7 +169,7 @@ impl Emitter<'_> {
         let varying = if stream.direction == Direction::Partial {
             self.kernel[stream.values[0]].axes
         } else {
-            stream.access.at.axes()
+            stream.axes()
         };
         let copies =
             (self.kernel.axes() - varying).iter().filter(|&axis| self.splits[axis].threads > 1);

@@ -16,7 +16,7 @@ mod stage;
 mod text;
 mod timing;
 
-use qfuse_ir::{Graph, Op};
+use qfuse_ir::{Graph, Library, Op};
 use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Section, Sink, ValueId};
 
 use crate::driver::Shape;
@@ -101,7 +101,7 @@ pub fn emit(
     architecture: Architecture,
 ) -> Result<Source, Error> {
     for value in &kernel.values {
-        if let Expr::Apply(op @ Op::Library(..), _) = value.expr {
+        if let Expr::Apply(op @ Op::Library(library, _), _) = value.expr && library != Library::Intrinsic {
             return Err(Error::Function(op));
         }
     }
@@ -189,7 +189,8 @@ fn select(
     let checked = kernel.effects.iter().filter(|effect| effect.access().is_none());
     let mut inputs = vec![Vec::new(); kernel.values.len()];
     let mut forms: Vec<Option<Form>> = kernel.values.iter().map(|_| None).collect();
-    let mut waiting: Vec<ValueId> = stored.chain(checked.map(|effect| effect.value)).collect();
+    let positions = kernel.effects.iter().filter_map(|effect| Some(effect.scatter()?.1));
+    let mut waiting: Vec<ValueId> = stored.chain(positions).chain(checked.map(|effect| effect.value)).collect();
     inputs.push(waiting.clone());
     while let Some(id) = waiting.pop() {
         if forms[id.index()].is_none() {
@@ -233,8 +234,6 @@ impl Emitter<'_> {
         let kernel = self.kernel;
         let times = (0..=kernel.values.iter().map(|value| value.phase).max().unwrap_or(0))
             .map(|phase| (section, phase));
-        let when_of =
-            |this: &Self, stream: &Stream| stream.values.iter().map(|&id| this.when(id)).max();
         let reductions: Vec<ValueId> =
             times.clone().flat_map(|when| self.reductions(when)).collect();
         reductions.into_iter().for_each(|id| self.start_reduction(id));
@@ -249,11 +248,7 @@ impl Emitter<'_> {
                 }
             }
             self.compute(when, streams);
-            for (number, stream) in streams.iter().enumerate() {
-                if stream.is_written() && when_of(self, stream) == Some(when) {
-                    self.store(number, stream);
-                }
-            }
+            self.stores(when, streams);
             for effect in &kernel.effects {
                 if let Sink::Check(position) = effect.sink
                     && self.when(effect.value) == when
@@ -262,6 +257,22 @@ impl Emitter<'_> {
                 }
             }
             (0..std::mem::take(&mut trips)).for_each(|_| self.out.close());
+        }
+    }
+
+    /// A store over what the kernel reads waits until the whole block has loaded that.
+    fn stores(&mut self, when: When, streams: &[Stream]) {
+        let mut has_waited = false;
+        for (number, stream) in streams.iter().enumerate().filter(|entry| entry.1.is_written()) {
+            let read = streams.iter().filter(|other| !other.is_written() && other.access.buffer == stream.access.buffer);
+            let times = read.chain([stream]).flat_map(Stream::operands).map(|id| self.when(id));
+            let outside_loops = |when: When| if when.0 % 2 == 1 { (when.0 + 1, 0) } else { when };
+            if times.map(outside_loops).max() == Some(when) {
+                if self.kernel.updates(stream.access.buffer) && !std::mem::replace(&mut has_waited, true) {
+                    self.out.line("__syncthreads();");
+                }
+                self.store(number, stream);
+            }
         }
     }
 

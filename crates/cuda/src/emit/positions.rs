@@ -92,6 +92,9 @@ impl Emitter<'_> {
     /// The first position of the vector `unrolled` along an axis, which may be past the end.
     fn unclamped(&mut self, axis: Axis, unrolled: &str) -> String {
         let split = self.splits[axis];
+        if let (Some(apart), Some((turn, within))) = (split.apart, self.turn_along(axis, unrolled)) {
+            return sum([times(&turn, apart), within]);
+        }
         let term = |present: bool, name: String, step: i64| {
             if present { times(&name, step) } else { "0".into() }
         };
@@ -107,6 +110,16 @@ impl Emitter<'_> {
             term(split.trips > 1, trip, split.span() / split.trips),
             self.in_block(axis, unrolled),
         ])
+    }
+
+    /// For vectors that are far apart, how many times that far one is along, and how much further.
+    pub(super) fn turn_along(&self, axis: Axis, unrolled: &str) -> Option<(String, String)> {
+        let (split, index) = (self.splits[axis], self.index);
+        let width = split.vector * split.threads;
+        let abreast = split.apart? / width;
+        let turn = format!("({index})((unsigned)block{axis} / {abreast}) * {} + {unrolled}", split.unroll);
+        let block = times(&format!("({index})((unsigned)block{axis} % {abreast})"), width);
+        Some((turn, sum([block, self.in_block(axis, "0")])))
     }
 
     fn in_block(&self, axis: Axis, unrolled: &str) -> String {

@@ -31,6 +31,18 @@ template <int N, int ALIGN> __device__ __forceinline__ Words<N, ALIGN> load_once
     return run;
 }
 
+// Philox 4x32-10. The compiler computes a block once for all the words that are taken from it.
+__device__ __forceinline__ Words<4, 4> philox(unsigned long long key, unsigned long long counter, unsigned long long stream) {
+    unsigned a = counter, b = counter >> 32, c = stream, d = stream >> 32;
+    FOR(round, 10) {
+        const unsigned long long p = a * 0xD2511F53ull, q = c * 0xCD9E8D57ull;
+        a = (unsigned)(q >> 32) ^ b ^ (unsigned)key + round * 0x9E3779B9u;
+        c = (unsigned)(p >> 32) ^ d ^ (unsigned)(key >> 32) + round * 0xBB67AE85u;
+        b = q, d = p;
+    }
+    return {a, b, c, d};
+}
+
 template <int BIT> __device__ __forceinline__ int swizzled(int offset) { return offset ^ (offset >> BIT & 7) << 4; }
 
 template <int BYTES> __device__ __forceinline__ void copy(char* to, const char* from) {

@@ -1,6 +1,6 @@
 //! When a thread computes each value.
 
-use qfuse_plan::{Expr, Kernel};
+use qfuse_plan::{Effect, Expr, Kernel};
 
 use super::When;
 
@@ -10,8 +10,8 @@ pub fn times(kernel: &Kernel) -> Vec<When> {
     let mut times: Vec<When> =
         kernel.sections().into_iter().zip(&kernel.values).map(|(n, own)| (n, own.phase)).collect();
     let mut needed: Vec<Option<When>> = vec![None; times.len()];
-    for effect in &kernel.effects {
-        needed[effect.value.index()] = Some(times[effect.value.index()]);
+    for id in kernel.effects.iter().flat_map(Effect::operands) {
+        needed[id.index()] = Some(times[id.index()]);
     }
     for (id, value) in kernel.iter().rev() {
         let can_wait = matches!(value.expr, Expr::Load(_) | Expr::Apply(..))

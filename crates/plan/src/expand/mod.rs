@@ -3,3 +3,4 @@
 pub mod casts;
 pub mod extremes;
 pub mod math;
+pub mod philox;

@@ -2,14 +2,10 @@
 
 use std::cmp::Reverse;
 
-use crate::{Access, Affine, Axis, AxisSet, Builder, Expr, Kernel, Sink, Value, ValueId};
+use crate::{Access, Affine, Axis, AxisSet, Builder, Expr, Kernel, Value, ValueId};
 
 /// The most values that unrolling may produce.
 const UNROLLED_VALUES: i64 = 2048;
-
-fn moved(access: &Access, at: Affine) -> Access {
-    Access { buffer: access.buffer, at }
-}
 
 /// Adds `kernel` to `builder`, with each of its axes replaced by its entry in `images`.
 fn transplant(builder: &mut Builder, kernel: &Kernel, images: &[Affine]) {
@@ -25,11 +21,7 @@ fn transplant(builder: &mut Builder, kernel: &Kernel, images: &[Affine]) {
         });
     }
     for effect in &kernel.effects {
-        let sink = match &effect.sink {
-            Sink::Store(access) => Sink::Store(moved(access, access.at.substitute(images))),
-            other => other.clone(),
-        };
-        builder.effect(copies[effect.value.index()], sink);
+        builder.copy_effect(effect, &copies, |at| at.substitute(images));
     }
 }
 
@@ -117,13 +109,7 @@ pub fn unroll(kernel: &Kernel, axis: Axis) -> Option<Kernel> {
     }
     for effect in &kernel.effects {
         for (position, copy) in copies.iter().enumerate() {
-            let sink = match &effect.sink {
-                Sink::Store(access) => {
-                    Sink::Store(moved(access, access.at.pin(axis, position as i64)))
-                }
-                other => other.clone(),
-            };
-            builder.effect(copy[effect.value.index()], sink);
+            builder.copy_effect(effect, copy, |at| at.pin(axis, position as i64));
         }
     }
     Some(builder.finish())

@@ -26,8 +26,7 @@ fn shortened(graph: &Graph, limits: &Limits) -> Option<Graph> {
     let mut splitter = Splitter { graphs: Rebuild::new(graph)?, limits };
     let mut done: FxHashMap<(&Order, Parts), Parts> = FxHashMap::default();
     for (id, node) in graph.nodes().filter(|(_, node)| !matches!(node.kind, Kind::Input(_))) {
-        let operands = node.kind.operands().iter().map(|id| splitter.graphs.images[id.index()]);
-        let operands: Parts = operands.collect::<Option<_>>()?;
+        let operands: Parts = splitter.graphs.images_of(&node.kind)?;
         splitter.graphs.images[id.index()] = match &node.kind {
             Kind::Fold(order, _, part) if is_long(node, limits) => {
                 splitter.graphs.new.set_origin(node.origin);

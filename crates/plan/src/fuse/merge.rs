@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::{Limits, axes, pieces, unify};
-use crate::{Buffer, Kernel, Plan};
+use crate::{Access, Buffer, Effect, Kernel, Plan};
 
 /// The most values that merging may put in one kernel.
 const MERGED_VALUES: usize = 512;
@@ -14,20 +14,42 @@ const MERGE_WINDOW: usize = 16;
 
 /// Merges kernels of equal depth in the order of dependence, since those can't need each other.
 pub fn merge_kernels(plan: Plan, limits: &Limits) -> Plan {
-    let mut ready_at: FxHashMap<Buffer, usize> = FxHashMap::default();
     let mut levels: Vec<Vec<Kernel>> = Vec::new();
-    for kernel in plan.kernels {
-        let needs = kernel.sources().filter_map(|buffer| ready_at.get(&buffer));
-        let level = needs.copied().max().unwrap_or(0);
-        for (_, access) in kernel.stores() {
-            let ready = ready_at.entry(access.buffer).or_default();
-            *ready = (*ready).max(level + 1);
-        }
+    for (level, kernel) in depths(&plan.kernels).into_iter().zip(plan.kernels) {
         levels.resize_with(levels.len().max(level + 1), Vec::new);
         levels[level].push(kernel);
     }
     let kernels = levels.into_iter().flat_map(|level| merge_level(level, limits)).collect();
     Plan { kernels, temps: plan.temps }
+}
+
+/// A kernel that writes to an input is as deep as the last that reads it, so that they may merge.
+fn depths(kernels: &[Kernel]) -> Vec<usize> {
+    let (mut ready_at, mut read_at) = (FxHashMap::default(), FxHashMap::<_, usize>::default());
+    let mut order: Vec<usize> = (0..kernels.len()).collect();
+    order.sort_by_key(|&n| kernels[n].writes_inputs());
+    let (mut depths, mut writers) = (vec![0; kernels.len()], FxHashMap::<_, Vec<usize>>::default());
+    for n in order {
+        let kernel = &kernels[n];
+        let needs = kernel.sources().filter_map(|buffer| ready_at.get(&buffer));
+        let mut depth: usize = needs.copied().max().unwrap_or(0);
+        for buffer in kernel.stores().map(|(_, access)| access.buffer) {
+            let earlier = writers.entry(buffer).or_default();
+            let under = earlier.iter().filter(|&&other| kernel.overwrites(&kernels[other]));
+            depth = under.fold(depth, |depth, &other| depth.max(depths[other] + 1));
+            earlier.push(n);
+            if let Buffer::Input(_) = buffer {
+                depth = depth.max(read_at.get(&buffer).copied().unwrap_or(0));
+            }
+        }
+        let raise = |known: &mut usize, to: usize| *known = to.max(*known);
+        kernel.sources().for_each(|buffer| raise(read_at.entry(buffer).or_default(), depth));
+        for (_, access) in kernel.stores().filter(|store| !store.1.buffer.is_input()) {
+            raise(ready_at.entry(access.buffer).or_default(), depth + 1);
+        }
+        depths[n] = depth;
+    }
+    depths
 }
 
 fn merge_level(mut kernels: Vec<Kernel>, limits: &Limits) -> Vec<Kernel> {
@@ -64,5 +86,18 @@ fn try_merge(first: &Kernel, second: &Kernel, limits: &Limits) -> Option<Kernel>
     let both = matched
         .filter(|each| each.reductions().count() < both.reductions().count())
         .unwrap_or(both);
-    (both.values.len() <= MERGED_VALUES && pieces::fits(&both, limits)).then_some(both)
+    let fits = both.values.len() <= MERGED_VALUES && pieces::fits(&both, limits);
+    (fits && writes_safely(&both, limits)).then_some(both)
+}
+
+/// Whether a kernel's writes to inputs need no detour through a temporary.
+fn writes_safely(kernel: &Kernel, limits: &Limits) -> bool {
+    let is_early = |effect: &Effect| {
+        let is_read = |access: &Access| kernel.sources().any(|buffer| buffer == access.buffer);
+        kernel.effect_phase(effect) == 0 && effect.access().is_some_and(is_read)
+    };
+    !kernel.writes_inputs()
+        || !(kernel.races()
+            || (limits.is_orderly && kernel.checks())
+            || (!pieces::tile_fits(kernel, limits) && kernel.effects.iter().any(is_early)))
 }

@@ -1,14 +1,18 @@
 //! Fusion: the passes that cover a graph with as few walks over memory as its shapes allow.
 //!
-//! They run in this order: [`shorten_folds`], [`trace_outputs`], [`merge_kernels`], [`split_reductions`] and
-//! [`choose_directions`]. After each, the plan computes the graph.
+//! They run in this order: [`spell_overwrites`], [`shorten_folds`], [`trace_outputs`],
+//! [`merge_kernels`], [`split_reductions`], [`order_writes`] and [`choose_directions`]. After each, the
+//! plan computes the graph, though until [`order_writes`] only if loads don't see the writes to inputs.
 
 mod axes;
+mod changes;
+mod columns;
 mod directions;
 mod index;
 mod levels;
 mod merge;
 mod outputs;
+mod overwrites;
 mod pieces;
 mod rebuild;
 mod repeats;
@@ -16,12 +20,15 @@ mod roll;
 mod storage;
 mod trace;
 mod unify;
+mod writes;
 
 pub use directions::choose_directions;
 pub use levels::shorten_folds;
 pub use merge::merge_kernels;
 pub use outputs::trace_outputs;
+pub use overwrites::spell_overwrites;
 pub use pieces::split_reductions;
+pub use writes::order_writes;
 
 /// What a target can keep close at hand, in elements.
 #[derive(Clone, Copy, Debug)]
@@ -40,4 +47,8 @@ pub struct Limits {
     pub enough_pieces: i64,
     /// How far a piece is widened. It is at least `line`, and far below `least_piece`.
     pub piece_line: i64,
+    /// Whether a run can be taken up again after a failed check, and repeated positions have a last.
+    /// Checks then come before any write to an input, and a scatter's positions have a temporary of
+    /// their own, from which the target drops repeats.
+    pub is_orderly: bool,
 }

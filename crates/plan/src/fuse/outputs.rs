@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use qfuse_ir::{Graph, Kind, NodeId, Origin};
 
 use super::roll::{Rolled, roll};
-use super::storage::{Root, Storage};
+use super::storage::{Goal, Root, Storage};
 use super::{Limits, axes, levels, pieces, trace, unify};
 use crate::{Kernel, Plan, Switches};
 
-/// Traces each of a graph's outputs and checks back to loads. Repeated steps become a loop, if a
-/// kernel can hold all of one. The graph has no loops yet, and no fold that is over the limits.
+/// Traces each of a graph's outputs, writes and checks back to loads. Repeated steps become a loop, if a
+/// kernel can hold all of one. The graph has no loops yet, no overwrite, and no fold that is over the limits.
 pub fn trace_outputs(graph: &Graph, limits: &Limits, switches: Switches) -> Plan {
     let mut refused = Vec::new();
     loop {
@@ -24,7 +24,7 @@ pub fn trace_outputs(graph: &Graph, limits: &Limits, switches: Switches) -> Plan
 /// Where one kernel can't do the job, a node is cut (given memory of its own) and tracing starts
 /// over. It fails with the loop that would have to be cut.
 fn trace_rolled(rolled: &Rolled, limits: &Limits, switches: Switches) -> Result<Plan, Origin> {
-    let mut storage = Storage::new(&rolled.graph, &rolled.loops);
+    let mut storage = Storage::new(&rolled.graph, &rolled.loops, limits);
     for (id, node) in rolled.graph.nodes() {
         if levels::fills_a_kernel(node, limits) && storage.loop_of(id).is_none() {
             storage.cut(id);
@@ -50,7 +50,7 @@ fn trace_all(
     switches: Switches,
 ) -> Result<Vec<Kernel>, Origin> {
     let mut waiting: BTreeMap<NodeId, Vec<Root>> = BTreeMap::new();
-    storage.roots().into_iter().for_each(|root| waiting.entry(root.node).or_default().push(root));
+    storage.roots().into_iter().for_each(|(at, root)| waiting.entry(at).or_default().push(root));
     let mut wanted = Vec::new();
     let mut kernels = Vec::new();
     while let Some((_, roots)) = waiting.pop_last() {
@@ -84,7 +84,8 @@ fn trace_fitting(
         }
         // The reduction with the smallest result has the largest tile.
         let mut others = reductions.clone();
-        others.retain(|&node| node != root.node && storage.loop_of(node).is_none());
+        let is_own = |node| node == root.node && !matches!(root.goal, Goal::Scatter(..));
+        others.retain(|&node| !is_own(node) && storage.loop_of(node).is_none());
         others.sort_by_key(|&node| storage.graph[node].numel());
         let Some(&smallest) = others.first() else {
             return reductions.iter().find_map(|&node| storage.loop_of(node)).map_or(Ok(kernel), Err);

@@ -15,7 +15,7 @@ fn parallel_line(kernel: &Kernel) -> i64 {
         .volume(&kernel.extents)
 }
 
-fn tile_fits(kernel: &Kernel, limits: &Limits) -> bool {
+pub fn tile_fits(kernel: &Kernel, limits: &Limits) -> bool {
     // A fold that waits for no other is as short as it can be made.
     let is_bare =
         |(id, _): (ValueId, _)| matches!(kernel[id].expr, Expr::Fold(..)) && kernel[id].phase == 1;
@@ -35,7 +35,7 @@ fn streams(kernel: &Kernel) -> bool {
         && !kernel
             .effects
             .iter()
-            .any(|effect| returns(kernel[effect.value].phase, kernel.effect_axes(effect)))
+            .any(|effect| returns(kernel.effect_phase(effect), kernel.effect_axes(effect)))
 }
 
 /// Whether [`split_reductions`] can make the kernel one that the target runs.
@@ -96,12 +96,12 @@ fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
         });
     }
     for effect in &kernel.effects {
-        let (builder, images) = if kernel[effect.value].phase == 0 {
+        let (builder, images) = if kernel.effect_phase(effect) == 0 {
             (&mut first, &early)
         } else {
             (&mut second, &late)
         };
-        builder.effect(images[effect.value.index()], effect.sink.clone());
+        builder.copy_effect(effect, images, Affine::clone);
     }
     plan.kernels.push(first.finish());
     push_in_passes(plan, axes::normalize(second.finish()), limits);

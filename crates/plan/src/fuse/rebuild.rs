@@ -1,6 +1,6 @@
-//! Makes a graph from another, with the same inputs, outputs and checks.
+//! Makes a graph from another, with the same inputs, outputs, writes and checks.
 
-use qfuse_ir::{DType, Graph, Kind, NodeId};
+use qfuse_ir::{DType, Graph, Kind, Node, NodeId, Op, Write};
 
 /// The new graph so far. Its methods give `None` for a node that the verifier refuses.
 pub struct Rebuild<'a> {
@@ -8,6 +8,8 @@ pub struct Rebuild<'a> {
     pub new: Graph,
     /// What each old node has become.
     pub images: Vec<Option<NodeId>>,
+    /// The writes to make, in terms of old nodes.
+    pub writes: Vec<Write>,
 }
 
 impl<'a> Rebuild<'a> {
@@ -18,7 +20,12 @@ impl<'a> Rebuild<'a> {
             let image = new.input(old[input.node].dtype, input.layout.clone(), input.residence);
             images[input.node.index()] = Some(image.ok()?);
         }
-        Some(Rebuild { old, new, images })
+        Some(Rebuild { old, new, images, writes: old.writes().to_vec() })
+    }
+
+    /// What an old node's operands have become.
+    pub fn images_of(&self, kind: &Kind) -> Option<Vec<NodeId>> {
+        kind.operands().iter().map(|id| self.images[id.index()]).collect()
     }
 
     /// An old node, with these operands.
@@ -47,15 +54,87 @@ impl<'a> Rebuild<'a> {
         if from == to { Some(node) } else { self.like(Kind::Permute(node, order), shape) }
     }
 
+    /// An elementwise op.
+    pub fn apply(&mut self, op: Op, operands: &[NodeId]) -> Option<NodeId> {
+        self.new.apply(op, operands).ok()
+    }
+
+    /// A comparison of the position along a dimension with a number, which comes first.
+    pub fn position_is(&mut self, op: Op, number: i64, shape: &[i64], dim: usize) -> Option<NodeId> {
+        let counts = self.add(Kind::Iota, DType::I32, vec![shape[dim]])?;
+        let counts = self.along(counts, shape, dim)?;
+        let number = self.add(Kind::Const(number as u64), DType::I32, shape.to_vec())?;
+        self.apply(op, &[number, counts])
+    }
+
+    /// A vector along one dimension of a shape.
+    pub fn along(&mut self, vector: NodeId, shape: &[i64], dim: usize) -> Option<NodeId> {
+        let mut narrow = vec![1; shape.len()];
+        narrow[dim] = shape[dim];
+        let narrow = self.like(Kind::Reshape(vector), narrow)?;
+        self.like(Kind::Expand(narrow), shape.to_vec())
+    }
+
+    /// A node's bits in an integer that ops take, if `all` or if its own dtype is only for storage.
+    pub fn raw(&mut self, mut node: NodeId, all: bool) -> Option<NodeId> {
+        let dtype = self.new[node].dtype;
+        if dtype.is_narrow_float() || (all && dtype.is_float()) {
+            node = self.apply(Op::Bitcast(DType::raw(dtype.size())), &[node])?;
+        }
+        let own = self.new[node].dtype;
+        let wide = if all && own == DType::Bool { DType::I32 } else { own.widened() };
+        if wide == own { Some(node) } else { self.apply(Op::Cast(wide), &[node]) }
+    }
+
+    /// The reverse of [`Rebuild::raw`].
+    pub fn unraw(&mut self, mut node: NodeId, dtype: DType) -> Option<NodeId> {
+        let Node { dtype: own, shape, .. } = self.new[node].clone();
+        if own != dtype && dtype == DType::Bool {
+            let zero = self.add(Kind::Const(0), own, shape)?;
+            return self.apply(Op::Ne, &[node, zero]);
+        }
+        let narrow = if dtype.is_float() { DType::raw(dtype.size()) } else { dtype };
+        if own != dtype && own != narrow {
+            node = self.apply(Op::Cast(narrow), &[node])?;
+        }
+        if self.new[node].dtype == dtype { Some(node) } else { self.apply(Op::Bitcast(dtype), &[node]) }
+    }
+
+    /// A select on any dtype, which keeps every bit.
+    pub fn select(&mut self, condition: NodeId, yes: NodeId, no: NodeId) -> Option<NodeId> {
+        let arms = [condition, self.raw(yes, false)?, self.raw(no, false)?];
+        let chosen = self.apply(Op::Select, &arms)?;
+        self.unraw(chosen, self.new[yes].dtype)
+    }
+
+    /// `length` elements along a dimension.
+    pub fn slice(&mut self, source: NodeId, dim: usize, [start, length, step]: [i64; 3]) -> Option<NodeId> {
+        let mut shape = self.new[source].shape.clone();
+        if std::mem::replace(&mut shape[dim], length) == length {
+            return Some(source);
+        }
+        self.like(Kind::Slice { source, dim, start, step }, shape)
+    }
+
     /// The old nodes that must have images by the end.
     pub fn roots(&self) -> Vec<NodeId> {
         let outputs = self.old.outputs().iter().map(|output| output.node);
-        outputs.chain(self.old.checks().iter().map(|check| check.node)).collect()
+        let written = self.writes.iter().flat_map(|write| {
+            [write.node].into_iter().chain(write.positions.map(|entry| entry.0))
+        });
+        outputs.chain(written).chain(self.old.checks().iter().map(|check| check.node)).collect()
     }
 
     pub fn finish(&mut self) -> Option<Graph> {
         for output in self.old.outputs() {
             self.new.output(self.images[output.node.index()]?, output.layout.clone()).ok()?;
+        }
+        for write in &self.writes {
+            let mut write = Write { node: self.images[write.node.index()]?, ..write.clone() };
+            if let Some((at, _)) = &mut write.positions {
+                *at = self.images[at.index()]?;
+            }
+            self.new.write(write).ok()?;
         }
         for check in self.old.checks() {
             self.new.check(self.images[check.node.index()]?, &check.message).ok()?;

@@ -1,8 +1,9 @@
 //! Which nodes have memory of their own, and the roots that fill it.
 
-use qfuse_ir::{Graph, Kind, Layout, NodeId, Origin};
+use qfuse_ir::{Graph, Kind, Layout, Node, NodeId, Origin};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Limits;
 use crate::{Buffer, Kernel};
 
 /// The most parts that a concatenation may have and still be an unrolled axis.
@@ -16,9 +17,31 @@ pub struct Place {
     pub layout: Layout,
 }
 
+impl Place {
+    /// The place of a view of what is here, if strides can describe it.
+    pub fn viewed(mut self, view: &Node) -> Option<Place> {
+        match view.kind {
+            Kind::Permute(_, ref order) => self.layout = self.layout.permute(order),
+            Kind::Slice { dim, start, step, .. } => return Some(self.sliced(dim, start, step, view)),
+            _ => self.layout = self.layout.reshape(&view.shape)?,
+        }
+        Some(self)
+    }
+
+    /// The place of a slice with the shape of `like`.
+    pub fn sliced(mut self, dim: usize, start: i64, step: i64, like: &Node) -> Place {
+        self.offset += start * self.layout.strides[dim];
+        self.layout.strides[dim] *= step.min(self.layout.shape[dim]);
+        self.layout.shape[dim] = like.shape[dim];
+        self
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Goal {
     Store(Place),
+    /// At these positions along this dimension of the place.
+    Scatter(Place, NodeId, usize),
     Check(usize),
 }
 
@@ -27,13 +50,13 @@ pub enum Goal {
 pub struct Root {
     pub node: NodeId,
     pub goal: Goal,
-    /// The concatenation that it is written as a part of.
-    pub part_of: Option<NodeId>,
+    /// Where the write comes from, if not from the node.
+    pub origins: Vec<Origin>,
 }
 
 impl Root {
     fn new(node: NodeId, goal: Goal) -> Root {
-        Root { node, goal, part_of: None }
+        Root { node, goal, origins: Vec::new() }
     }
 }
 
@@ -52,6 +75,8 @@ pub struct Storage<'a> {
     users: Vec<Vec<NodeId>>,
     cut: FxHashMap<NodeId, (Place, Reuse)>,
     temps: Vec<Root>,
+    /// The temporary for each scatter's positions, on a target that drops their repeats.
+    positions: Option<FxHashMap<NodeId, Place>>,
     cuts: usize,
 }
 
@@ -63,12 +88,13 @@ pub fn stacked(graph: &Graph, parts: &[NodeId], dim: usize) -> Option<i64> {
 }
 
 impl<'a> Storage<'a> {
-    pub fn new(graph: &'a Graph, loops: &'a [Option<Origin>]) -> Storage<'a> {
+    pub fn new(graph: &'a Graph, loops: &'a [Option<Origin>], limits: &Limits) -> Storage<'a> {
         let mut users = vec![Vec::new(); graph.nodes().len()];
         for (id, node) in graph.nodes() {
             node.kind.operands().iter().for_each(|operand| users[operand.index()].push(id));
         }
-        Storage { graph, loops, users, cut: FxHashMap::default(), temps: Vec::new(), cuts: 0 }
+        let (cut, positions) = (FxHashMap::default(), limits.is_orderly.then(FxHashMap::default));
+        Storage { graph, loops, users, cut, temps: Vec::new(), positions, cuts: 0 }
     }
 
     /// The loop that a node is part of. Such a node can't be cut.
@@ -81,20 +107,39 @@ impl<'a> Storage<'a> {
         self.cuts
     }
 
-    /// The outputs and checks.
-    pub fn roots(&self) -> Vec<Root> {
+    /// The outputs, checks and writes, each with the node that it is to follow.
+    pub fn roots(&self) -> Vec<(NodeId, Root)> {
         let outputs = self.graph.outputs().iter().enumerate().map(|(position, output)| {
-            let place = Place {
-                buffer: Buffer::Output(position),
-                offset: 0,
-                layout: output.layout.clone(),
-            };
-            Root::new(output.node, Goal::Store(place))
+            let layout = output.layout.clone();
+            (output.node, Goal::Store(Place { buffer: Buffer::Output(position), offset: 0, layout }))
         });
         let checks = self.graph.checks().iter().enumerate();
-        outputs
-            .chain(checks.map(|(position, check)| Root::new(check.node, Goal::Check(position))))
-            .collect()
+        let plain = outputs.chain(checks.map(|(n, check)| (check.node, Goal::Check(n))));
+        // The writes to one input stay in order.
+        let mut latest = FxHashMap::default();
+        let writes = self.graph.writes().iter().map(|write| {
+            let (buffer, layout) = (Buffer::Input(write.input), write.layout.clone());
+            let place = Place { buffer, offset: write.offset, layout };
+            let goal = match write.positions {
+                Some((at, dim)) => Goal::Scatter(place, at, dim),
+                None => Goal::Store(place),
+            };
+            let after = latest.entry(write.input).or_insert(write.node);
+            *after = write.node.max(write.positions.map_or(*after, |at| at.0.max(*after)));
+            (*after, Root { node: write.node, goal, origins: vec![write.origin] })
+        });
+        plain.map(|(node, goal)| (node, Root::new(node, goal))).chain(writes).collect()
+    }
+
+    /// Where a scatter finds its positions, if they have memory of their own.
+    pub fn positions(&mut self, node: NodeId) -> Option<Place> {
+        let known = self.positions.as_mut()?.entry(node).or_insert_with(|| {
+            let layout = Layout::contiguous(&self.graph[node].shape);
+            let place = Place { buffer: Buffer::Temp(self.temps.len()), offset: 0, layout };
+            self.temps.push(Root::new(node, Goal::Store(place.clone())));
+            place
+        });
+        Some(known.clone())
     }
 
     /// The root that fills a temporary.
@@ -117,15 +162,23 @@ impl<'a> Storage<'a> {
         self.temps.iter().enumerate().map(bytes).collect()
     }
 
-    /// The roots that do the work of `root`: none if it is empty, and one for each part of an
-    /// uneven concatenation.
+    /// The roots that do the work of `root`: none if it is empty, one for each part of an uneven
+    /// concatenation, and for a put a copy and then a scatter.
     pub fn parts(&self, root: &Root) -> Vec<Root> {
         let mut found = Vec::new();
         let mut waiting = vec![root.clone()];
         while let Some(root) = waiting.pop() {
-            match &self.graph[root.node].kind {
+            let origins = [&root.origins[..], &[self.graph[root.node].origin]].concat();
+            match (&self.graph[root.node].kind, &root.goal) {
                 _ if self.graph[root.node].numel() == 0 => {}
-                Kind::Concat(parts, dim) if stacked(self.graph, parts, *dim).is_none() => {
+                (&Kind::Put([whole, node, at], dim), Goal::Store(place)) => {
+                    let goal = Goal::Scatter(place.clone(), at, dim);
+                    waiting.push(Root { node, goal, origins: origins.clone() });
+                    waiting.push(Root { node: whole, goal: root.goal, origins });
+                }
+                (Kind::Concat(parts, dim), Goal::Store(_) | Goal::Check(_))
+                    if stacked(self.graph, parts, *dim).is_none() =>
+                {
                     let mut goal = root.goal;
                     for &node in parts {
                         let shape = &self.graph[node].shape;
@@ -134,7 +187,7 @@ impl<'a> Storage<'a> {
                             place.layout.shape = shape.clone();
                             rest.offset += shape[*dim] * rest.layout.strides[*dim];
                         }
-                        waiting.push(Root { node, goal: part, part_of: Some(root.node) });
+                        waiting.push(Root { node, goal: part, origins: origins.clone() });
                     }
                 }
                 _ => found.push(root),

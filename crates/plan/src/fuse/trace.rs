@@ -39,6 +39,8 @@ struct Loop {
 
 /// A dimension that gets axes of its own: one of the root's, or one that a reduction removes.
 type Dim = (NodeId, usize);
+/// The root's dimensions are numbered from here.
+const ROOT: usize = 64;
 
 struct Tracer<'a, 'g> {
     graph: &'g Graph,
@@ -119,14 +121,27 @@ fn access(place: &Place, index: &[Affine], dtype: DType) -> Access {
 impl Tracer<'_, '_> {
     fn root(&mut self, root: &Root) -> Result<(), Restart> {
         let node = &self.graph[root.node];
-        let index: Vec<Affine> = (0..node.shape.len())
-            .map(|dim| self.fresh((root.node, dim), node.shape[dim]))
+        let mut index: Vec<Affine> = (0..node.shape.len())
+            .map(|dim| self.fresh((root.node, ROOT + dim), node.shape[dim]))
             .collect();
-        let value = self.compute(root.node, &index, false)?;
-        self.origins.extend(root.part_of.map(|whole| self.graph[whole].origin));
-        let sink = match &root.goal {
-            Goal::Store(place) => Sink::Store(access(place, &index, node.dtype)),
-            Goal::Check(position) => Sink::Check(*position),
+        let value = match (&root.goal, &node.kind) {
+            (Goal::Scatter(..), _) | (_, Kind::Put(..)) => self.visit(root.node, index.clone(), false)?,
+            _ => self.compute(root.node, &index, false)?,
+        };
+        self.origins.extend(&root.origins);
+        let sink = match root.goal {
+            Goal::Store(ref place) => Sink::Store(access(place, &index, node.dtype)),
+            Goal::Scatter(ref place, positions, dim) => {
+                let along = vec![std::mem::take(&mut index[dim])];
+                let position = match self.storage.positions(positions) {
+                    Some(own) => self.builder.load(access(&own, &along, DType::I32), DType::I32),
+                    None => self.visit(positions, along, true)?,
+                };
+                let (first, length) = (access(place, &index, node.dtype), place.layout.shape[dim]);
+                let step = place.layout.strides[dim] * node.dtype.size();
+                Sink::Scatter(Table { first, step, length }, position)
+            }
+            Goal::Check(position) => Sink::Check(position),
         };
         self.builder.effect(value, sink);
         Ok(())
@@ -252,6 +267,8 @@ impl Tracer<'_, '_> {
                 inner[dim].add_scaled(&index[dim], step);
                 self.visit(source, inner, larger)
             }
+            Kind::Overwrite { .. } => unreachable!("overwrites have been spelled out"),
+            Kind::Put(..) => Err(Restart::Cut(id)),
             Kind::Concat(parts, dim) => self.concat(id, parts, *dim, inner, larger),
             &Kind::Take([source, positions]) => {
                 let table = self.table(source, index)?;
@@ -294,17 +311,7 @@ impl Tracer<'_, '_> {
                 _ => return None,
             }
         };
-        for node in views.iter().rev().map(|&view| &self.graph[view]) {
-            match node.kind {
-                Kind::Permute(_, ref order) => place.layout = place.layout.permute(order),
-                Kind::Slice { dim, start, step, .. } => {
-                    place.offset += start * place.layout.strides[dim];
-                    place.layout.strides[dim] *= step.min(place.layout.shape[dim]);
-                    place.layout.shape[dim] = node.shape[dim];
-                }
-                _ => place.layout = place.layout.reshape(&node.shape)?,
-            }
-        }
+        place = views.iter().rev().try_fold(place, |place, &view| place.viewed(&self.graph[view]))?;
         self.origins.extend(views.iter().map(|&view| self.graph[view].origin));
         Some(place)
     }

@@ -118,7 +118,7 @@ impl<'a> Cursor<'a> {
         Ok(Access { buffer, at })
     }
 
-    fn lookup(&mut self) -> Parsed<Expr> {
+    fn row(&mut self) -> Parsed<(Table, ValueId)> {
         let position = self.value()?;
         self.expect("of")?;
         let length = self.number()?;
@@ -127,7 +127,7 @@ impl<'a> Cursor<'a> {
         self.expect(",")?;
         let step = self.number()?;
         self.expect("apart")?;
-        Ok(Expr::Lookup(Table { first, step, length }, position))
+        Ok((Table { first, step, length }, position))
     }
 
     fn expr(&mut self, dtype: DType) -> Parsed<Expr> {
@@ -137,7 +137,7 @@ impl<'a> Cursor<'a> {
         let op = |name| Op::from_name(name, dtype).ok_or_else(|| format!("unknown op `{name}`"));
         Ok(match self.word() {
             "index" => Expr::Index(self.affine()?),
-            "row" => self.lookup()?,
+            "row" => self.row().map(|(table, position)| Expr::Lookup(table, position))?,
             "reduce" => {
                 let (op, operand) = (op(self.word())?, self.value()?);
                 self.expect("over")?;
@@ -185,6 +185,11 @@ impl<'a> Cursor<'a> {
             let sink = Sink::Check(self.number()?);
             self.expect(":")?;
             return Ok(Effect { value: self.value()?, sink });
+        }
+        if self.eat("row") {
+            let (table, position) = self.row()?;
+            let value = self.after("=", Self::value)?;
+            return Ok(Effect { value, sink: Sink::Scatter(table, position) });
         }
         let access = self.access()?;
         self.expect("=")?;

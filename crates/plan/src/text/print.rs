@@ -71,6 +71,9 @@ impl fmt::Display for Effect {
         match &self.sink {
             Sink::Store(access) => write!(f, "{access} = {}", self.value),
             Sink::Partial(access) => write!(f, "{access} = {} for each piece", self.value),
+            Sink::Scatter(Table { first, step, length }, position) => {
+                write!(f, "row {position} of {length} at {first}, {step} apart = {}", self.value)
+            }
             Sink::Check(position) => write!(f, "check {position}: {}", self.value),
         }
     }

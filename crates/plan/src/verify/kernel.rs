@@ -4,7 +4,7 @@ use qfuse_ir::{DType, Op};
 
 use super::{Checked, Fault, furthest, require};
 use crate::{
-    Affine, AxisSet, Buffer, Effect, Expr, Facts, Fold, Kernel, Sink, Table, Value, ValueId,
+    Affine, AxisSet, Effect, Expr, Facts, Fold, Kernel, Sink, Table, Value, ValueId,
 };
 
 impl Kernel {
@@ -147,14 +147,16 @@ impl Kernel {
     }
 
     fn verify_effect(&self, effect: &Effect) -> Checked {
-        require!(effect.value.index() < self.values.len(), "{} is not defined", effect.value);
+        for operand in effect.operands() {
+            require!(operand.index() < self.values.len(), "{operand} is not defined");
+        }
         let value = &self[effect.value];
         require!(
-            effect.access().is_none() || (value.axes & self.serial).is_empty(),
+            effect.access().is_none() || effect.operands().all(|id| (self[id].axes & self.serial).is_empty()),
             "it writes inside a loop"
         );
         // Each reduction then covers one piece, so nothing that follows one is a whole result.
-        let is_of_a_piece = self.pieces.is_some() && value.phase > 0;
+        let is_of_a_piece = self.pieces.is_some() && self.effect_phase(effect) > 0;
         match effect.sink {
             Sink::Partial(_) => {
                 require!(is_of_a_piece, "it isn't the result of a piece");
@@ -168,14 +170,21 @@ impl Kernel {
             return Ok(());
         };
         self.verify_affine(&access.at)?;
-        require!(!matches!(access.buffer, Buffer::Input(_)), "it writes an input");
         require!(
-            self.sources().all(|read| read != access.buffer),
+            access.buffer.is_input() || self.sources().all(|read| read != access.buffer),
             "the kernel also reads {}",
             access.buffer
         );
         let counts = self.counts_of(effect);
-        let needed = if is_of_a_piece { self.axes() } else { value.axes };
+        let needed = match effect.scatter() {
+            Some((table, position)) => {
+                require!(table.length >= 1 && table.step >= 0, "a table has rows, which go forwards");
+                require!(self[position].dtype == DType::I32, "a position is an i32");
+                AxisSet::EMPTY
+            }
+            None if is_of_a_piece => self.axes(),
+            None => value.axes,
+        };
         let lacking: AxisSet =
             (needed - access.at.axes()).iter().filter(|&axis| counts[axis] > 1).collect();
         require!(lacking.is_empty(), "positions along {lacking} share a place");

@@ -15,6 +15,8 @@ struct Reach<'a> {
     end: i64,
     /// How many it writes. A read has none.
     written: i64,
+    /// Whether it writes over what is there.
+    is_scatter: bool,
 }
 
 /// The reads of a verified kernel, and then its writes.
@@ -26,14 +28,16 @@ fn reaches(kernel: &Kernel) -> impl Iterator<Item = Reach<'_>> {
             _ => 0,
         };
         let last = furthest(&access.at, &kernel.extents).saturating_add(last_row);
-        Some(Reach { access, dtype, end: last.saturating_add(dtype.size()), written: 0 })
+        Some(Reach { access, dtype, end: last.saturating_add(dtype.size()), written: 0, is_scatter: false })
     });
     let writes = kernel.effects.iter().filter_map(|effect| {
         let (access, dtype) = (effect.access()?, kernel[effect.value].dtype);
         let counts = kernel.counts_of(effect);
-        let end = furthest(&access.at, &counts).saturating_add(dtype.size());
+        let last_row = effect.scatter().map(|(table, _)| table.step.saturating_mul(table.length - 1));
+        let last = furthest(&access.at, &counts).saturating_add(last_row.unwrap_or(0));
+        let end = last.saturating_add(dtype.size());
         let written = access.at.axes().volume(&counts).saturating_mul(dtype.size());
-        Some(Reach { access, dtype, end, written })
+        Some(Reach { access, dtype, end, written, is_scatter: last_row.is_some() })
     });
     reads.chain(writes)
 }
@@ -132,7 +136,7 @@ impl Run<'_> {
         })
     }
 
-    fn reach(&mut self, &Reach { access, dtype, end, written }: &Reach) -> Checked {
+    fn reach(&mut self, &Reach { access, dtype, end, written, is_scatter }: &Reach) -> Checked {
         let Access { buffer, ref at } = *access;
         let (bytes, holds) = self.describe(buffer).ok_or("there is no such buffer")?;
         let holds = holds.unwrap_or(dtype);
@@ -140,10 +144,12 @@ impl Run<'_> {
         let mut numbers = at.terms().iter().map(|term| term.1).chain([at.offset]);
         require!(numbers.all(|number| number % dtype.size() == 0), "it is misaligned for {dtype}");
         require!(end <= bytes, "it needs {end} bytes, and the buffer has {bytes}");
-        if written > 0 {
+        if let (1.., Buffer::Input(n)) = (written, buffer) {
+            require!(self.graph.writes().iter().any(|write| write.input == n), "it writes an input");
+        } else if written > 0 {
             require!(!self.read.contains(&buffer), "an earlier kernel has read the buffer");
             let sum = self.written.entry(buffer).or_default();
-            *sum = sum.saturating_add(written);
+            *sum = sum.saturating_add(if is_scatter { 0 } else { written });
         } else {
             let is_filled =
                 matches!(buffer, Buffer::Input(_)) || self.written.contains_key(&buffer);
@@ -173,5 +179,17 @@ impl Plan {
             run.kernel(kernel).map_err(|rule| Fault(format!("kernel {position}: {rule}")))?;
         }
         run.finish().map_err(Fault)
+    }
+
+    /// Checks that every load sees an input as it was before the plan.
+    pub fn verify_order(&self) -> Result<(), Fault> {
+        let writers = self.kernels.iter().enumerate().filter(|entry| entry.1.writes_inputs());
+        for (position, writer) in writers {
+            let later = &self.kernels[position + 1..];
+            if writer.races() || later.iter().any(|reader| writer.spoils(reader)) {
+                return Err(Fault(format!("kernel {position} writes what is still to be read")));
+            }
+        }
+        Ok(())
     }
 }

@@ -2,11 +2,14 @@
 
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 use qfuse::{Error, Memory, Program, Queue, Stream, Target};
-use qfuse_aten::{Lowered, Returned};
-use qfuse_ir::{DType, Layout};
+use qfuse_aten::{Draws, Lowered, Returned, Update};
+use qfuse_ir::{DType, Layout, Residence};
 
-use crate::faults::{Fault, contained};
+use super::draws::Reserved;
+use super::signature::skew;
+use crate::faults::{Fault, contained, late};
 use crate::tensors::{Allocation, Few, Torch, address};
 
 /// From this size on, an output gets huge pages and other Python threads may run meanwhile.
@@ -25,11 +28,27 @@ pub struct Compiled {
     outputs: Vec<Allocation>,
     workspace: Option<Allocation>,
     handbacks: Vec<Handback>,
+    written: Vec<Update>,
+    /// What it draws, each with its generator, and whether that is in a CUDA graph.
+    draws: Vec<(Py<PyAny>, Draws)>,
+    is_capturing: bool,
 }
 
+/// Gives the operand at a position.
+pub type Operands<'a, 'py> = &'a dyn Fn(usize) -> PyResult<Bound<'py, PyAny>>;
+
 impl Compiled {
-    pub fn new(lowered: Lowered, program: Program, device: &Bound<PyAny>) -> PyResult<Compiled> {
+    /// `generator` finds the object that a lowering knows by a number, or else the device's own.
+    pub fn new<'py>(
+        lowered: Lowered,
+        program: Program,
+        device: &Bound<'py, PyAny>,
+        generator: impl Fn(Option<i64>) -> PyResult<Bound<'py, PyAny>>,
+    ) -> PyResult<Compiled> {
         let graph = &lowered.graph;
+        let draws = lowered.draws.iter().map(|&draws| Ok((generator(draws.generator)?.unbind(), draws)));
+        let draws = draws.collect::<PyResult<Vec<_>>>()?;
+        let is_capturing = graph.inputs().last().is_some_and(|state| state.residence != Residence::Host);
         let mut shapes: Vec<(DType, Layout)> = graph
             .outputs()
             .iter()
@@ -58,16 +77,31 @@ impl Compiled {
         let workspace = bytes
             .map(|bytes| Allocation::new(DType::U8, &Layout::contiguous(&[bytes]), device))
             .transpose()?;
-        Ok(Compiled { program, outputs, workspace, handbacks })
+        Ok(Compiled { program, outputs, workspace, handbacks, written: lowered.written, draws, is_capturing })
+    }
+
+    /// Gives each written operand memory of its own, if it is a lazy copy, and its address. It says
+    /// whether those then lie apart from the other inputs.
+    pub fn claim(&self, operands: Operands, inputs: &mut [usize]) -> PyResult<bool> {
+        let mut is_as_aligned = true;
+        for update in &self.written {
+            let own = address(&operands(update.operand)?)?;
+            is_as_aligned &= skew(std::mem::replace(&mut inputs[update.input], own)) == skew(own);
+        }
+        let span = |n: usize| inputs[n]..inputs[n] + self.program.input_bytes()[n];
+        let meet = |n: usize, m: usize| n != m && span(n).start.max(span(m).start) < span(n).end.min(span(m).end);
+        let is_shared = |update: &Update| (0..inputs.len()).any(|other| meet(update.input, other));
+        Ok(is_as_aligned && !self.written.iter().any(is_shared))
     }
 
     /// # Safety
     /// `inputs` are the addresses of live operands with the signature that this was compiled for,
-    /// on the device with this ordinal. A CPU uses that many threads.
+    /// on the device with this ordinal. A CPU uses that many threads. Any that it writes have been
+    /// [claimed](Compiled::claim).
     pub unsafe fn run<'py>(
         &self,
         py: Python<'py>,
-        inputs: &[usize],
+        (operands, inputs): (Operands<'_, 'py>, &[usize]),
         (ordinal, threads): (i32, usize),
         input_bytes: usize,
     ) -> PyResult<Few<Bound<'py, PyAny>>> {
@@ -90,7 +124,6 @@ impl Compiled {
             bytes += allocation.bytes;
         }
         let (outputs, workspace) = addresses.split_at(self.outputs.len());
-        let memory = Memory { inputs, outputs, workspace: workspace.first().copied().unwrap_or(0) };
         let queue = match on_cpu {
             true => Queue::Threads(threads),
             false => Queue::Stream(Stream {
@@ -98,15 +131,42 @@ impl Compiled {
                 handle: torch.current_stream(py, ordinal)?,
             }),
         };
+        let (mut reserved, mut inputs) = (Reserved::default(), Few::from_slice(inputs));
+        for (generator, draws) in &self.draws {
+            reserved.take(generator.bind(py), draws, ordinal, self.is_capturing)?;
+        }
+        reserved.addresses().try_for_each(|address| address.map(|address| inputs.push(address)))?;
+        let memory = Memory { inputs: &inputs, outputs, workspace: workspace.first().copied().unwrap_or(0) };
         // SAFETY: the caller vouches for the inputs, and the rest was just allocated to fit, with
         // PyTorch's alignment. Its CUDA allocator reuses memory only in the order of this stream.
-        let launch = || contained(|| unsafe { self.program.launch(memory, queue) });
-        let outcome = if on_cpu && bytes >= LARGE_BYTES { py.detach(launch) } else { launch() };
-        outcome.map_err(Fault::new_err)?.map_err(|cause| match cause {
-            Error::Check(message) => PyRuntimeError::new_err(message),
-            _ => Fault::new_err(cause.to_string()),
-        })?;
-        self.handbacks.iter().map(|handback| hand_back(py, handback, &tensors)).collect()
+        let launch = || unsafe { self.program.launch(memory, queue) };
+        #[cfg(feature = "test-hooks")]
+        let launch = || launch().inspect(|()| crate::faults::hooks::panic_if_planted_late());
+        let outcome = if on_cpu && bytes >= LARGE_BYTES { py.detach(|| contained(launch)) } else { contained(launch) };
+        let unfinished = match outcome {
+            Ok(Ok(())) => None,
+            Ok(Err(Error::Check(message))) => return Err(PyRuntimeError::new_err(message)),
+            Ok(Err(Error::Unfinished(cause))) | Err(cause) if !self.written.is_empty() => Some(cause),
+            Ok(Err(cause)) => return reserved.give_back().and(Err(Fault::new_err(cause.to_string()))),
+            Err(panic) => return reserved.give_back().and(Err(Fault::new_err(panic))),
+        };
+        let results = || self.handbacks.iter().map(|each| hand_back(py, each, &tensors, operands)).collect();
+        if self.written.is_empty() {
+            return results();
+        }
+        let finished = self.count_writes(py, operands).and_then(|()| match unfinished {
+            Some(cause) => Err(PyRuntimeError::new_err(format!("qfuse failed while it wrote to an input: {cause}"))),
+            None => results(),
+        });
+        finished.map_err(|error| late(py, error))
+    }
+
+    fn count_writes(&self, py: Python, operands: Operands) -> PyResult<()> {
+        let counted = PyList::empty(py);
+        for update in &self.written {
+            (0..update.versions).try_for_each(|_| counted.append(operands(update.operand)?))?;
+        }
+        Torch::get(py)?.count_writes(counted)
     }
 }
 
@@ -114,9 +174,11 @@ fn hand_back<'py>(
     py: Python<'py>,
     handback: &Handback,
     tensors: &[Bound<'py, PyAny>],
+    operands: Operands<'_, 'py>,
 ) -> PyResult<Bound<'py, PyAny>> {
     match handback {
         Handback::Whole(output) => Ok(tensors[*output].clone()),
+        Handback::Part(Returned::Operand(position)) => operands(*position),
         Handback::Part(Returned::Int(size)) => Ok(size.into_pyobject(py)?.into_any()),
         Handback::Part(Returned::Tensor { output, dtype, layout, offset, shift }) => {
             let owner = &tensors[*output];

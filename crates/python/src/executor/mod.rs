@@ -1,11 +1,13 @@
 //! Runs a graph for every front end: its regions as kernels, and PyTorch's ops between them.
 
 mod compiled;
+mod draws;
 mod judge;
 mod observer;
 mod region;
 mod signature;
 
+use std::cell::Cell;
 use std::sync::{Arc, OnceLock};
 
 pub use judge::{Judge, UNTRIED};
@@ -22,7 +24,7 @@ pub use region::{Plan, Region, kernels_run};
 use rustc_hash::{FxHashMap, FxHashSet};
 use signature::{Signature, skew};
 
-use crate::faults::{Fault, contained};
+use crate::faults::{Fault, contained, is_late, late};
 use crate::graph::{Graph, PyTorch, raised, write};
 use crate::tensors::Few;
 
@@ -33,6 +35,8 @@ enum Action {
 
 struct Step {
     action: Action,
+    /// Whether it changes an input.
+    writes: bool,
     /// The slots that nothing reads after it.
     spent: Vec<usize>,
 }
@@ -84,7 +88,7 @@ pub struct Executor {
     slot_count: usize,
     input_count: usize,
     constants: Vec<(usize, Py<PyAny>)>,
-    /// Whether PyTorch has no call to run, unless a region is declined.
+    /// Whether PyTorch has no call to run, unless a region is declined, and a run can be given up.
     #[pyo3(get)]
     pub is_only_kernels: bool,
 }
@@ -137,11 +141,19 @@ impl Executor {
                 ),
             };
             let spent = touched.into_iter().map(&mut slot).filter(|&n| read_later.insert(n));
-            steps.push(Step { action, spent: spent.collect() });
+            let writes = match step {
+                calls::Step::Call(id) => graph[*id].traits().mutates,
+                calls::Step::Region(region) => region.nodes.iter().any(|&id| graph[id].traits().mutates),
+            };
+            steps.push(Step { action, writes, spent: spent.collect() });
         }
         steps.reverse();
-        let is_only_kernels =
-            !steps.is_empty() && steps.iter().all(|step| matches!(step.action, Action::Region(_)));
+        // A region that writes or draws can't be taken back. If it is alone, it also sees all the
+        // inputs that a written one might overlap.
+        let is_kernels = |step: &Step| {
+            matches!(&step.action, Action::Region(region) if steps.len() == 1 || !(step.writes || region.get().draws))
+        };
+        let is_only_kernels = !steps.is_empty() && steps.iter().all(is_kernels);
         let host = host.unbind();
         Ok(Executor {
             schedule,
@@ -218,10 +230,10 @@ impl Executor {
     ) -> PyResult<Option<Few<Bound<'py, PyAny>>>> {
         let (py, executor) = (this.py(), this.get());
         let mut watch = Watch::start(executor.host.bind(py))?;
-        let results = match (executor.run_steps(py, inputs, way, &mut watch), way) {
-            (Err(error), Way::KernelsOnly(_)) if error.is_instance_of::<PyRuntimeError>(py) => {
-                Ok(None)
-            }
+        let has_written = Cell::new(false);
+        let results = match (executor.run_steps(py, inputs, way, &mut watch, &has_written), way) {
+            (Err(error), _) if has_written.get() => Err(late(py, error)),
+            (Err(error), Way::KernelsOnly(_)) if can_be_retried(py, &error) => Ok(None),
             (results, _) => results,
         };
         watch.finish(this, !matches!(results, Ok(None)))?;
@@ -234,6 +246,7 @@ impl Executor {
         mut values: Values<'py>,
         way: Way,
         watch: &mut Watch<'py>,
+        has_written: &Cell<bool>,
     ) -> PyResult<Option<Few<Bound<'py, PyAny>>>> {
         if values.len() != self.input_count {
             let message =
@@ -247,7 +260,7 @@ impl Executor {
         for (slot, constant) in &self.constants {
             values[*slot] = Some(constant.bind(py).clone());
         }
-        for (position, Step { action, spent }) in self.steps.iter().enumerate() {
+        for (position, Step { action, writes, spent }) in self.steps.iter().enumerate() {
             match action {
                 Action::Call(id) => {
                     let result = self.call(py, *id, &|id| self.value(&values, id))?;
@@ -264,6 +277,7 @@ impl Executor {
                     }
                 }
             }
+            has_written.set(has_written.get() || *writes);
             spent.iter().for_each(|&slot| values[slot] = None);
         }
         let result = |arg| write::arg(py, arg, &|id| self.value(&values, id));
@@ -309,7 +323,7 @@ impl Executor {
         };
         let (found, mut signature);
         let settings = region.settings(py)?;
-        let (plan, bytes, addresses): (_, _, Few<usize>) = match memory {
+        let (plan, bytes, mut addresses): (_, _, Few<usize>) = match memory {
             Some((known, addresses))
                 if let Some(known) = known.get()
                     && known.holds(settings, slots().map(|slot| addresses[slot])) =>
@@ -343,15 +357,16 @@ impl Executor {
                 (&found, signature.bytes, signature.addresses())
             }
         };
+        let operand = |n: usize| self.value(values, region.calls.operands[n]);
         // SAFETY: the plan was found by the signature of these operands, now or in an earlier run for
         // which `run_remembered`'s caller vouches. `values` and `signature` outlive the call.
-        let launched = unsafe { region.launch(py, plan, settings, &addresses, bytes) };
+        let launched = unsafe { region.launch(py, plan, settings, (&operand, &mut addresses), bytes) };
         let fault = launched.as_ref().err().filter(|error| error.is_instance_of::<Fault>(py));
         let fault = fault.map(|error| error.value(py).to_string());
         watch.note(object, operands(), plan, &launched, fault.as_deref())?;
         let failure = match (launched, way) {
             (Ok(Ok(results)), _) => return Ok(Some(results)),
-            (Err(error), _) if !error.is_instance_of::<PyRuntimeError>(py) => return Err(error),
+            (Err(error), _) if !can_be_retried(py, &error) => return Err(error),
             (_, Way::KernelsOnly(_)) => return Ok(None),
             (launched, Way::Whole) => launched.err().filter(|_| fault.is_none()),
         };
@@ -359,14 +374,22 @@ impl Executor {
             self.host.call_method1(py, "report", ("a region", fault))?;
         }
         let mut made: FxHashMap<Id, Bound<PyAny>> = FxHashMap::default();
+        let mut has_written = false;
         for &id in &region.calls.nodes {
             let value = |id| made.get(&id).cloned().map_or_else(|| self.value(values, id), Ok);
-            made.insert(id, self.call(py, id, &value)?);
+            let result = self.call(py, id, &value);
+            made.insert(id, result.map_err(|error| if has_written { late(py, error) } else { error })?);
+            has_written |= self.schedule.graph[id].traits().mutates;
         }
         // If a check has failed, such as on an index, eager has by now raised its own error for that.
         match failure {
-            Some(error) => Err(error),
-            None => Ok(Some(region.calls.results.iter().map(|id| made[id].clone()).collect())),
+            Some(error) if !has_written => Err(error),
+            _ => Ok(Some(region.calls.results.iter().map(|id| made[id].clone()).collect())),
         }
     }
+}
+
+/// Whether a region has failed in a way that has changed nothing, and that PyTorch may not.
+fn can_be_retried(py: Python, error: &PyErr) -> bool {
+    error.is_instance_of::<PyRuntimeError>(py) && !is_late(error.value(py))
 }

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::prelude::*;
 use qfuse::Target;
-use qfuse_calls::{self as calls, Device, Host, Id, Schedule, Stop};
+use qfuse_aten::Number;
+use qfuse_calls::{self as calls, Arg, Device, Host, Id, Schedule, Stop};
 use rustc_hash::FxHashMap;
 
-use super::compiled::Compiled;
+use super::compiled::{Compiled, Operands};
 use super::judge::UNTRIED;
 use super::signature::{Fact, Signature};
 use crate::dialect::{self, Dialect};
@@ -19,6 +20,8 @@ use crate::tensors::{Few, Torch};
 /// A region forgets its plans when it has this many. Their kernels stay compiled.
 const KEPT_PLANS: usize = 256;
 const FLUSHING: &str = "this thread flushes subnormals to zero (torch.set_flush_denormal)";
+const UNCAPTURABLE: &str = "this PyTorch keeps a CUDA graph's random state out of reach";
+const SHARED: &str = "it writes to a tensor that shares memory with another operand";
 
 static LAUNCHED: AtomicUsize = AtomicUsize::new(0);
 
@@ -28,11 +31,13 @@ pub fn kernels_run() -> usize {
     LAUNCHED.load(Ordering::Relaxed)
 }
 
-/// The settings of PyTorch's that eager's bits on a CPU depend on, and that may change between calls.
+/// The settings of PyTorch's that eager's bits depend on, and that may change between calls.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Settings {
     threads: usize,
     uses_onednn: bool,
+    is_deterministic: bool,
+    is_capturing: bool,
 }
 
 enum Outcome {
@@ -84,6 +89,9 @@ pub struct Region {
     target: Target,
     /// Whether it may have a call that eager hands to oneDNN.
     minds_onednn: bool,
+    /// Whether it has a write through indices, and whether it draws from a generator.
+    scatters: bool,
+    pub draws: bool,
     plans: Mutex<FxHashMap<Settings, FxHashMap<Vec<Fact>, Plan>>>,
 }
 
@@ -127,6 +135,8 @@ impl Region {
             dialect: dialect.0.clone(),
             target: dialect::target(target)?,
             minds_onednn: false,
+            scatters: false,
+            draws: false,
             plans: Mutex::default(),
         };
         elsewhere.plan_for(py, &operands, elsewhere.settings(py)?, &mut Signature::default())
@@ -140,9 +150,11 @@ impl Region {
         host: &Bound<PyAny>,
     ) -> PyResult<Region> {
         let target = host.call_method1("target", (write::device(host.py(), calls.device)?,))?;
-        let mut calls_of = calls.nodes.iter().filter_map(|&id| schedule.graph[id].call());
+        let calls_of = || calls.nodes.iter().filter_map(|&id| schedule.graph[id].call());
         Ok(Region {
-            minds_onednn: calls_of
+            scatters: calls.nodes.iter().any(|&id| schedule.graph[id].scatters()),
+            draws: calls_of().any(|call| call.op.traits.draws),
+            minds_onednn: calls_of()
                 .any(|call| call.op.name == "aten.gelu" || call.op.traits.is_defined),
             calls: calls.clone(),
             schedule: schedule.clone(),
@@ -164,13 +176,16 @@ impl Region {
     }
 
     pub fn settings(&self, py: Python) -> PyResult<Settings> {
-        if self.dialect.device != qfuse_aten::Device::Cpu {
-            return Ok(Settings::default());
-        }
         let torch = Torch::get(py)?;
+        if self.dialect.device != qfuse_aten::Device::Cpu {
+            let is_deterministic = self.scatters && torch.is_deterministic(py)?;
+            let is_capturing = self.draws && torch.is_capturing(py)?;
+            return Ok(Settings { is_deterministic, is_capturing, ..Settings::default() });
+        }
         Ok(Settings {
             threads: torch.thread_count(py)?,
             uses_onednn: self.minds_onednn && torch.uses_onednn(py)?,
+            ..Settings::default()
         })
     }
 
@@ -220,6 +235,7 @@ impl Region {
         if self.minds_onednn {
             dialect.uses_onednn = settings.uses_onednn;
         }
+        dialect.is_deterministic = settings.is_deterministic;
         let dialect = &dialect;
         let written =
             match contained(|| self.calls.write(&self.schedule.graph, operands, dialect, &host)) {
@@ -235,6 +251,10 @@ impl Region {
                 }
                 Err(panic) => return Ok(Outcome::Fault(panic)),
             };
+        let dialect = &qfuse_aten::Dialect { is_capturing: settings.is_capturing, ..dialect.clone() };
+        if settings.is_capturing && !self.host.call_method1(py, "can_capture_draws", (self.ordinal(),))?.is_truthy(py)? {
+            return Ok(Outcome::Declined(UNCAPTURABLE.into()));
+        }
         let compile = || {
             let lowered = written.calls.lower(operands, dialect);
             let lowered = lowered.map_err(|reason| Outcome::Declined(reason.0))?;
@@ -249,13 +269,25 @@ impl Region {
             Ok(Ok((lowered, program))) => {
                 let device = write::device(py, self.calls.device)?;
                 Outcome::Compiled(
-                    Box::new(Compiled::new(lowered, program, &device)?),
+                    Box::new(Compiled::new(lowered, program, &device, |known| self.generator(py, known))?),
                     written.nodes,
                 )
             }
             Ok(Err(outcome)) => outcome,
             Err(panic) => Outcome::Fault(panic),
         })
+    }
+
+    /// The generator that one of its calls names, or the device's own.
+    fn generator<'py>(&self, py: Python<'py>, address: Option<i64>) -> PyResult<Bound<'py, PyAny>> {
+        for call in self.calls.nodes.iter().filter_map(|&id| self.schedule.graph[id].call()) {
+            if let Some(given @ Arg::Object(object, _)) = call.keyword("generator")
+                && matches!(given.number(), Some(Number::Int(own)) if Some(own) == address)
+            {
+                return write::object(py, object);
+            }
+        }
+        py.import("torch.cuda")?.getattr("default_generators")?.get_item(self.ordinal())
     }
 
     /// Eager's bits then depend on which of its threads an element falls to.
@@ -272,17 +304,23 @@ impl Region {
         py: Python<'py>,
         plan: &'a Plan,
         settings: Settings,
-        addresses: &[usize],
+        (operands, addresses): (Operands<'_, 'py>, &mut [usize]),
         bytes: usize,
     ) -> PyResult<Result<Few<Bound<'py, PyAny>>, &'a str>> {
         match &*plan.0 {
             Outcome::Declined(reason) | Outcome::Fault(reason) => Ok(Err(reason)),
             Outcome::Compiled(..) if self.is_flushing() => Ok(Err(FLUSHING)),
+            Outcome::Compiled(compiled, _) if !compiled.claim(operands, addresses)? => Ok(Err(SHARED)),
             Outcome::Compiled(compiled, _) => {
                 // SAFETY: the caller vouches for the operands.
-                let results = unsafe {
-                    compiled.run(py, addresses, (self.ordinal(), settings.threads), bytes)
+                let mut results = unsafe {
+                    compiled.run(py, (operands, addresses), (self.ordinal(), settings.threads), bytes)
                 }?;
+                for (result, &id) in results.iter_mut().zip(&self.calls.results) {
+                    if self.schedule.graph[id].ty.tensor().is_some_and(|x| x.element.is_key()) {
+                        *result = result.call_method1("view", (&Torch::get(py)?.key,))?;
+                    }
+                }
                 LAUNCHED.fetch_add(compiled.program.kernels().len(), Ordering::Relaxed);
                 Ok(Ok(results))
             }

@@ -68,8 +68,9 @@ impl Signature {
             return Ok(());
         }
         let metadata = Metadata::read(operand)?;
+        let key = metadata.dtype.is(&torch.key).then_some(DType::I64);
         let dtype =
-            torch.dtype(&metadata.dtype).ok_or("an operand has a dtype that qfuse lacks")?;
+            torch.dtype(&metadata.dtype).or(key).ok_or("an operand has a dtype that qfuse lacks")?;
         let (ordinal, rank) = (metadata.ordinal, metadata.shape().len());
         let residence = match target {
             _ if ordinal != device && (ordinal >= 0 || rank > 0) => {

@@ -30,7 +30,7 @@ pub struct Op(Arc<calls::Op>);
 #[pymethods]
 impl Op {
     #[new]
-    #[pyo3(signature = (traced, run, name, overload, parameters, *, is_defined, is_higher_order, is_view, may_alias, mutates, has_effects))]
+    #[pyo3(signature = (traced, run, name, overload, parameters, *, is_defined, is_higher_order, is_view, may_alias, mutates, has_effects, may_raise, draws, is_pointwise))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         traced: Py<PyAny>,
@@ -44,6 +44,9 @@ impl Op {
         may_alias: bool,
         mutates: bool,
         has_effects: bool,
+        may_raise: bool,
+        draws: bool,
+        is_pointwise: bool,
     ) -> PyResult<Op> {
         let default =
             |(name, value): (String, Bound<PyAny>)| Ok((name, read::arg(&value, &|_| None)?));
@@ -58,6 +61,9 @@ impl Op {
                 may_alias,
                 mutates,
                 has_effects,
+                may_raise,
+                draws,
+                is_pointwise,
             },
             target: Arc::new(Target { traced, run }),
         })))
