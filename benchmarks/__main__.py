@@ -3,12 +3,14 @@
 import argparse
 import json
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from benchmarks.algorithms import ALGORITHMS
+from benchmarks.algorithms import ALGORITHMS, COLUMN_LOOPS, UPDATES
 from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS, Workload
 from qfuse import _native
@@ -17,8 +19,9 @@ from qfuse._tools.measure.backends import compiled_with, warm_up
 from qfuse._tools.measure.caches import empty_caches
 from qfuse._tools.measure.contest import machine_of
 from qfuse._torch.compare import count_differing
+from qfuse._torch.copies import copied
 
-KNOWN = WORKLOADS | ALGORITHMS | RECIPES | LOOKUPS
+KNOWN = WORKLOADS | ALGORITHMS | UPDATES | COLUMN_LOOPS | RECIPES | LOOKUPS
 RIVALS = ("eager", "aot_eager", "inductor", "qfuse-fast")
 # What `--sweep` changes in each of its runs.
 SWEEP: list[dict[str, int]] = [
@@ -50,11 +53,19 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     sets = timing.rotation(
         lambda: workload.inputs(options.rows, options.cols, options.device), device
     )
-    expected = workload.fn(*sets[0])
+
+    def first_call(fn: Callable[..., Any]) -> tuple[float, Any]:
+        """With the results, what it leaves in its arguments."""
+        args = copied(sets[0])
+        torch.manual_seed(1)
+        seconds, result = timing.first_seconds(lambda: fn(*args), device)
+        return seconds, (result, args if workload.traffic else ())
+
+    _, expected = first_call(workload.fn)
     contenders = {backend: compiled_with(workload.fn, backend) for backend in options.backends}
     first = {}
     for backend, fn in contenders.items():
-        seconds, result = timing.first_seconds(lambda: fn(*sets[0]), device)  # noqa: B023
+        seconds, result = first_call(fn)
         first[backend] = seconds, count_differing(result, expected)
     times = timing.median_seconds(contenders, sets, device)
     before = _native.kernels_run()
@@ -64,6 +75,7 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     moved = workload.passes * sum(x.nbytes for x in sets[0]) + sum(
         x.nbytes for x in tree_leaves(expected)
     )
+    moved = workload.traffic(*sets[0]) if workload.traffic else moved
     return Row(name, moved / rate, {b: Result(times[b], *first[b]) for b in contenders})
 
 
@@ -108,6 +120,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--algorithms", action="store_true", help="run the whole algorithms instead"
     )
+    parser.add_argument("--updates", action="store_true", help="run the updates instead")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--cols", type=int, default=8192)
@@ -143,7 +156,8 @@ def run(options: argparse.Namespace) -> list[Row]:
     for backend in options.backends:
         warm_up(backend, device)
     rows: list[Row] = []
-    usual = RECIPES if options.further else ALGORITHMS if options.algorithms else WORKLOADS
+    groups = {"further": RECIPES, "algorithms": ALGORITHMS, "updates": UPDATES}
+    usual = next((group for flag, group in groups.items() if getattr(options, flag)), WORKLOADS)
     for name in options.workloads or usual:
         try:
             KNOWN[name].fn(*KNOWN[name].inputs(options.rows, options.cols, options.device))

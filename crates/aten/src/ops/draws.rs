@@ -1,6 +1,8 @@
 //! Random numbers from a GPU's generator. Each element's bits follow from the generator's state and
 //! from its place in memory, as in ATen's `DistributionTemplates.h` and cuRAND.
 
+use std::f32::consts::TAU;
+
 use qfuse_ir::{DType, Kind, Layout, Library, Math, NodeId, Op, Residence};
 
 use super::Entry;
@@ -140,9 +142,12 @@ fn uniform(cx: &mut Lowering, args: &Args) -> Result<Value> {
 }
 
 /// The Box-Muller transform. An even element gets the first of `waves`, and an odd one the second.
-pub fn normals(cx: &mut Lowering, blocks: &Blocks, log: Op, waves: [Op; 2]) -> Result<NodeId> {
+pub fn normals(cx: &mut Lowering, blocks: &Blocks, log: Op, waves: [Op; 2], rounds_twice: bool) -> Result<NodeId> {
     let [size, angle] = [blocks.words(cx, Words::First)?, blocks.words(cx, Words::Second)?];
-    let (size, angle) = (share(cx, size, 1.0)?, share(cx, angle, std::f32::consts::TAU)?);
+    let (size, mut angle) = (share(cx, size, 1.0)?, share(cx, angle, if rounds_twice { 1.0 } else { TAU })?);
+    if rounds_twice {
+        angle = cx.with(Op::Mul, angle, TAU.into())?;
+    }
     let size = cx.apply(log, &[size])?;
     let size = cx.with(Op::Mul, size, -2.0)?;
     let waves = [cx.apply(waves[0], &[angle])?, cx.apply(waves[1], &[angle])?];
@@ -168,7 +173,7 @@ fn normal(cx: &mut Lowering, args: &Args) -> Result<Value> {
     }
     let blocks = in_turn(cx, args, layout.numel(), 4)?;
     let waves = [Math::Sin, Math::Cos].map(|wave| Op::Library(Library::Intrinsic, wave));
-    let values = normals(cx, &blocks, Op::Math(Math::Log), waves)?;
+    let values = normals(cx, &blocks, Op::Math(Math::Log), waves, false)?;
     let values = shifted(cx, args, values, true)?;
     laid_out(cx, values, dtype, layout)
 }

@@ -73,7 +73,8 @@ fn normal(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (contracts, is_rough) = (cx.choose(&[is_gpu, !is_gpu]), is_gpu && cx.choose(&[true, false]));
     let precise = |function| if is_gpu { Op::Math(function) } else { Op::Library(Library::C, function) };
     let waves = [Math::Cos, Math::Sin].map(|wave| if is_rough { Op::Library(Library::Intrinsic, wave) } else { precise(wave) });
-    let values = normals(cx, &blocks, precise(Math::Log), waves)?;
+    let rounds_twice = cx.choose(&[true, false]);
+    let values = normals(cx, &blocks, precise(Math::Log), waves, rounds_twice)?;
     let values = shifted(cx, args, values, contracts)?;
     finished(cx, args, values)
 }

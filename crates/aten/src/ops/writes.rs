@@ -46,7 +46,11 @@ fn overwrite(cx: &mut Lowering, this: &Tensor, part: NodeId, dim: usize, [start,
     let operands = [this.node, cx.convert(part, this.dtype)?];
     let node = cx.graph.add(Kind::Overwrite { operands, dim, start, step }, this.dtype, this.shape().to_vec())?;
     let is_whole = cx.graph[part].shape == this.shape();
-    changed(cx, this, if is_whole { operands[1] } else { node })
+    // `x[i] += y` ends by writing a slice to itself.
+    let reshaped = |&id: &NodeId| if let Kind::Reshape(source) = cx.graph[id].kind { Some(source) } else { None };
+    let same = Kind::Slice { source: this.node, dim, start, step };
+    let is_idle = std::iter::successors(Some(operands[1]), reshaped).any(|id| cx.graph[id].kind == same);
+    changed(cx, this, if is_whole { operands[1] } else if is_idle { this.node } else { node })
 }
 
 pub fn slice_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {

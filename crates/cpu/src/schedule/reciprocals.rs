@@ -5,7 +5,7 @@
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::division::{self, BOUND, Large, Method};
-use qfuse_plan::{Builder, Expr, Facts, Kernel, Sink, Value, ValueId};
+use qfuse_plan::{Affine, Builder, Expr, Facts, Kernel, Sink, Value, ValueId};
 
 use super::prepare::prepare;
 use crate::chunk::Chunks;
@@ -92,7 +92,7 @@ fn rewrite(kernel: &Kernel, methods: &[Option<Method>]) -> Kernel {
         }
     }
     for effect in &kernel.effects {
-        b.effect(images[effect.value.index()], effect.sink.clone());
+        b.copy_effect(effect, &images, Affine::clone);
     }
     b.finish()
 }

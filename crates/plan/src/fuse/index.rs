@@ -44,11 +44,8 @@ pub fn divide(
     let (mut quotient, mut remainder) =
         (Affine::constant(index.offset / size), Affine::constant(index.offset % size));
     for &(axis, step) in index.terms() {
-        if step % size == 0 {
-            quotient.add_term(axis, step / size)
-        } else {
-            remainder.add_term(axis, step)
-        }
+        quotient.add_term(axis, step / size);
+        remainder.add_term(axis, step % size);
     }
     if remainder.max(extents) < size {
         return Ok((quotient, remainder));

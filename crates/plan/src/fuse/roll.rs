@@ -326,22 +326,35 @@ impl Roller<'_> {
         }
     }
 
-    /// Slices of one tensor that move on by as much at each step.
+    /// Slices that move on by as much at each step. If each is of another tensor, as in `x[i][i]`,
+    /// those are put end to end.
     fn moving_slice(&mut self, twins: &[NodeId]) -> Option<NodeId> {
-        let (first, second) = (&self.graphs.old[twins[0]], &self.graphs.old[twins[1]]);
+        let (old, first) = (self.graphs.old, &self.graphs.old[twins[0]]);
         let (&Kind::Slice { source, dim, start, step }, &Kind::Slice { start: next, .. }) =
-            (&first.kind, &second.kind)
+            (&first.kind, &old[twins[1]].kind)
         else {
             return None;
         };
-        let expected =
-            |n: i64| Kind::Slice { source, dim, start: start + n * (next - start), step };
-        let moves = (0..).zip(twins).all(|(n, &id)| self.graphs.old[id].kind == expected(n));
-        let (source, mut shape) = (moves.then(|| self.image(source))??, first.shape.clone());
+        let source_of = |(n, &id): (i64, &NodeId)| {
+            let source = *old[id].kind.operands().first()?;
+            let expected = Kind::Slice { source, dim, start: start + n * (next - start), step };
+            (old[id].kind == expected).then_some(source)
+        };
+        let sources: Vec<NodeId> = (0..).zip(twins).map(source_of).collect::<Option<_>>()?;
+        let (source, apart) = if sources.iter().all(|&each| each == source) {
+            (self.image(source)?, 0)
+        } else {
+            let (all, mut joined) = (self.merge(sources)?, old[source].shape.clone());
+            let moved = self.graphs.move_dim(all, 0, dim).filter(|_| !self.serial.contains(&all));
+            joined[dim] *= twins.len() as i64;
+            let (moved, length) = (self.note(moved)?, old[source].shape[dim]);
+            let joined = self.graphs.like(Kind::Reshape(moved), joined);
+            (self.note(joined)?, length)
+        };
+        let (mut shape, strides) = (first.shape.clone(), vec![apart + next - start, step]);
         shape.insert(dim, twins.len() as i64);
-        let strided = self
-            .graphs
-            .like(Kind::Strided { source, dim, start, strides: vec![next - start, step] }, shape)?;
+        let strided = self.graphs.like(Kind::Strided { source, dim, start, strides }, shape);
+        let strided = self.note(strided)?;
         let node = self.graphs.move_dim(strided, dim, 0);
         self.note(node)
     }
