@@ -95,3 +95,9 @@ def test_columns_that_need_no_others_are_not_made_a_loop_over_rows(target):
 
 def test_a_loop_that_goes_backwards_is_right_too(target):
     assert not observed("jit", backwards, *operands(target, 64, 20)).fallbacks
+
+
+@pytest.mark.parametrize("shape", [(1, 24), (3, 300), (70, 9)])
+def test_any_number_of_rows_and_steps(target, shape):
+    for fn in (error_feedback, later_columns_only):
+        assert not observed("jit", fn, *operands(target, *shape)).fallbacks

@@ -1,6 +1,7 @@
 """Random numbers are made inside kernels, with eager's bits, and leave the generator as eager does."""
 
 import importlib.util
+import sys
 
 import pytest
 import torch
@@ -176,6 +177,8 @@ KEYED = {
 @pytest.mark.parametrize("name", KEYED)
 def test_stateless_numbers_fuse(target, route, name, shape):
     random = keyed()
+    if "simulator" in sys.modules and name == "normal":
+        pytest.skip("the simulator has no CPU's logarithm")
     key, x = random.key(2**63 + 5, device=target), torch.randn(shape, device=target)
     try:
         KEYED[name](random, key, shape)

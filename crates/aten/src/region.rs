@@ -83,7 +83,8 @@ impl Region {
         mut questions: Option<&mut Vec<Question>>,
     ) -> Result<(Lowering<'a>, Vec<Value>)> {
         let (graph, storages, written, draws) = Default::default();
-        let mut cx = Lowering { graph, dialect, storages, written, draws, way: 0, ways: 1, followed: None };
+        let mut cx =
+            Lowering { graph, dialect, storages, written, draws, way: 0, ways: 1, followed: None };
         let mut values = operands
             .iter()
             .map(|operand| bind(&mut cx, operand))
@@ -114,15 +115,22 @@ impl Region {
         let mut outputs: Vec<Option<usize>> = vec![None; cx.storages.len()];
         let mut returned = Vec::new();
         let operand_of = |storage: usize| {
-            let mut tensors = (0..operands.len()).filter(|&n| matches!(operands[n], Operand::Tensor(_)));
+            let mut tensors =
+                (0..operands.len()).filter(|&n| matches!(operands[n], Operand::Tensor(_)));
             tensors.nth(storage).unwrap_or(0)
         };
-        let update = |&(input, storage, versions): &_| Update { operand: operand_of(storage), input, versions };
+        let update = |&(input, storage, versions): &_| Update {
+            operand: operand_of(storage),
+            input,
+            versions,
+        };
         let written: Vec<Update> = cx.written.iter().map(update).collect();
         let results = self.results.iter().map(|&result| resolve(&Arg::Value(result), &values));
         for result in results.collect::<Result<Vec<_>>>()?.iter().flat_map(Value::list) {
             returned.push(match result.clone() {
-                Value::Tensor(Tensor { storage, .. }) if cx.written.iter().any(|it| it.1 == storage) => {
+                Value::Tensor(Tensor { storage, .. })
+                    if cx.written.iter().any(|it| it.1 == storage) =>
+                {
                     Returned::Operand(operand_of(storage))
                 }
                 Value::Tensor(Tensor { dtype, layout, storage, offset, base, .. }) => {
@@ -139,7 +147,12 @@ impl Region {
                 _ => return decline("a result is neither a tensor nor a size"),
             });
         }
-        Ok(Lowered { graph: cx.graph, returned, written, draws: cx.draws.iter().map(|entry| entry.0).collect() })
+        Ok(Lowered {
+            graph: cx.graph,
+            returned,
+            written,
+            draws: cx.draws.iter().map(|entry| entry.0).collect(),
+        })
     }
 }
 

@@ -147,8 +147,12 @@ fn of_reduction(
     } else {
         FEW_RESULTS / results
     };
-    let mut trials =
-        vec![Trial { operands, cancelling: cancelling.clone(), rounds: rounds.max(1), draws: false }];
+    let mut trials = vec![Trial {
+        operands,
+        cancelling: cancelling.clone(),
+        rounds: rounds.max(1),
+        draws: false,
+    }];
     if let Some(dim) = slowest {
         if let Some(TensorType { layout, .. }) = tensors(&mut grown).next() {
             let one = layout.span() - (layout.shape[dim] - 1) * layout.strides[dim];
@@ -214,7 +218,10 @@ impl Question {
             Followed::Function(layout) => of_function(real, &layout, cx.on_cuda()),
             Followed::Draw => {
                 call.args.retain(|(name, _)| name != "generator");
-                let count = values.last().and_then(|result| result.tensor().ok()).map_or(1, |x| x.layout.numel());
+                let count = values
+                    .last()
+                    .and_then(|result| result.tensor().ok())
+                    .map_or(1, |x| x.layout.numel());
                 let rounds = (FEW_MAPPED / count.max(1)).clamp(1, MOST_ROUNDS);
                 vec![Trial { operands: real, cancelling: None, rounds, draws: true }]
             }

@@ -54,7 +54,8 @@ pub fn not_worth_fusing(graph: &Graph, steps: &[Step], unfused: &Reasons) -> Vec
         let Step::Region(region) = step else { return None };
         let mut ops = region.nodes.iter().filter(|&&id| graph.is_work(id));
         let (Some(&id), None) = (ops.next(), ops.next()) else { return None };
-        let is_move = graph[id].scatters() || graph[id].name().strip_prefix("aten.").is_some_and(|op| MOVES.contains(&op));
+        let is_move = graph[id].scatters()
+            || graph[id].name().strip_prefix("aten.").is_some_and(|op| MOVES.contains(&op));
         let is_lookup = matches!(graph[id].call()?.stand_in, Some(StandIn::Table { .. }));
         let readers = region.results.iter().flat_map(|&result| &graph[result].users);
         let is_beside_pytorch = region.operands.iter().chain(readers).any(|&other| {
@@ -107,7 +108,8 @@ struct Partitioner<'a> {
 
 impl<'a> Partitioner<'a> {
     fn new(graph: &'a Graph, unfused: &Reasons) -> Self {
-        let (mut states, mut barrier, mut last_draw) = (vec![State::default(); graph.capacity()], 0, 0);
+        let (mut states, mut barrier, mut last_draw) =
+            (vec![State::default(); graph.capacity()], 0, 0);
         for (position, (id, node)) in graph.nodes().enumerate() {
             let is_fusable = node.call().is_some() && !unfused.contains_key(&id);
             if !is_fusable && node.traits().has_effects {
@@ -120,7 +122,11 @@ impl<'a> Partitioner<'a> {
             let sources = sources.chain(node.traits().draws.then_some(last_draw));
             states[id.0] = State {
                 position,
-                after: if is_fusable && !node.is_update() { sources.fold(barrier, usize::max) } else { position },
+                after: if is_fusable && !node.is_update() {
+                    sources.fold(barrier, usize::max)
+                } else {
+                    position
+                },
                 is_fusable,
                 is_repeatable: is_fusable && is_repeatable(graph, id),
                 ..State::default()
@@ -128,11 +134,21 @@ impl<'a> Partitioner<'a> {
         }
         let fusable = || graph.calls().map(|(id, _)| id).filter(|id| !unfused.contains_key(id));
         let updates = fusable().filter(|&id| graph[id].is_update());
-        let old_readers: FxHashMap<Id, Vec<Id>> = updates.map(|id| (id, readers_of(graph, graph[id].sources[0]))).collect();
+        let old_readers: FxHashMap<Id, Vec<Id>> =
+            updates.map(|id| (id, readers_of(graph, graph[id].sources[0]))).collect();
         old_readers.values().flatten().for_each(|reader| states[reader.0].is_repeatable = false);
         let refusers = fusable().filter(|&id| may_refuse(graph, id)).collect();
         let draws = fusable().filter(|&id| graph[id].traits().draws).collect();
-        Partitioner { graph, states, steps: Vec::new(), checks: Vec::new(), old_readers, refusers, draws, now: 0 }
+        Partitioner {
+            graph,
+            states,
+            steps: Vec::new(),
+            checks: Vec::new(),
+            old_readers,
+            refusers,
+            draws,
+            now: 0,
+        }
     }
 
     fn at(&self, id: Id) -> &State {
@@ -209,15 +225,23 @@ impl<'a> Partitioner<'a> {
 
     /// What a node isn't computed from, and yet comes after.
     fn must_precede(&self, id: Id) -> impl Iterator<Item = Id> {
-        let all = self.old_readers.get(&id).into_iter().flat_map(|readers| readers.iter().chain(&self.refusers));
-        let draws = self.draws.iter().take(if self.graph[id].traits().draws { usize::MAX } else { 0 });
-        all.chain(draws).copied().filter(move |&other| !self.at(other).is_computed && self.at(other).position < self.at(id).position)
+        let all = self
+            .old_readers
+            .get(&id)
+            .into_iter()
+            .flat_map(|readers| readers.iter().chain(&self.refusers));
+        let draws =
+            self.draws.iter().take(if self.graph[id].traits().draws { usize::MAX } else { 0 });
+        all.chain(draws).copied().filter(move |&other| {
+            !self.at(other).is_computed && self.at(other).position < self.at(id).position
+        })
     }
 
     /// Whether kernels can't read a node's value in the region that makes it, but with a whole copy.
     fn is_partial_update(&self, id: Id) -> bool {
         let node = &self.graph[id];
-        node.is_update() && node.sources.get(1).is_some_and(|&value| is_partial_value(self.graph, value))
+        node.is_update()
+            && node.sources.get(1).is_some_and(|&value| is_partial_value(self.graph, value))
     }
 
     /// The roots and what they are computed from, unless it is stored or a member.
@@ -263,10 +287,15 @@ impl<'a> Partitioner<'a> {
                 if self.at(reader).is_fusable && self.at(reader).after < self.now {
                     let more = self.gather(vec![reader], members);
                     let reads_a_part = |&other: &Id| {
-                        let mut owners = self.graph[other].sources.iter().map(|&source| self.owner(source));
-                        owners.any(|owner| !self.at(owner).is_stored && self.is_partial_update(owner))
+                        let mut owners =
+                            self.graph[other].sources.iter().map(|&source| self.owner(source));
+                        owners
+                            .any(|owner| !self.at(owner).is_stored && self.is_partial_update(owner))
                     };
-                    if more.iter().all(|other| self.device(*other) == device && !reads_a_part(other)) {
+                    if more
+                        .iter()
+                        .all(|other| self.device(*other) == device && !reads_a_part(other))
+                    {
                         waiting.extend(self.in_order(&more));
                         members.extend(more);
                     }
@@ -283,9 +312,16 @@ impl<'a> Partitioner<'a> {
         let mut members = self.gather(roots, &Members::default());
         let crossing: Vec<Id> = (self.in_order(&members).into_iter())
             .filter(|&id| self.device(id) == device)
-            .flat_map(|id| graph[id].sources.iter().map(|&source| (source, true)).chain(self.must_precede(id).map(|other| (other, false))))
+            .flat_map(|id| {
+                graph[id]
+                    .sources
+                    .iter()
+                    .map(|&source| (source, true))
+                    .chain(self.must_precede(id).map(|other| (other, false)))
+            })
             .filter(|&(other, is_read)| {
-                members.contains(&other) && (self.device(other) != device || (is_read && self.is_partial_update(other)))
+                members.contains(&other)
+                    && (self.device(other) != device || (is_read && self.is_partial_update(other)))
             })
             .map(|(other, _)| other)
             .collect();
@@ -305,7 +341,10 @@ impl<'a> Partitioner<'a> {
         for (&id, &owner) in wanted.iter().zip(&owners) {
             // A region gives one tensor for each storage. Where more are needed PyTorch takes the
             // views, so that they share a version counter and a base as eager's do.
-            if wanted_of[&owner] > 1 || graph[owner].is_update() || !self.readers(owner, &members).is_empty() {
+            if wanted_of[&owner] > 1
+                || graph[owner].is_update()
+                || !self.readers(owner, &members).is_empty()
+            {
                 self.states[id.0].is_stored = false;
                 self.states[owner.0].is_stored = true;
             }
@@ -336,9 +375,15 @@ impl<'a> Partitioner<'a> {
     /// may share that memory.
     fn retake_views(&self, members: &mut Members) {
         let graph = self.graph;
-        let updated: Members = members.iter().filter(|&&id| graph[id].is_update()).map(|&id| graph[id].sources[0]).collect();
+        let updated: Members = members
+            .iter()
+            .filter(|&&id| graph[id].is_update())
+            .map(|&id| graph[id].sources[0])
+            .collect();
         let read = members.iter().flat_map(|&id| graph[id].sources.iter().copied());
-        for operand in distinct(read.filter(|source| !updated.is_empty() && !members.contains(source))) {
+        for operand in
+            distinct(read.filter(|source| !updated.is_empty() && !members.contains(source)))
+        {
             let viewed = |&id: &Id| graph.viewed(id).filter(|_| self.at(id).is_fusable);
             let mut views: Vec<Id> = std::iter::successors(Some(operand), viewed).collect();
             if views.pop().is_some_and(|owner| updated.contains(&owner)) {

@@ -76,7 +76,8 @@ pub fn result_of(
             return decline("it moves data between devices");
         }
     }
-    let takes_keys = node.name().starts_with("aten._philox_") || (graph.viewed(id).is_some() && !node.is("aten.view", "dtype"));
+    let takes_keys = node.name().starts_with("aten._philox_")
+        || (graph.viewed(id).is_some() && !node.is("aten.view", "dtype"));
     let operands = node.sources.iter().map(|&source| graph[source].ty.operand(device, takes_keys));
     let operands = operands.collect::<Result<Vec<_>, _>>()?;
     let alone = Region { device, nodes: vec![id], operands: node.sources.clone(), results: vec![] };

@@ -69,7 +69,8 @@ impl Tensor {
     }
 
     pub(crate) fn is_row_major(&self) -> bool {
-        let layout = |strides: &Vec<i64>| Layout { shape: self.shape.clone(), strides: strides.clone() };
+        let layout =
+            |strides: &Vec<i64>| Layout { shape: self.shape.clone(), strides: strides.clone() };
         self.strides.as_ref().is_some_and(|strides| layout(strides).is_contiguous())
     }
 
@@ -120,7 +121,11 @@ impl Type {
             Type::Number(Number::Float(_)) => Operand::Float,
             Type::Number(number) => Operand::Number(*number),
             Type::Tensor(tensor) => Operand::Tensor(TensorType {
-                dtype: if takes_keys && tensor.element.is_key() { DType::I64 } else { tensor.element.known()? },
+                dtype: if takes_keys && tensor.element.is_key() {
+                    DType::I64
+                } else {
+                    tensor.element.known()?
+                },
                 layout: Layout {
                     shape: tensor.shape.clone(),
                     strides: tensor.strides.clone().ok_or("a tensor isn't strided")?,

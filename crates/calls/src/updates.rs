@@ -24,16 +24,23 @@ pub fn place(graph: &mut Graph, unfused: &mut Reasons) {
         }
     }
     for (turn, update) in (1..).zip(updates) {
-        let (sources, readers) = (graph[update].sources.clone(), readers_of(graph, graph[update].sources[0]));
+        let (sources, readers) =
+            (graph[update].sources.clone(), readers_of(graph, graph[update].sources[0]));
         let readers = readers.into_iter().filter(|&reader| reader != update);
-        let last = readers.chain(sources.iter().copied()).map(|id| keys[id.0]).fold(floors[update.0], Ord::max);
+        let last = readers
+            .chain(sources.iter().copied())
+            .map(|id| keys[id.0])
+            .fold(floors[update.0], Ord::max);
         if !matches!(graph[sources[0]].kind, Kind::Input) {
             unfused.insert(update, "it writes to a tensor that is no input".into());
         } else if last > keys[update.0] {
             unfused.insert(update, "a later op uses the input again".into());
         } else {
             keys[update.0] = (last.0, turn);
-            let value = sources.get(1).copied().filter(|&value| stands_for(graph, value, sources[0], unfused));
+            let value = sources
+                .get(1)
+                .copied()
+                .filter(|&value| stands_for(graph, value, sources[0], unfused));
             for user in value.map_or(Vec::new(), |value| graph[value].users.clone()) {
                 if keys[user.0] > keys[update.0] && !graph[user].is_update() {
                     graph.redirect(user, sources[1], update);
@@ -62,7 +69,8 @@ pub fn aliases(graph: &Graph, root: Id) -> Vec<Id> {
     while let Some(&id) = found.get(done) {
         let shares = |&&user: &&Id| {
             let node = &graph[user];
-            let may_share = node.traits().may_alias && !node.traits().is_defined && !node.is_update();
+            let may_share =
+                node.traits().may_alias && !node.traits().is_defined && !node.is_update();
             !node.tensors().is_empty() && (graph.viewed(user) == Some(id) || may_share)
         };
         found.extend(graph[id].users.iter().filter(shares).filter(|&&user| seen.insert(user)));
@@ -74,14 +82,19 @@ pub fn aliases(graph: &Graph, root: Id) -> Vec<Id> {
 /// The calls that read the elements of an input, or write them.
 pub fn readers_of(graph: &Graph, input: Id) -> Vec<Id> {
     let users = aliases(graph, input).into_iter().flat_map(|id| graph[id].users.iter().copied());
-    let reads = |&id: &Id| graph[id].call().is_some() && graph.viewed(id).is_none() && !graph[id].name().starts_with("aten.sym_");
+    let reads = |&id: &Id| {
+        graph[id].call().is_some()
+            && graph.viewed(id).is_none()
+            && !graph[id].name().starts_with("aten.sym_")
+    };
     users.filter(reads).collect()
 }
 
 /// Whether a value is some tensor with only a part of it replaced.
 pub fn is_partial_value(graph: &Graph, value: Id) -> bool {
     let is_masked = |id: Id| {
-        let mut operands = graph[id].sources.iter().skip(1).flat_map(|&source| graph[source].tensors());
+        let mut operands =
+            graph[id].sources.iter().skip(1).flat_map(|&source| graph[source].tensors());
         graph[id].scatters() && operands.next().is_some_and(|index| index.element.name == "bool")
     };
     let passed_on = |&id: &Id| match graph[id].name() {
@@ -89,7 +102,8 @@ pub fn is_partial_value(graph: &Graph, value: Id) -> bool {
         "aten.clone" => graph[id].sources.first().copied(),
         _ => graph.viewed(id),
     };
-    std::iter::successors(Some(value), passed_on).any(|id| graph[id].replaces_a_part() && !is_masked(id))
+    std::iter::successors(Some(value), passed_on)
+        .any(|id| graph[id].replaces_a_part() && !is_masked(id))
 }
 
 /// Whether a call may raise at once for a value. On a GPU, a failed check ends the context.
@@ -101,7 +115,10 @@ pub fn may_refuse(graph: &Graph, id: Id) -> bool {
     node.traits().may_raise
         && match name.split('.').next() {
             Some("operator" | "qfuse") => false,
-            Some("aten") => name.contains("linalg") || (on_cpu && (checks || operands.any(|x| x.element.is_whole))),
+            Some("aten") => {
+                name.contains("linalg")
+                    || (on_cpu && (checks || operands.any(|x| x.element.is_whole)))
+            }
             _ => on_cpu || !node.traits().is_defined,
         }
 }

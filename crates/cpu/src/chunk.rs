@@ -27,7 +27,7 @@ const STREAMED: i64 = 32 << 20;
 
 /// A fold's pass with fewer results side by side wastes most of a vector.
 pub const NARROW: i64 = 8;
-/// The rows that a chunk has, if it can, for a fold that takes each row's elements one by one.
+/// The rows that a chunk has, if it can, for a fold or a loop that takes each row's elements one by one.
 const ABREAST: i64 = 32;
 /// Fewer such rows than this are taken one after another.
 pub const FEWEST_ABREAST: i64 = 4;
@@ -93,7 +93,12 @@ impl Destination {
         let (axes, step) = (access.at.axes(), access.at.fastest().map_or(0, |term| term.1));
         let streamed = matches!(effect.sink, Sink::Store(_))
             && axes.volume(&kernel.extents).saturating_mul(step) >= STREAMED;
-        Some(Destination { repeated: kernel.axes() - axes - kernel.effect_axes(effect), access, per, streamed })
+        Some(Destination {
+            repeated: kernel.axes() - axes - kernel.effect_axes(effect),
+            access,
+            per,
+            streamed,
+        })
     }
 
     /// The byte offset of the chunk's first element.
@@ -147,7 +152,12 @@ impl Chunks {
         }
         let is_narrow = |value: &qfuse_plan::Value| matches!(&value.expr, Expr::Fold(fold, ..) if qfuse_ir::fold::results(&fold.order.levels[0]) < NARROW);
         let has_room = tile.volume(&shape) * FEWEST_ABREAST <= MOST;
-        let abreast = if has_room && kernel.values.iter().any(is_narrow) { ABREAST } else { 1 };
+        let is_transposed = tile.has(0) && !kernel.serial.is_empty();
+        let abreast = if has_room && (is_transposed || kernel.values.iter().any(is_narrow)) {
+            ABREAST
+        } else {
+            1
+        };
         let least = LEAST.max(tile.volume(&shape) * abreast);
         for axis in all.iter().rev() {
             let factor = ((least - 1) / all.volume(&shape) + 1) as u64;

@@ -143,9 +143,13 @@ pub struct Executable {
 impl Executable {
     /// Compiles a kernel that was planned within [`LIMITS`].
     pub fn new(kernel: &Kernel, isa: Isa) -> Result<Executable, Error> {
-        // A short tile that a loop works on again and again is transposed once, to one in each lane.
+        // A tile that a loop works on again and again is transposed once, to one in each lane, if it
+        // is short or is taken column by column.
         let is_short = (2..=SHORT_TILE).contains(&kernel.tile().volume(&kernel.extents));
-        let transposed = (is_short && !kernel.serial.is_empty()).then(|| kernel.with_tile_first());
+        let transposed = (!kernel.serial.is_empty()).then(|| kernel.with_tile_first());
+        #[cfg(all(target_arch = "x86_64", unix))]
+        let is_short = is_short || transposed.as_ref().is_some_and(schedule::picks_columns);
+        let transposed = transposed.filter(|_| is_short);
         let kernel = transposed.as_ref().unwrap_or(kernel);
         let chunks = Chunks::new(kernel);
         let engine: Box<dyn Engine> = match isa {

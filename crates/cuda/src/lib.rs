@@ -26,8 +26,8 @@ use qfuse_plan::{Buffer, Kernel, Limits, Plan};
 use rustc_hash::FxHashMap;
 
 pub use cache::compilations;
-use emit::{Parameter, Turn};
 pub use emit::Source;
+use emit::{Parameter, Turn};
 pub use prepare::prepare;
 
 /// The most elements in a tile, which stays in the registers of one block.

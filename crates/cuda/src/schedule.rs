@@ -247,8 +247,11 @@ impl Scheduler<'_> {
     fn share_draws(&mut self) {
         let (kernel, tile) = (self.kernel, self.kernel.tile());
         let Some((axis, apart)) = sharing::shared(kernel) else { return };
-        if std::env::var_os("QFUSE_X").is_some() { return; }
-        let parallel: i64 = (kernel.axes() - tile).iter().map(|axis| self.splits[axis].vector).product();
+        if std::env::var_os("QFUSE_X").is_some() {
+            return;
+        }
+        let parallel: i64 =
+            (kernel.axes() - tile).iter().map(|axis| self.splits[axis].vector).product();
         let has_room = tile.volume(&kernel.extents) * parallel * TURNS <= self.most_positions()
             && self.product(Split::registers) * TURNS <= 2 * POSITIONS_PER_THREAD;
         let split = &mut self.splits[axis];
@@ -260,7 +263,9 @@ impl Scheduler<'_> {
     /// The most threads that may still be added along an axis.
     fn room(&self, axis: Axis) -> i64 {
         let split = self.splits[axis];
-        split.apart.map_or(i64::MAX, |apart| 1 << (apart / (split.vector * split.threads)).trailing_zeros())
+        split.apart.map_or(i64::MAX, |apart| {
+            1 << (apart / (split.vector * split.threads)).trailing_zeros()
+        })
     }
 
     /// The positions that a thread should hold.
@@ -307,7 +312,8 @@ impl Scheduler<'_> {
             threads = threads.min(self.parallel_room() / parallel);
         }
         let spare = LARGE_BLOCK / self.product(|split| split.threads);
-        self.splits[axis].threads = round_down(threads.min(self.left(axis)).min(spare).min(self.room(axis)));
+        self.splits[axis].threads =
+            round_down(threads.min(self.left(axis)).min(spare).min(self.room(axis)));
     }
 
     fn cover_tile(&mut self, registers: i64) {
@@ -389,7 +395,8 @@ impl Scheduler<'_> {
                 self.growth(axis, BLOCK / self.product(|split| split.threads));
         }
         // Unrolling shares the values that lack the axis, so the axis that fewest have goes first.
-        let mut order: Vec<Axis> = parallel.iter().rev().filter(|&axis| self.splits[axis].apart.is_none()).collect();
+        let mut order: Vec<Axis> =
+            parallel.iter().rev().filter(|&axis| self.splits[axis].apart.is_none()).collect();
         order.sort_by_key(|&axis| {
             self.kernel.values.iter().filter(|value| value.axes.has(axis)).count()
         });
@@ -415,7 +422,8 @@ impl Scheduler<'_> {
             split.blocked = (open && !tile.has(axis)) || split.blocks > 1;
             split.ragged = extent % split.span() != 0 || (open && split.span() > split.vector);
             if let Some(apart) = split.apart {
-                split.blocks = ceil_div(extent, TURNS * apart) * apart / (split.vector * split.threads);
+                split.blocks =
+                    ceil_div(extent, TURNS * apart) * apart / (split.vector * split.threads);
                 (split.blocked, split.ragged) = (true, true);
             }
         }

@@ -20,17 +20,22 @@ pub struct Dealt<'a> {
 /// What a quotient or a remainder is taken of, if that goes by one axis.
 pub fn dealt(kernel: &Kernel, id: ValueId) -> Option<Dealt<'_>> {
     let Expr::Apply(Op::Div | Op::Rem, operands) = &kernel[id].expr else { return None };
-    let (Expr::Index(position), &Expr::Const(threads)) = (&kernel[operands[0]].expr, &kernel[operands[1]].expr) else {
+    let (Expr::Index(position), &Expr::Const(threads)) =
+        (&kernel[operands[0]].expr, &kernel[operands[1]].expr)
+    else {
         return None;
     };
-    let (&(axis, step), threads) = (position.terms().iter().max_by_key(|term| term.1)?, threads as i64);
-    let is_whole = threads > 0 && threads % step == 0 && position.pin(axis, 0).max(&kernel.extents) < step;
+    let (&(axis, step), threads) =
+        (position.terms().iter().max_by_key(|term| term.1)?, threads as i64);
+    let is_whole =
+        threads > 0 && threads % step == 0 && position.pin(axis, 0).max(&kernel.extents) < step;
     is_whole.then_some(Dealt { position, axis, apart: threads / step })
 }
 
 /// The parallel axis along which a kernel's draws share blocks, and how far apart they then are.
 pub fn shared(kernel: &Kernel) -> Option<(Axis, i64)> {
-    let draws = kernel.values.iter().any(|value| matches!(value.expr, Expr::Apply(Op::Philox(_), _)));
+    let draws =
+        kernel.values.iter().any(|value| matches!(value.expr, Expr::Apply(Op::Philox(_), _)));
     // A thread past the end loads what another block may be writing, and mustn't check that.
     if !draws || kernel.pieces.is_some() || (kernel.checks() && kernel.writes_inputs()) {
         return None;

@@ -38,7 +38,10 @@ impl Stage {
 /// The stage of each stream that is worth one.
 pub fn stages(kernel: &Kernel, streams: &[Stream], splits: &[Split]) -> Vec<Option<Stage>> {
     let moved: i64 = streams.iter().map(|stream| bytes_in_block(stream, splits)).sum();
-    let mut room = if kernel.pieces.is_none() && kernel.folded_bytes() == 0 && splits.iter().all(|split| split.apart.is_none()) {
+    let mut room = if kernel.pieces.is_none()
+        && kernel.folded_bytes() == 0
+        && splits.iter().all(|split| split.apart.is_none())
+    {
         SHARED - FOR_REDUCTIONS
     } else {
         0

@@ -106,9 +106,9 @@ impl Stream {
 
 pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bool) -> Vec<Stream> {
     let row = |(&Table { step, length, .. }, position): (&Table, _)| Row { position, step, length };
-    let loads = kernel.loads_and_rows().map(|(id, access)| {
-        (Direction::Load, id, access, kernel[id].row_lookup().map(row))
-    });
+    let loads = kernel
+        .loads_and_rows()
+        .map(|(id, access)| (Direction::Load, id, access, kernel[id].row_lookup().map(row)));
     let stores = kernel.effects.iter().filter_map(|effect| {
         let is_partial = matches!(effect.sink, Sink::Partial(_));
         let direction = if is_partial { Direction::Partial } else { Direction::Store };

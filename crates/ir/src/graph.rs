@@ -310,8 +310,10 @@ impl Graph {
         let Write { layout, offset, .. } = &write;
         verify_layout(layout)?;
         let input = self.inputs.get(write.input).filter(|it| it.residence != Residence::Host);
-        let input = input.ok_or_else(|| Invalid("only an input on the target is written".into()))?;
-        let is_inside = layout.numel() == 0 || (0..=input.layout.span() - layout.span()).contains(offset);
+        let input =
+            input.ok_or_else(|| Invalid("only an input on the target is written".into()))?;
+        let is_inside =
+            layout.numel() == 0 || (0..=input.layout.span() - layout.span()).contains(offset);
         require(is_inside && !layout.may_overlap(), || {
             "a write lies inside its input, and no two of its elements share a place".into()
         })?;

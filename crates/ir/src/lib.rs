@@ -16,7 +16,9 @@ mod text;
 mod typing;
 
 pub use dtype::DType;
-pub use graph::{Check, Graph, Input, Invalid, Kind, Node, NodeId, Origin, Output, Residence, Write};
+pub use graph::{
+    Check, Graph, Input, Invalid, Kind, Node, NodeId, Origin, Output, Residence, Write,
+};
 pub use layout::Layout;
 pub use minifloat::{Minifloat, Specials};
 pub use op::{Library, Math, Op};

@@ -202,11 +202,17 @@ impl Op {
             (Op::Library(Library::Rounded, Math::Pow), [DType::F32, DType::F64]) => {
                 Some(DType::F32)
             }
-            (Op::Library(Library::Intrinsic, Math::Sin | Math::Cos), [DType::F32]) => Some(DType::F32),
-            (Op::Philox(0..4), [DType::I64, DType::I64, DType::I64]) => Some(DType::I32),
-            (Op::Cast(_) | Op::Bitcast(_) | Op::Select | Op::Library(Library::Rounded | Library::Intrinsic, _), _) => {
-                None
+            (Op::Library(Library::Intrinsic, Math::Sin | Math::Cos), [DType::F32]) => {
+                Some(DType::F32)
             }
+            (Op::Philox(0..4), [DType::I64, DType::I64, DType::I64]) => Some(DType::I32),
+            (
+                Op::Cast(_)
+                | Op::Bitcast(_)
+                | Op::Select
+                | Op::Library(Library::Rounded | Library::Intrinsic, _),
+                _,
+            ) => None,
             (Op::Library(_, function), _) => {
                 function.op().result(args).filter(|dtype| dtype.is_float())
             }

@@ -12,7 +12,8 @@ pub fn block(operands: [u64; 3]) -> [u32; 4] {
     let halves = |x: u64| [x as u32, (x >> 32) as u32];
     let [mut key, [mut a, mut b], [mut c, mut d]] = operands.map(halves);
     for _ in 0..ROUNDS {
-        let [p, q] = [(a, 0), (c, 1)].map(|(x, n)| halves(u64::from(x) * u64::from(MULTIPLIERS[n])));
+        let [p, q] =
+            [(a, 0), (c, 1)].map(|(x, n)| halves(u64::from(x) * u64::from(MULTIPLIERS[n])));
         [a, b, c, d] = [q[1] ^ b ^ key[0], q[0], p[1] ^ d ^ key[1], p[0]];
         key = [0, 1].map(|n| key[n].wrapping_add(KEY_STEPS[n]));
     }

@@ -112,7 +112,10 @@ impl Builder {
         if at.terms().is_empty() || bits.iter().all(|&each| each == bits[0]) {
             return self.bits(dtype, bits[at.offset as usize]);
         }
-        if dtype == DType::I32 && bits[0] < 1 << 30 && (bits[0]..).zip(&*bits).all(|(n, &own)| n == own) {
+        if dtype == DType::I32
+            && bits[0] < 1 << 30
+            && (bits[0]..).zip(&*bits).all(|(n, &own)| n == own)
+        {
             return self.index(at.shifted(bits[0] as i64));
         }
         self.intern(Expr::Constants(bits, at), dtype)

@@ -13,7 +13,8 @@ struct Span<'a> {
 impl Span<'_> {
     /// Each step, with how often it is taken.
     fn steps(&self) -> impl Iterator<Item = (i64, i64)> {
-        let terms = self.access.at.terms().iter().map(|&(axis, step)| (step, self.extents[axis] - 1));
+        let terms =
+            self.access.at.terms().iter().map(|&(axis, step)| (step, self.extents[axis] - 1));
         terms.chain(self.table.map(|table| (table.step, table.length - 1)))
     }
 
@@ -61,13 +62,19 @@ impl Kernel {
     fn reads(&self) -> impl Iterator<Item = Span<'_>> {
         self.values.iter().filter_map(|value| {
             let table = if let Expr::Lookup(table, _) = &value.expr { Some(table) } else { None };
-            Some(Span { access: value.access()?, table, size: value.dtype.size(), extents: &self.extents })
+            Some(Span {
+                access: value.access()?,
+                table,
+                size: value.dtype.size(),
+                extents: &self.extents,
+            })
         })
     }
 
     fn writes(&self) -> impl Iterator<Item = Span<'_>> {
         self.effects.iter().filter_map(|effect| {
-            let (table, size) = (effect.scatter().map(|entry| entry.0), self[effect.value].dtype.size());
+            let (table, size) =
+                (effect.scatter().map(|entry| entry.0), self[effect.value].dtype.size());
             Some(Span { access: effect.access()?, table, size, extents: &self.extents })
         })
     }
@@ -83,7 +90,8 @@ impl Kernel {
 
     /// Whether it both reads and writes a buffer.
     pub fn updates(&self, buffer: Buffer) -> bool {
-        self.sources().any(|read| read == buffer) && self.stores().any(|store| store.1.buffer == buffer)
+        self.sources().any(|read| read == buffer)
+            && self.stores().any(|store| store.1.buffer == buffer)
     }
 
     /// Whether it has a check on values.
@@ -95,7 +103,8 @@ impl Kernel {
     pub fn races(&self) -> bool {
         let parallel = self.axes() - self.tile();
         self.input_writes().any(|store| {
-            let is_safe = |load: &Span| self.pieces.is_none() && load.stays_in_tile(&store, parallel);
+            let is_safe =
+                |load: &Span| self.pieces.is_none() && load.stays_in_tile(&store, parallel);
             self.reads().any(|load| load.may_meet(&store) && !is_safe(&load))
         })
     }
@@ -108,7 +117,8 @@ impl Kernel {
     /// Whether it may write over what another kernel writes. Other buffers than inputs are filled
     /// once, and then changed only by scatters.
     pub fn overwrites(&self, earlier: &Kernel) -> bool {
-        let mut repeating = self.writes().filter(|span| span.access.buffer.is_input() || span.table.is_some());
+        let mut repeating =
+            self.writes().filter(|span| span.access.buffer.is_input() || span.table.is_some());
         repeating.any(|store| earlier.writes().any(|other| other.may_meet(&store)))
     }
 

@@ -212,7 +212,11 @@ impl Effect {
 
     /// The table and the position of a scatter.
     pub fn scatter(&self) -> Option<(&Table, ValueId)> {
-        if let Sink::Scatter(table, position) = &self.sink { Some((table, *position)) } else { None }
+        if let Sink::Scatter(table, position) = &self.sink {
+            Some((table, *position))
+        } else {
+            None
+        }
     }
 
     /// Its value, and then any position.

@@ -19,11 +19,11 @@ mod _native {
     use crate::dialect::Dialect;
     #[pymodule_export]
     use crate::executor::{Executor, Plan, Region, add_observers, kernels_run};
-    #[pymodule_export]
-    use crate::faults::{Fault, is_late};
     #[cfg(feature = "test-hooks")]
     #[pymodule_export]
     use crate::faults::hooks::{plant_late_panic, plant_panic};
+    #[pymodule_export]
+    use crate::faults::{Fault, is_late};
     #[pymodule_export]
     use crate::graph::{Graph, Op};
     #[pymodule_export]

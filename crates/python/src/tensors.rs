@@ -143,7 +143,9 @@ impl Torch {
     }
 
     pub fn is_capturing(&self, py: Python) -> PyResult<bool> {
-        py.import("torch.cuda")?.call_method0(intern!(py, "is_current_stream_capturing"))?.is_truthy()
+        py.import("torch.cuda")?
+            .call_method0(intern!(py, "is_current_stream_capturing"))?
+            .is_truthy()
     }
 
     /// Counts a write to each of these, as often as it is listed.

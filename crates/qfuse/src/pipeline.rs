@@ -41,8 +41,10 @@ fn pipeline(graph: &Graph, target: Target, switches: Switches) -> Result<(Plan, 
     let spelled = fuse::spell_overwrites(graph);
     let spelled = spelled.as_ref().unwrap_or(graph);
     let shortened = fuse::shorten_folds(spelled, limits);
-    let plan =
-        verified(graph, fuse::trace_outputs(shortened.as_ref().unwrap_or(spelled), limits, switches));
+    let plan = verified(
+        graph,
+        fuse::trace_outputs(shortened.as_ref().unwrap_or(spelled), limits, switches),
+    );
     let plan = verified(graph, fuse::merge_kernels(plan, limits));
     let plan = verified(graph, fuse::split_reductions(plan, limits));
     let plan = verified(graph, fuse::order_writes(plan, limits));

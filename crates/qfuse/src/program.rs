@@ -121,7 +121,9 @@ impl Program {
     /// Runs a CPU program on all cores. Each slice holds the bytes of one input or output, in its layout.
     pub fn run(&self, inputs: &[&[u8]], outputs: &mut [&mut [u8]]) -> Result<(), Error> {
         if self.first_writer < self.plan.kernels.len() {
-            return Err(Error::Arguments("a program that writes to an input is run by `launch`".into()));
+            return Err(Error::Arguments(
+                "a program that writes to an input is run by `launch`".into(),
+            ));
         }
         must_cover("input", &self.input_bytes, inputs.iter().map(|bytes| bytes.len()))?;
         must_cover("output", &self.output_bytes, outputs.iter().map(|bytes| bytes.len()))?;
@@ -173,12 +175,18 @@ impl Program {
         match (&self.kernels, queue) {
             (Kernels::Cpu(kernels), Queue::Threads(threads)) => {
                 kernels.iter().zip(&self.plan.kernels).try_for_each(|(kernel, planned)| {
-                    let positions = planned.effects.iter().filter_map(|effect| planned[effect.scatter()?.1].access());
+                    let positions = planned
+                        .effects
+                        .iter()
+                        .filter_map(|effect| planned[effect.scatter()?.1].access());
                     for buffer in positions.map(|access| access.buffer) {
                         let Buffer::Temp(n) = buffer else { continue };
-                        let (start, count) = (address(buffer) as *mut _, self.plan.temps[n] as usize / 4);
+                        let (start, count) =
+                            (address(buffer) as *mut _, self.plan.temps[n] as usize / 4);
                         // SAFETY: an earlier kernel has filled this temporary, which only scatters read.
-                        qfuse_cpu::drop_repeats(unsafe { std::slice::from_raw_parts_mut(start, count) });
+                        qfuse_cpu::drop_repeats(unsafe {
+                            std::slice::from_raw_parts_mut(start, count)
+                        });
                     }
                     // SAFETY: the plan's accesses lie inside the layouts that the caller vouches for.
                     unsafe { kernel.run(&address, threads) }
@@ -191,7 +199,11 @@ impl Program {
                 kernels.iter().enumerate().try_for_each(|(position, kernel)| {
                     // SAFETY: as above.
                     unsafe { kernel.launch(&address, stream) }.map_err(|cause| {
-                        if position > self.first_writer { Error::Unfinished(cause.to_string()) } else { Error::target(cause) }
+                        if position > self.first_writer {
+                            Error::Unfinished(cause.to_string())
+                        } else {
+                            Error::target(cause)
+                        }
                     })
                 })
             }

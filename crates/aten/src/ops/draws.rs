@@ -53,7 +53,8 @@ fn result(cx: &mut Lowering, args: &Args, format: Option<&str>) -> Result<(DType
 fn reserve(cx: &mut Lowering, args: &Args, count: i64) -> Result<[NodeId; 2]> {
     let generator = args["generator"].given().map(Value::int).transpose()?;
     if cx.draws.last().is_none_or(|last| last.0.generator != generator) {
-        let residence = if cx.dialect.is_capturing { Residence::Device { align: 8 } } else { Residence::Host };
+        let residence =
+            if cx.dialect.is_capturing { Residence::Device { align: 8 } } else { Residence::Host };
         let mut input = || cx.graph.input(DType::I64, Layout::default(), residence);
         let state = [input()?, input()?];
         cx.draws.push((Draws { generator, count: 0 }, state));
@@ -73,7 +74,9 @@ fn in_turn(cx: &mut Lowering, args: &Args, count: i64, each: i64) -> Result<Bloc
     let place = cx.graph.add(Kind::Iota, DType::I32, vec![count])?;
     let (turn, stream) = match count <= threads {
         true => (cx.like(place, 0.0)?, place),
-        false => (cx.with(Op::Div, place, threads as f64)?, cx.with(Op::Rem, place, threads as f64)?),
+        false => {
+            (cx.with(Op::Div, place, threads as f64)?, cx.with(Op::Rem, place, threads as f64)?)
+        }
     };
     Blocks::at_turns(cx, [key, first], turn, stream, each)
 }
@@ -105,7 +108,8 @@ fn units(cx: &mut Lowering, args: &Args, count: i64, dtype: DType) -> Result<Nod
         return share(cx, word, 1.0);
     }
     let blocks = in_turn(cx, args, count, 2)?;
-    let [low, high] = [Words::First, Words::Second].map(|which| blocks.words(cx, which).and_then(|word| cx.unsigned(word)));
+    let [low, high] = [Words::First, Words::Second]
+        .map(|which| blocks.words(cx, which).and_then(|word| cx.unsigned(word)));
     let parts = [low?, cx.with(Op::Shl, high?, 21.0)?];
     let number = cx.apply(Op::Xor, &parts)?;
     let number = cx.convert(number, DType::F64)?;
@@ -114,7 +118,12 @@ fn units(cx: &mut Lowering, args: &Args, count: i64, dtype: DType) -> Result<Nod
 }
 
 /// The ends of an interval that eager accepts, rounded to a dtype and widened, and its length.
-pub fn interval(cx: &mut Lowering, ends: [&Value; 2], dtype: DType, shape: &[i64]) -> Result<[NodeId; 3]> {
+pub fn interval(
+    cx: &mut Lowering,
+    ends: [&Value; 2],
+    dtype: DType,
+    shape: &[i64],
+) -> Result<[NodeId; 3]> {
     let number = |end: &Value, default| end.given().map_or(Ok(default), Value::float);
     let (from, to) = (number(ends[0], 0.0)?, number(ends[1], 1.0)?);
     if !(dtype.is_float() && from <= to && (to - from).is_finite()) {
@@ -122,7 +131,8 @@ pub fn interval(cx: &mut Lowering, ends: [&Value; 2], dtype: DType, shape: &[i64
     }
     let numbers = [from, to, to - from].map(|end| Value::Number(Number::Float(end)));
     numbers.iter().try_for_each(|number| must_fit(number, dtype))?;
-    let [from, to] = [0, 1].map(|n| cx.converted(&numbers[n], dtype, shape).and_then(|node| cx.widen(node)));
+    let [from, to] =
+        [0, 1].map(|n| cx.converted(&numbers[n], dtype, shape).and_then(|node| cx.widen(node)));
     let (from, to) = (from?, to?);
     let length = cx.apply(Op::Sub, &[to, from])?;
     Ok([from, to, cx.through(length, dtype)?])
@@ -142,9 +152,16 @@ fn uniform(cx: &mut Lowering, args: &Args) -> Result<Value> {
 }
 
 /// The Box-Muller transform. An even element gets the first of `waves`, and an odd one the second.
-pub fn normals(cx: &mut Lowering, blocks: &Blocks, log: Op, waves: [Op; 2], rounds_twice: bool) -> Result<NodeId> {
+pub fn normals(
+    cx: &mut Lowering,
+    blocks: &Blocks,
+    log: Op,
+    waves: [Op; 2],
+    rounds_twice: bool,
+) -> Result<NodeId> {
     let [size, angle] = [blocks.words(cx, Words::First)?, blocks.words(cx, Words::Second)?];
-    let (size, mut angle) = (share(cx, size, 1.0)?, share(cx, angle, if rounds_twice { 1.0 } else { TAU })?);
+    let (size, mut angle) =
+        (share(cx, size, 1.0)?, share(cx, angle, if rounds_twice { 1.0 } else { TAU })?);
     if rounds_twice {
         angle = cx.with(Op::Mul, angle, TAU.into())?;
     }
@@ -185,7 +202,8 @@ fn integers(cx: &mut Lowering, args: &Args, [low, high]: [&str; 2]) -> Result<Va
         true => (-1 << digits(dtype), 1 << digits(dtype)),
         false => dtype.int_range(),
     };
-    let range = high.checked_sub(low).filter(|&range| range > 0 && least <= low && high - 1 <= most);
+    let range =
+        high.checked_sub(low).filter(|&range| range > 0 && least <= low && high - 1 <= most);
     let Some(range) = range else { return decline("eager refuses these bounds, or moves them") };
     let is_wide = range >= WIDE_RANGE;
     let blocks = in_turn(cx, args, layout.numel(), if is_wide { 2 } else { 4 })?;
@@ -196,14 +214,19 @@ fn integers(cx: &mut Lowering, args: &Args, [low, high]: [&str; 2]) -> Result<Va
 
 /// The significant bits of a float.
 pub fn digits(dtype: DType) -> u32 {
-    dtype.minifloat().map_or(if dtype == DType::F64 { 53 } else { 24 }, |format| format.mantissa + 1)
+    dtype
+        .minifloat()
+        .map_or(if dtype == DType::F64 { 53 } else { 24 }, |format| format.mantissa + 1)
 }
 
 fn bernoulli(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (dtype, layout) = result(cx, args, Some("contiguous_format"))?;
     let (count, precise) = (layout.numel(), if dtype == DType::F64 { dtype } else { DType::F32 });
     let is_true = match args["p"].given().unwrap_or(&args["self"]) {
-        Value::Tensor(odds) if odds.dtype.is_float() && (args["p"].given().is_none() || args.this()?.layout.is_contiguous()) => {
+        Value::Tensor(odds)
+            if odds.dtype.is_float()
+                && (args["p"].given().is_none() || args.this()?.layout.is_contiguous()) =>
+        {
             let odds = cx.convert(odds.node, precise)?;
             let tests = [cx.onto(Op::Le, 0.0, odds)?, cx.with(Op::Le, odds, 1.0)?];
             let is_valid = cx.apply(Op::And, &tests)?;
@@ -220,7 +243,11 @@ fn bernoulli(cx: &mut Lowering, args: &Args) -> Result<Value> {
             let unit = units(cx, args, count, precise)?;
             cx.with(Op::Lt, unit, odds.float()?)?
         }
-        _ => return decline("only a fixed probability, or a tensor of them for a row-major one, is fused"),
+        _ => {
+            return decline(
+                "only a fixed probability, or a tensor of them for a row-major one, is fused",
+            );
+        }
     };
     laid_out(cx, is_true, dtype, layout)
 }

@@ -90,4 +90,3 @@ fn pad(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let layout = strides::suggested(&cx.graph[node].shape, [&this.layout].into_iter());
     Ok(cx.fresh(node, layout))
 }
-

@@ -24,11 +24,17 @@ pub const OPS: &[Entry] = &[
 /// The two words of some keys.
 fn state(cx: &mut Lowering, args: &Args) -> Result<[NodeId; 2]> {
     let key = args["key"].tensor()?;
-    let (Some((2, batch)), DType::I64, false) = (key.shape().split_last().map(|(last, rest)| (*last, rest)), key.dtype, key.layout.numel() == 0) else {
+    let (Some((2, batch)), DType::I64, false) = (
+        key.shape().split_last().map(|(last, rest)| (*last, rest)),
+        key.dtype,
+        key.layout.numel() == 0,
+    ) else {
         return decline("a key is two 64-bit words");
     };
     cx.follow(Followed::Draw, None);
-    let [seed, counter] = [0, 1].map(|word| cx.slice(key.node, batch.len(), word, 1, 1).and_then(|node| cx.reshape(node, batch)));
+    let [seed, counter] = [0, 1].map(|word| {
+        cx.slice(key.node, batch.len(), word, 1, 1).and_then(|node| cx.reshape(node, batch))
+    });
     Ok([seed?, counter?])
 }
 
@@ -70,9 +76,12 @@ fn normal(cx: &mut Lowering, args: &Args) -> Result<Value> {
         return decline("normal numbers are fused for floats of up to 32 bits");
     }
     let (blocks, is_gpu) = (blocks(cx, args)?, cx.on_cuda());
-    let (contracts, is_rough) = (cx.choose(&[is_gpu, !is_gpu]), is_gpu && cx.choose(&[true, false]));
-    let precise = |function| if is_gpu { Op::Math(function) } else { Op::Library(Library::C, function) };
-    let waves = [Math::Cos, Math::Sin].map(|wave| if is_rough { Op::Library(Library::Intrinsic, wave) } else { precise(wave) });
+    let (contracts, is_rough) =
+        (cx.choose(&[is_gpu, !is_gpu]), is_gpu && cx.choose(&[true, false]));
+    let precise =
+        |function| if is_gpu { Op::Math(function) } else { Op::Library(Library::C, function) };
+    let waves = [Math::Cos, Math::Sin]
+        .map(|wave| if is_rough { Op::Library(Library::Intrinsic, wave) } else { precise(wave) });
     let rounds_twice = cx.choose(&[true, false]);
     let values = normals(cx, &blocks, precise(Math::Log), waves, rounds_twice)?;
     let values = shifted(cx, args, values, contracts)?;
@@ -102,7 +111,8 @@ fn derived(cx: &mut Lowering, [seed, counter]: [NodeId; 2], steps: NodeId) -> Re
     let terms = [cx.broadcast(counter, &shape)?, steps];
     let operands = [cx.broadcast(seed, &shape)?, cx.apply(Op::Add, &terms)?, cx.like(steps, 0.0)?];
     let half = |first: u8| {
-        let [low, high] = [first, first + 1].map(|word| cx.apply(Op::Philox(word), &operands).and_then(|word| cx.unsigned(word)));
+        let [low, high] = [first, first + 1]
+            .map(|word| cx.apply(Op::Philox(word), &operands).and_then(|word| cx.unsigned(word)));
         let parts = [low?, cx.with(Op::Shl, high?, 32.0)?];
         let joined = cx.apply(Op::Or, &parts)?;
         cx.reshape(joined, &[&shape[..], &[1]].concat())
@@ -125,7 +135,9 @@ fn split(cx: &mut Lowering, args: &Args) -> Result<Value> {
 fn fold_in(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let state = state(cx, args)?;
     let data = match &args["data"] {
-        Value::Tensor(data) if (data.dtype, data.layout.numel()) == (DType::I64, 1) => cx.reshape(data.node, &[])?,
+        Value::Tensor(data) if (data.dtype, data.layout.numel()) == (DType::I64, 1) => {
+            cx.reshape(data.node, &[])?
+        }
         data => cx.graph.add(Kind::Const(data.int()? as u64), DType::I64, Vec::new())?,
     };
     let steps = cx.broadcast(data, &cx.graph[state[0]].shape.clone())?;

@@ -28,24 +28,46 @@ enum Slots {
     Adjacent(Vec<i64>),
 }
 
-fn words(cx: &mut Lowering, [key, first]: [NodeId; 2], block: NodeId, stream: NodeId) -> Result<[NodeId; 4]> {
+fn words(
+    cx: &mut Lowering,
+    [key, first]: [NodeId; 2],
+    block: NodeId,
+    stream: NodeId,
+) -> Result<[NodeId; 4]> {
     let shape = cx.graph[block].shape.clone();
     let terms = [cx.broadcast(first, &shape)?, cx.convert(block, DType::I64)?];
-    let operands = [cx.broadcast(key, &shape)?, cx.apply(Op::Add, &terms)?, cx.convert(stream, DType::I64)?];
+    let operands =
+        [cx.broadcast(key, &shape)?, cx.apply(Op::Add, &terms)?, cx.convert(stream, DType::I64)?];
     let [a, b, c, d] = [0, 1, 2, 3].map(|word| cx.apply(Op::Philox(word), &operands));
     Ok([a?, b?, c?, d?])
 }
 
 impl Blocks {
     /// From a key and a first counter, for elements that are some turns into their streams.
-    pub fn at_turns(cx: &mut Lowering, state: [NodeId; 2], turn: NodeId, stream: NodeId, each: i64) -> Result<Blocks> {
-        let (block, slot) = (cx.with(Op::Shr, turn, each.ilog2().into())?, cx.with(Op::And, turn, (each - 1) as f64)?);
+    pub fn at_turns(
+        cx: &mut Lowering,
+        state: [NodeId; 2],
+        turn: NodeId,
+        stream: NodeId,
+        each: i64,
+    ) -> Result<Blocks> {
+        let (block, slot) = (
+            cx.with(Op::Shr, turn, each.ilog2().into())?,
+            cx.with(Op::And, turn, (each - 1) as f64)?,
+        );
         Ok(Blocks { words: words(cx, state, block, stream)?, each, slots: Slots::Given(slot) })
     }
 
     /// For a tensor whose neighbours share blocks. The state has its first `batch` dimensions, after
     /// which blocks are counted: as `streams`, or else along one stream.
-    pub fn of_neighbours(cx: &mut Lowering, state: [NodeId; 2], shape: &[i64], batch: usize, each: i64, streams: bool) -> Result<Blocks> {
+    pub fn of_neighbours(
+        cx: &mut Lowering,
+        state: [NodeId; 2],
+        shape: &[i64],
+        batch: usize,
+        each: i64,
+        streams: bool,
+    ) -> Result<Blocks> {
         let is_even = shape[batch..].last().is_some_and(|size| size % each == 0);
         let mut own = shape.to_vec();
         own.iter_mut().rev().take(is_even.into()).for_each(|size| *size /= each);
@@ -54,23 +76,32 @@ impl Blocks {
         let place = cx.broadcast(place, &own)?;
         let (block, slots) = match is_even {
             true => (place, Slots::Adjacent(shape.to_vec())),
-            false => (cx.with(Op::Shr, place, each.ilog2().into())?, Slots::Given(cx.with(Op::And, place, (each - 1) as f64)?)),
+            false => (
+                cx.with(Op::Shr, place, each.ilog2().into())?,
+                Slots::Given(cx.with(Op::And, place, (each - 1) as f64)?),
+            ),
         };
         let zero = cx.like(block, 0.0)?;
-        let words = if streams { words(cx, state, zero, block) } else { words(cx, state, block, zero) };
+        let words =
+            if streams { words(cx, state, zero, block) } else { words(cx, state, block, zero) };
         Ok(Blocks { words: words?, each, slots })
     }
 
     /// For each element, what one of these has for its block: that for its slot.
     fn by_slot(&self, cx: &mut Lowering, options: &[NodeId]) -> Result<NodeId> {
         match &self.slots {
-            &Slots::Given(slot) => (1..).zip(&options[1..]).try_fold(options[0], |rest, (n, &option)| {
-                let arms = [cx.with(Op::Eq, slot, f64::from(n))?, option, rest];
-                cx.apply(Op::Select, &arms)
-            }),
+            &Slots::Given(slot) => {
+                (1..).zip(&options[1..]).try_fold(options[0], |rest, (n, &option)| {
+                    let arms = [cx.with(Op::Eq, slot, f64::from(n))?, option, rest];
+                    cx.apply(Op::Select, &arms)
+                })
+            }
             Slots::Adjacent(shape) => {
                 let own = [&cx.graph[options[0]].shape[..], &[1]].concat();
-                let parts = options.iter().map(|&option| cx.reshape(option, &own)).collect::<Result<_>>()?;
+                let parts = options
+                    .iter()
+                    .map(|&option| cx.reshape(option, &own))
+                    .collect::<Result<_>>()?;
                 let stacked = cx.concat(parts, shape.len())?;
                 cx.reshape(stacked, shape)
             }
@@ -84,13 +115,15 @@ impl Blocks {
             Words::First => slot * 2 / self.each as usize * 2,
             Words::Second => slot * 2 / self.each as usize * 2 + 1,
         };
-        let options: Vec<NodeId> = (0..self.each as usize).map(|slot| self.words[word(slot)]).collect();
+        let options: Vec<NodeId> =
+            (0..self.each as usize).map(|slot| self.words[word(slot)]).collect();
         self.by_slot(cx, &options)
     }
 
     /// An `I64` for each element, with the first word of its pair on top.
     pub fn long(&self, cx: &mut Lowering) -> Result<NodeId> {
-        let [high, low] = [Words::First, Words::Second].map(|which| self.words(cx, which).and_then(|word| cx.unsigned(word)));
+        let [high, low] = [Words::First, Words::Second]
+            .map(|which| self.words(cx, which).and_then(|word| cx.unsigned(word)));
         let parts = [cx.with(Op::Shl, high?, 32.0)?, low?];
         cx.apply(Op::Or, &parts)
     }
@@ -133,7 +166,8 @@ impl Lowering<'_> {
         } else {
             return decline("so wide a range is fused only if it is a power of two");
         };
-        let is_narrow = i32::try_from(low).is_ok() && i32::try_from(i128::from(low) + range - 1).is_ok();
+        let is_narrow =
+            i32::try_from(low).is_ok() && i32::try_from(i128::from(low) + range - 1).is_ok();
         let rest = if is_narrow { rest } else { self.convert(rest, DType::I64)? };
         self.with_whole(Op::Add, rest, low)
     }

@@ -12,7 +12,9 @@ use crate::{Result, decline, strides};
 
 pub const OPS: &[Entry] = &[
     ("aten.copy_", |cx, args| write(cx, args.this()?, &args["src"], 1)),
-    ("qfuse.write", |cx, args| write(cx, args["target"].tensor()?, &args["value"], args["versions"].int()?)),
+    ("qfuse.write", |cx, args| {
+        write(cx, args["target"].tensor()?, &args["value"], args["versions"].int()?)
+    }),
     ("aten.slice_scatter", slice_scatter),
     ("aten.select_scatter", select_scatter),
     ("aten.index_put", index_put),
@@ -42,19 +44,43 @@ fn changed(cx: &mut Lowering, this: &Tensor, node: NodeId) -> Result<Value> {
     Ok(this.in_place(cx.fresh(node, strides::preserved(&this.layout))))
 }
 
-fn overwrite(cx: &mut Lowering, this: &Tensor, part: NodeId, dim: usize, [start, step]: [i64; 2]) -> Result<Value> {
+fn overwrite(
+    cx: &mut Lowering,
+    this: &Tensor,
+    part: NodeId,
+    dim: usize,
+    [start, step]: [i64; 2],
+) -> Result<Value> {
     let operands = [this.node, cx.convert(part, this.dtype)?];
-    let node = cx.graph.add(Kind::Overwrite { operands, dim, start, step }, this.dtype, this.shape().to_vec())?;
+    let node = cx.graph.add(
+        Kind::Overwrite { operands, dim, start, step },
+        this.dtype,
+        this.shape().to_vec(),
+    )?;
     let is_whole = cx.graph[part].shape == this.shape();
     // `x[i] += y` ends by writing a slice to itself.
-    let reshaped = |&id: &NodeId| if let Kind::Reshape(source) = cx.graph[id].kind { Some(source) } else { None };
+    let reshaped = |&id: &NodeId| {
+        if let Kind::Reshape(source) = cx.graph[id].kind { Some(source) } else { None }
+    };
     let same = Kind::Slice { source: this.node, dim, start, step };
-    let is_idle = std::iter::successors(Some(operands[1]), reshaped).any(|id| cx.graph[id].kind == same);
-    changed(cx, this, if is_whole { operands[1] } else if is_idle { this.node } else { node })
+    let is_idle =
+        std::iter::successors(Some(operands[1]), reshaped).any(|id| cx.graph[id].kind == same);
+    changed(
+        cx,
+        this,
+        if is_whole {
+            operands[1]
+        } else if is_idle {
+            this.node
+        } else {
+            node
+        },
+    )
 }
 
 pub fn slice_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
-    let ((dim, start, end), step, part) = (slice_bounds(args)?, args["step"].int()?, args["src"].tensor()?);
+    let ((dim, start, end), step, part) =
+        (slice_bounds(args)?, args["step"].int()?, args["src"].tensor()?);
     let count = |step| ((end - start) as u64).div_ceil(step as u64) as i64;
     if step < 1 || part.shape().get(dim) != Some(&count(step)) {
         return decline("the part doesn't fit the slice");
@@ -66,14 +92,23 @@ pub fn select_scatter(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (this, index) = (args.this()?, args["index"].int()?);
     let dim = wrap_dim(args["dim"].int()?, this.rank())?;
     let part = unsqueeze(cx, args["src"].tensor()?, dim as i64)?;
-    overwrite(cx, this, part.node, dim, [if index < 0 { index + this.shape()[dim] } else { index }, 1])
+    overwrite(
+        cx,
+        this,
+        part.node,
+        dim,
+        [if index < 0 { index + this.shape()[dim] } else { index }, 1],
+    )
 }
 
 fn index_copy(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (this, index, source) = (args.this()?, args["index"].tensor()?, args["source"].tensor()?);
     let (dim, mut shape) = (wrap_dim(args["dim"].int()?, this.rank())?, this.shape().to_vec());
     shape[dim] = index.layout.numel();
-    if index.dtype != DType::I64 || index.rank() > 1 || (source.dtype, source.shape()) != (this.dtype, &shape) {
+    if index.dtype != DType::I64
+        || index.rank() > 1
+        || (source.dtype, source.shape()) != (this.dtype, &shape)
+    {
         return decline("eager refuses these operands, or reshapes them");
     }
     let positions = checked(cx, &args["index"], this.shape()[dim], false)?;
@@ -91,7 +126,11 @@ fn index_fill(cx: &mut Lowering, args: &Args) -> Result<Value> {
     }
     must_fit(&args["value"], arithmetic(this.dtype)?)?;
     let positions = checked(cx, &args["index"], this.shape()[dim], true)?;
-    let operands = [this.node, cx.converted(&args["value"], this.dtype, &shape)?, cx.reshape(positions, &[shape[dim]])?];
+    let operands = [
+        this.node,
+        cx.converted(&args["value"], this.dtype, &shape)?,
+        cx.reshape(positions, &[shape[dim]])?,
+    ];
     let node = put(cx, operands, dim)?;
     changed(cx, this, node)
 }
@@ -134,7 +173,8 @@ fn index_put(cx: &mut Lowering, args: &Args) -> Result<Value> {
         let terms = [cx.with(Op::Mul, positions, size as f64)?, cx.broadcast(along, &shape)?];
         positions = cx.apply(Op::Add, &terms)?;
     }
-    let (count, slices) = (shape.iter().product(), spread(cx, values, &[before, &shape, after].concat())?);
+    let (count, slices) =
+        (shape.iter().product(), spread(cx, values, &[before, &shape, after].concat())?);
     let operands = [
         cx.reshape(this.node, &[before, &[indexed.iter().product()], after].concat())?,
         cx.reshape(slices, &[before, &[count], after].concat())?,
@@ -146,7 +186,13 @@ fn index_put(cx: &mut Lowering, args: &Args) -> Result<Value> {
 }
 
 /// The same value wherever a mask over some dimensions is true.
-fn masked(cx: &mut Lowering, this: &Tensor, first: usize, mask: &Tensor, values: &Tensor) -> Result<Value> {
+fn masked(
+    cx: &mut Lowering,
+    this: &Tensor,
+    first: usize,
+    mask: &Tensor,
+    values: &Tensor,
+) -> Result<Value> {
     let end = first + mask.rank();
     if mask.rank() == 0 || this.shape().get(first..end) != Some(mask.shape()) {
         return decline("the mask doesn't fit the tensor");

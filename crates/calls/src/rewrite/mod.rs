@@ -11,7 +11,8 @@ use crate::survey::why_unfused;
 use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Kind, Reasons, Tensor, Type};
 
 /// These read only the sizes and strides of their first argument.
-const LIKES: [&str; 4] = ["aten.rand_like", "aten.randn_like", "aten.randint_like", "aten.empty_like"];
+const LIKES: [&str; 4] =
+    ["aten.rand_like", "aten.randn_like", "aten.randint_like", "aten.empty_like"];
 
 /// Spells `torch.tensor(3)` as a number, so that its value can simplify the kernel.
 pub fn inline_constants(graph: &mut Graph, host: &dyn Host) -> Result<(), HostError> {
@@ -66,16 +67,33 @@ pub fn borrow_sizes(graph: &mut Graph, unfused: &Reasons) {
     let is_row_major = |id: Id| graph[id].ty.tensor().is_none_or(Tensor::is_row_major);
     let mut found = Vec::new();
     for &id in unfused.keys().filter(|&&id| LIKES.contains(&graph[id].name())) {
-        let (Some(&like), Some(result)) = (graph[id].sources.first(), graph[id].ty.tensor()) else { continue };
-        let is_alike = |&&source: &&Id| graph[source].ty.tensor().is_some_and(|x| (&x.shape, x.device) == (&result.shape, result.device));
+        let (Some(&like), Some(result)) = (graph[id].sources.first(), graph[id].ty.tensor()) else {
+            continue;
+        };
+        let is_alike = |&&source: &&Id| {
+            graph[source]
+                .ty
+                .tensor()
+                .is_some_and(|x| (&x.shape, x.device) == (&result.shape, result.device))
+        };
         let before = |&id: &Id| {
             let node = &graph[id];
-            let is_plain = (node.traits().is_pointwise || node.name() == "aten._to_copy") && node.sources.iter().all(|&id| is_row_major(id));
-            node.sources.iter().find(is_alike).copied().filter(|_| is_plain && !unfused.contains_key(&id))
+            let is_plain = (node.traits().is_pointwise || node.name() == "aten._to_copy")
+                && node.sources.iter().all(|&id| is_row_major(id));
+            node.sources
+                .iter()
+                .find(is_alike)
+                .copied()
+                .filter(|_| is_plain && !unfused.contains_key(&id))
         };
         let first = std::iter::successors(Some(like), before).last().filter(|&first| first != like);
         let exists = |first: &Id| graph[*first].call().is_none() || unfused.contains_key(first);
-        found.extend(first.filter(exists).filter(|_| is_row_major(like)).map(|first| (id, first, result.element)));
+        found.extend(
+            first
+                .filter(exists)
+                .filter(|_| is_row_major(like))
+                .map(|first| (id, first, result.element)),
+        );
     }
     for (id, first, element) in found {
         let Some(mut call) = graph[id].call().cloned() else { continue };

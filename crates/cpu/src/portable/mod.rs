@@ -72,7 +72,11 @@ impl Interpreter {
                 functions.insert(id, Function::find(library, function, value.dtype)?);
             }
         }
-        kernel.effects.iter().flat_map(Effect::operands).for_each(|id| last_use[id.index()] = usize::MAX);
+        kernel
+            .effects
+            .iter()
+            .flat_map(Effect::operands)
+            .for_each(|id| last_use[id.index()] = usize::MAX);
         let destinations =
             kernel.effects.iter().map(|effect| Destination::of(&kernel, effect)).collect();
         Ok(Interpreter { kernel, destinations, last_use, sections, functions })
@@ -307,7 +311,9 @@ unsafe fn read<L: Lane>(out: &mut Vec<L>, places: impl Iterator<Item = i64>, dty
 unsafe fn write<L: Lane>(elements: &[L], places: impl Iterator<Item = Option<i64>>, dtype: DType) {
     macro_rules! all {
         ($raw:ty) => {
-            for (&bits, at) in elements.iter().zip(places).filter_map(|(bits, at)| Some((bits, at?))) {
+            for (&bits, at) in
+                elements.iter().zip(places).filter_map(|(bits, at)| Some((bits, at?)))
+            {
                 // SAFETY: this is the element's own size.
                 unsafe { (at as *mut $raw).write_unaligned(bits.into() as $raw) }
             }

@@ -77,12 +77,15 @@ impl Rows {
     unsafe fn put_sized<const SIZE: usize>(&self, grids: [Grid; 3], rows: usize, cols: usize) {
         let [from, first, positions] = grids;
         let run = if positions.col == 0 { cols } else { 1 };
-        for (row, col) in (0..rows).flat_map(|row| (0..cols).step_by(run).map(move |col| (row, col))) {
+        for (row, col) in
+            (0..rows).flat_map(|row| (0..cols).step_by(run).map(move |col| (row, col)))
+        {
             // SAFETY: each cell is inside the grids, and its position is tested to be in the table.
             unsafe {
                 let position = *positions.from(row, col).address.cast::<u32>() as i64;
                 if position < self.length {
-                    let address = first.from(row, col).address.offset((position * self.step) as isize);
+                    let address =
+                        first.from(row, col).address.offset((position * self.step) as isize);
                     copy_sized::<SIZE>(Grid { address, ..first }, from.from(row, col), 1, run);
                 }
             }

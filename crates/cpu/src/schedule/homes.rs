@@ -35,6 +35,11 @@ impl Key {
         Key::new(section, phase, axes, others.iter().copied(), 0)
     }
 
+    /// A stage that no value has, after all those that are otherwise like this one.
+    pub fn apart(self, number: usize) -> Key {
+        Key { waits: u32::MAX / 2 + number as u32, ..self }
+    }
+
     /// The stage over these axes that ends a section.
     pub fn ending(section: Section, axes: AxisSet) -> Key {
         Key::new(section, u32::MAX, axes, std::iter::empty(), 0)

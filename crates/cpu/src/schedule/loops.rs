@@ -6,7 +6,7 @@ use qfuse_ir::DType;
 use qfuse_plan::{Access, Affine, Axis, AxisSet};
 
 use super::copy::LARGEST;
-use crate::chunk::{Chunk, Chunks, Destination};
+use crate::chunk::{Chunks, Destination};
 
 /// Memory with an element for each position of a chunk.
 #[derive(Clone, Debug, PartialEq)]
@@ -71,8 +71,9 @@ pub struct Loop {
 impl Loop {
     pub const ONCE: Loop = Loop { axes: AxisSet::EMPTY, inner: None, count: 1, ragged: None };
 
-    pub fn count(&self, chunk: &Chunk) -> i64 {
-        self.ragged.map_or(self.count, |(axis, each)| chunk.shape[axis] * each)
+    /// The count in a chunk that has this extent along each axis.
+    pub fn count(&self, extent: &impl Fn(Axis) -> i64) -> i64 {
+        self.ragged.map_or(self.count, |(axis, each)| extent(axis) * each)
     }
 
     pub fn step(&self, at: &Affine) -> i64 {

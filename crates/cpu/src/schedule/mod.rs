@@ -18,6 +18,7 @@ mod speculative;
 mod stages;
 mod step;
 mod vectorize;
+mod windows;
 
 use std::cell::RefCell;
 
@@ -27,6 +28,7 @@ use crate::chunk::{Chunk, Chunks};
 use crate::{Addresses, Engine, Error, FailedCheck, Isa};
 use speculative::Speculative;
 use step::{Frame, Step};
+pub use windows::picks_columns;
 
 /// Generates the code for a kernel.
 pub fn engine(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Box<dyn Engine>, Error> {

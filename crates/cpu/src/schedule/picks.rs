@@ -27,7 +27,13 @@ impl Pick {
     }
 
     /// The step that moves them to or from an array in scratch memory, where the positions are too.
-    pub fn step(&self, action: fn(Rows) -> Action, chunks: &Chunks, to: Affine, positions: Affine) -> Step {
+    pub fn step(
+        &self,
+        action: fn(Rows) -> Action,
+        chunks: &Chunks,
+        to: Affine,
+        positions: Affine,
+    ) -> Step {
         let Table { ref first, step, length } = self.table;
         let mut loops = nest(chunks, self.order().into_iter(), &[&to, &first.at, &positions]);
         let is_one_row = loops.last().is_some_and(|cols| cols.step(&positions) == 0);

@@ -24,23 +24,30 @@ pub fn is_placed(expr: &Expr) -> bool {
 }
 
 impl Planner<'_> {
-    /// Gives each carried value two arrays. A step reads one and writes the other.
+    /// Gives each carried value two arrays. A step reads one and writes the other, unless it
+    /// changes only [windows](super::windows).
     pub fn place_carries(&mut self) {
         let kernel = self.kernel;
         for (rank, (_, steps)) in kernel.loops().into_iter().enumerate() {
             for [carried, first, next] in kernel.carries(steps) {
                 let (axes, size) = (kernel.spread(carried), kernel[carried].dtype.size());
                 let [even, odd] = [(); 2].map(|()| self.scratch.array(axes, size));
+                let ends = kernel.iter().filter(
+                    |(_, value)| matches!(&value.expr, Expr::Last(pairs) if pairs[0] == carried),
+                );
+                self.ask(Key::ending(2 * rank, axes), Task::Keep(first, even.clone()));
+                if self.change_in_place([carried, next], &even, Key::ending(2 * rank + 1, axes)) {
+                    self.kept.extend(
+                        ends.map(|end| end.0).chain([carried]).map(|id| (id, even.clone())),
+                    );
+                    continue;
+                }
                 let (mut now, mut then) = (even.clone(), odd.clone());
                 now.add_term(steps, odd.offset - even.offset);
                 then.add_term(steps, even.offset - odd.offset);
                 self.kept.insert(carried, now);
-                let ends = kernel.iter().filter(
-                    |(_, value)| matches!(&value.expr, Expr::Last(pairs) if pairs[0] == carried),
-                );
                 let last = if kernel.extents[steps] % 2 == 0 { &even } else { &odd };
                 self.kept.extend(ends.map(|(id, _)| (id, last.clone())));
-                self.ask(Key::ending(2 * rank, axes), Task::Keep(first, even));
                 let home = self.homes[next.index()];
                 let is_own = (home.section, home.axes) == (2 * rank + 1, axes);
                 if is_own && !is_placed(&kernel[next].expr) {

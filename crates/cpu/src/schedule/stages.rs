@@ -18,6 +18,7 @@ use super::prepare::{interleaving, plain_stores, read_interleaving};
 use super::routine::{Node, SHORT_TABLE, Sums};
 use super::step::{Action, Step};
 use super::vectorize::{Port, Role, Scratch, Stage, Totals};
+use super::windows::Window;
 use super::{Schedule, Section};
 use crate::chunk::{Chunks, Destination};
 use crate::{Error, Isa};
@@ -49,6 +50,9 @@ pub struct Planner<'a> {
     picked: FxHashMap<Pick, Affine>,
     pub homes: Vec<Key>,
     costs: Vec<u32>,
+    /// The stages that run on a window, and the picks of columns that those make.
+    pub windows: Vec<(Key, Window)>,
+    pub columns: Vec<ValueId>,
 }
 
 /// A stage being put together, with the steps around it.
@@ -71,7 +75,10 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
         picked: FxHashMap::default(),
         homes: homes(kernel),
         costs: costs(kernel),
+        windows: Vec::new(),
+        columns: Vec::new(),
     };
+    planner.place_picks();
     planner.place_carries();
     planner.place_calls_and_folds(isa)?;
     let mut last_steps = Vec::new();
@@ -111,11 +118,15 @@ pub(super) fn schedule(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Sch
     let mut totals = Totals::default();
     for draft in drafts.into_iter().rev() {
         let steps = &mut sections[draft.key.section].steps;
+        let first = steps.len();
         steps.extend(draft.before);
         if !draft.stage.ports.is_empty() {
             draft.stage.vectorize(isa, &mut planner.scratch, &mut totals, steps)?;
         }
         steps.extend(draft.after);
+        let window =
+            planner.windows.iter().find(|entry| entry.0 == draft.key).map(|entry| &entry.1);
+        steps[first..].iter_mut().for_each(|step| step.window = window.cloned());
     }
     sections[2 * kernel.loops().len()].steps.extend(last_steps);
     Ok(Schedule { sections, scratch_bytes: planner.scratch.bytes() })
@@ -286,7 +297,7 @@ impl<'a> Planner<'a> {
                 draft.read(Memory::constants(value.dtype, bits, at.clone()), value.dtype, 0, 1)
             }
             // What a loop doesn't change is made ready for it once.
-            expr if is_placed(expr) || is_invariant => {
+            expr if is_placed(expr) || is_invariant || self.columns.contains(&id) => {
                 draft.read(Memory::Scratch(self.keep(id)), value.dtype, 0, 1)
             }
             Expr::Load(access) => self.read(draft, id, access, along_columns),
@@ -341,7 +352,12 @@ impl<'a> Planner<'a> {
         let Some((table, position)) = lookup else {
             return draft.read(Memory::of(&first), value.dtype, phase, phases);
         };
-        let pick = Pick { table: Table { first, ..*table }, position, size: size * phases, axes: value.axes };
+        let pick = Pick {
+            table: Table { first, ..*table },
+            position,
+            size: size * phases,
+            axes: value.axes,
+        };
         if !self.picked.contains_key(&pick) {
             let at = self.scratch.array_in_order(pick.order().into_iter(), pick.size);
             self.picked.insert(pick.clone(), at.clone());

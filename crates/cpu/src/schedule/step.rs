@@ -7,6 +7,7 @@ use qfuse_plan::AxisSet;
 
 use super::copy::{Grid, Rows, copy};
 use super::loops::{Loop, Memory, join_short_run, nest};
+use super::windows::Window;
 use crate::chunk::{Chunk, Chunks};
 use crate::library::{Elements, Function};
 use crate::x86::Code;
@@ -47,6 +48,8 @@ pub struct Step {
     streams: Vec<Stream>,
     /// Only the chunk that leads along these axes takes the step.
     repeated: AxisSet,
+    /// The part of the chunk that it is taken on, if not all.
+    pub window: Option<Window>,
 }
 
 #[derive(Clone, Copy)]
@@ -86,14 +89,20 @@ impl Step {
             steps: loops.iter().map(|level| level.step(memory.at())).collect(),
             memory,
         };
-        Step { action, streams: memories.into_iter().map(stream).collect(), loops, repeated }
+        Step {
+            action,
+            streams: memories.into_iter().map(stream).collect(),
+            loops,
+            repeated,
+            window: None,
+        }
     }
 
     /// A step whose loops are not a chunk's. Each memory comes with the bytes that each loop steps.
     pub fn strided(action: Action, counts: &[i64], streams: Vec<(Memory, Vec<i64>)>) -> Step {
         let loops = counts.iter().map(|&count| Loop { count, ..Loop::ONCE }).collect();
         let streams = streams.into_iter().map(|(memory, steps)| Stream { memory, steps }).collect();
-        Step { action, loops, streams, repeated: AxisSet::EMPTY }
+        Step { action, loops, streams, repeated: AxisSet::EMPTY, window: None }
     }
 
     /// A step that visits `axes` in their own order.
@@ -127,10 +136,19 @@ impl Step {
         if !chunk.leads(self.repeated) {
             return Ok(());
         }
+        let (skipped, length) = match &self.window {
+            Some(Window { start, end }) => {
+                (start.at(&chunk.start), end.at(&chunk.start) - start.at(&chunk.start))
+            }
+            None => (0, chunk.shape.first().copied().unwrap_or(1)),
+        };
+        if length <= 0 {
+            return Ok(());
+        }
         let scratch = frame.scratch.as_mut_ptr() as i64;
         frame.addresses.clear();
         frame.addresses.extend(self.streams.iter().enumerate().map(|(position, stream)| {
-            match &stream.memory {
+            let first = match &stream.memory {
                 Memory::Scratch(at) if matches!(self.action, Action::Index) && position == 1 => {
                     at.at(&chunk.start)
                 }
@@ -141,22 +159,24 @@ impl Step {
                 Memory::Buffer(place) => {
                     addresses(place.access.buffer) as i64 + place.offset(chunk)
                 }
-            }
+            };
+            first + if skipped > 0 { skipped * stream.memory.at().step(0) } else { 0 }
         }));
-        // SAFETY: the addresses are those of the chunk's first position.
-        unsafe { self.run_from(0, chunk, frame) }
+        let extent = |axis: usize| if axis == 0 { length } else { chunk.shape[axis] };
+        // SAFETY: the addresses are those of the first position, and a window lies inside the chunk.
+        unsafe { self.run_from(0, &extent, frame) }
     }
 
     unsafe fn run_from(
         &self,
         level: usize,
-        chunk: &Chunk,
+        extent: &impl Fn(usize) -> i64,
         frame: &mut Frame,
     ) -> Result<(), FailedCheck> {
-        let count = self.loops[level].count(chunk);
+        let count = self.loops[level].count(extent);
         if level + 2 == self.loops.len() {
             // SAFETY: the outer loops have left the addresses at a row inside the chunk.
-            return unsafe { self.act(count, self.loops[level + 1].count(chunk), frame) };
+            return unsafe { self.act(count, self.loops[level + 1].count(extent), frame) };
         }
         let advance = |frame: &mut Frame, by: i64| {
             frame
@@ -167,7 +187,7 @@ impl Step {
         };
         for _ in 0..count {
             // SAFETY: as above, one loop further in.
-            unsafe { self.run_from(level + 1, chunk, frame)? };
+            unsafe { self.run_from(level + 1, extent, frame)? };
             advance(frame, 1);
         }
         advance(frame, -count);
@@ -243,6 +263,9 @@ impl fmt::Display for Step {
         };
         let operands = self.streams.iter().map(name).collect::<Vec<_>>().join(", ");
         let counts: Vec<i64> = self.loops.iter().map(|level| level.count).collect();
+        if let Some(Window { start, end }) = &self.window {
+            writeln!(f, "; only where a0 is from {start} up to {end}:")?;
+        }
         match &self.action {
             Action::Run(code) => {
                 write!(f, "; loops {counts:?} on {operands}\n{}", code.disassembly())
@@ -252,7 +275,9 @@ impl fmt::Display for Step {
             Action::Pick(Rows { size, .. }) => {
                 writeln!(f, "; pick {counts:?} of {size} bytes: {operands}")
             }
-            Action::Put(Rows { size, .. }) => writeln!(f, "; put {counts:?} of {size} bytes: {operands}"),
+            Action::Put(Rows { size, .. }) => {
+                writeln!(f, "; put {counts:?} of {size} bytes: {operands}")
+            }
             Action::Fill(words, bits) => {
                 writeln!(f, "; fill {words} words with {bits:#x}: {operands}")
             }

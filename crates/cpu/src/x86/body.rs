@@ -41,7 +41,8 @@ struct Body<'a> {
 
 pub fn lower(routine: &Routine, emitter: &mut Emitter, trip: Trip) -> Vec<Inst<Virtual>> {
     let (read, gathered, summed, unstored) = Default::default();
-    let mut body = Body { routine, emitter, trip, read, gathered, summed, unstored, writes: Vec::new() };
+    let mut body =
+        Body { routine, emitter, trip, read, gathered, summed, unstored, writes: Vec::new() };
     let vectors = if let Trip::Vectors(vectors) = trip { vectors } else { 1 };
     let cols = vectors * lanes(routine.isa);
     let starts: Vec<i64> = (0..cols).step_by(lanes(routine.isa) as usize).collect();

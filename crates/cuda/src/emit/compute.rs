@@ -29,7 +29,8 @@ impl Emitter<'_> {
         let groups: Vec<&[ValueId]> = order.chunk_by(alike).collect();
         // Each reduction is fed as soon as it can be, which frees its operands' registers early.
         let mut unfed = self.reductions((when.0, when.1 + 1));
-        let mut unread: Vec<_> = streams.iter().enumerate().filter(|s| s.1.row.is_some() && !s.1.is_written()).collect();
+        let mut unread: Vec<_> =
+            streams.iter().enumerate().filter(|s| s.1.row.is_some() && !s.1.is_written()).collect();
         let mut done = 0;
         self.feed(&mut unfed, &order);
         for group in groups {
@@ -156,10 +157,14 @@ impl Emitter<'_> {
     fn dealt(&mut self, id: ValueId, op: Op) -> Option<String> {
         let Dealt { position, axis, apart } = sharing::dealt(self.kernel, id)?;
         let (unrolled, lane) = self.parts(axis);
-        let (turn, within) = self.turn_along(axis, &unrolled).filter(|_| self.splits[axis].apart == Some(apart))?;
+        let (turn, within) =
+            self.turn_along(axis, &unrolled).filter(|_| self.splits[axis].apart == Some(apart))?;
         Some(match op {
             Op::Div => turn,
-            _ => sum([times(&sum([within, lane]), position.step(axis)), self.index_at(&position.pin(axis, 0))]),
+            _ => sum([
+                times(&sum([within, lane]), position.step(axis)),
+                self.index_at(&position.pin(axis, 0)),
+            ]),
         })
     }
 

@@ -78,7 +78,9 @@ impl Emitter<'_> {
             let across = stream.axes() - stream.access.at.axes();
             loops += &self.each(across);
             if stream.is_written() {
-                inside.extend(across.iter().filter_map(|axis| self.inside(axis, &self.parts(axis).0)));
+                inside.extend(
+                    across.iter().filter_map(|axis| self.inside(axis, &self.parts(axis).0)),
+                );
                 let name = format!("{}_{number}_rows", stream.access.buffer);
                 let length = self.parameter("unsigned", name, Parameter::Number(row.length));
                 inside.push(format!("(unsigned){} < {length}", self.value(row.position)));
@@ -126,7 +128,9 @@ impl Emitter<'_> {
             }
             return self.out.close();
         };
-        let is_last = stream.access.at.axes() == self.kernel.axes() && !stream.read_later && !self.kernel.updates(stream.access.buffer);
+        let is_last = stream.access.at.axes() == self.kernel.axes()
+            && !stream.read_later
+            && !self.kernel.updates(stream.access.buffer);
         self.out.line(if is_last && self.kernel.bytes_written() <= CACHED_RESULTS {
             format!("const auto run = load_once((const {words}*)({}));", run.address)
         } else {

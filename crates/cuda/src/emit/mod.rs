@@ -101,7 +101,9 @@ pub fn emit(
     architecture: Architecture,
 ) -> Result<Source, Error> {
     for value in &kernel.values {
-        if let Expr::Apply(op @ Op::Library(library, _), _) = value.expr && library != Library::Intrinsic {
+        if let Expr::Apply(op @ Op::Library(library, _), _) = value.expr
+            && library != Library::Intrinsic
+        {
             return Err(Error::Function(op));
         }
     }
@@ -190,7 +192,8 @@ fn select(
     let mut inputs = vec![Vec::new(); kernel.values.len()];
     let mut forms: Vec<Option<Form>> = kernel.values.iter().map(|_| None).collect();
     let positions = kernel.effects.iter().filter_map(|effect| Some(effect.scatter()?.1));
-    let mut waiting: Vec<ValueId> = stored.chain(positions).chain(checked.map(|effect| effect.value)).collect();
+    let mut waiting: Vec<ValueId> =
+        stored.chain(positions).chain(checked.map(|effect| effect.value)).collect();
     inputs.push(waiting.clone());
     while let Some(id) = waiting.pop() {
         if forms[id.index()].is_none() {
@@ -264,11 +267,15 @@ impl Emitter<'_> {
     fn stores(&mut self, when: When, streams: &[Stream]) {
         let mut has_waited = false;
         for (number, stream) in streams.iter().enumerate().filter(|entry| entry.1.is_written()) {
-            let read = streams.iter().filter(|other| !other.is_written() && other.access.buffer == stream.access.buffer);
+            let read = streams
+                .iter()
+                .filter(|other| !other.is_written() && other.access.buffer == stream.access.buffer);
             let times = read.chain([stream]).flat_map(Stream::operands).map(|id| self.when(id));
             let outside_loops = |when: When| if when.0 % 2 == 1 { (when.0 + 1, 0) } else { when };
             if times.map(outside_loops).max() == Some(when) {
-                if self.kernel.updates(stream.access.buffer) && !std::mem::replace(&mut has_waited, true) {
+                if self.kernel.updates(stream.access.buffer)
+                    && !std::mem::replace(&mut has_waited, true)
+                {
                     self.out.line("__syncthreads();");
                 }
                 self.store(number, stream);

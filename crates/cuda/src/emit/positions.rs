@@ -92,7 +92,8 @@ impl Emitter<'_> {
     /// The first position of the vector `unrolled` along an axis, which may be past the end.
     fn unclamped(&mut self, axis: Axis, unrolled: &str) -> String {
         let split = self.splits[axis];
-        if let (Some(apart), Some((turn, within))) = (split.apart, self.turn_along(axis, unrolled)) {
+        if let (Some(apart), Some((turn, within))) = (split.apart, self.turn_along(axis, unrolled))
+        {
             return sum([times(&turn, apart), within]);
         }
         let term = |present: bool, name: String, step: i64| {
@@ -117,7 +118,8 @@ impl Emitter<'_> {
         let (split, index) = (self.splits[axis], self.index);
         let width = split.vector * split.threads;
         let abreast = split.apart? / width;
-        let turn = format!("({index})((unsigned)block{axis} / {abreast}) * {} + {unrolled}", split.unroll);
+        let turn =
+            format!("({index})((unsigned)block{axis} / {abreast}) * {} + {unrolled}", split.unroll);
         let block = times(&format!("({index})((unsigned)block{axis} % {abreast})"), width);
         Some((turn, sum([block, self.in_block(axis, "0")])))
     }

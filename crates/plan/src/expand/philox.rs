@@ -27,7 +27,8 @@ pub fn word(b: &mut Builder, word: u8, operands: &[ValueId]) -> ValueId {
 
 /// The top half of an unsigned product, from products of 16-bit halves.
 fn high_product(b: &mut Builder, x: ValueId, by: u32) -> ValueId {
-    let halves = |b: &mut Builder, x| [b.with_bits(Op::And, x, 0xffff), b.with_bits(Op::ShrU, x, 16)];
+    let halves =
+        |b: &mut Builder, x| [b.with_bits(Op::And, x, 0xffff), b.with_bits(Op::ShrU, x, 16)];
     let plus_product = |b: &mut Builder, sum, x, by: u32| {
         let product = b.with_bits(Op::Mul, x, by.into());
         b.apply(Op::Add, &[product, sum])

@@ -79,7 +79,13 @@ impl Changes<'_> {
         Some((source, Place { layout, ..*place }))
     }
 
-    fn push(&mut self, node: NodeId, place: Place, positions: Option<(NodeId, usize)>, origin: Origin) {
+    fn push(
+        &mut self,
+        node: NodeId,
+        place: Place,
+        positions: Option<(NodeId, usize)>,
+        origin: Origin,
+    ) {
         let Place { offset, layout, .. } = place;
         self.found.push(Write { input: self.input, layout, offset, node, positions, origin });
     }
@@ -90,7 +96,8 @@ impl Changes<'_> {
         let mut is_there = self.is_there(id, &line[0].1, version);
         while !is_there
             && depth < DEEPEST
-            && let Some((earlier, place)) = line.last().and_then(|last| self.before(last.0, &last.1))
+            && let Some((earlier, place)) =
+                line.last().and_then(|last| self.before(last.0, &last.1))
         {
             is_there = self.is_there(earlier, &place, version);
             line.push((earlier, place));
@@ -98,7 +105,8 @@ impl Changes<'_> {
         self.places.extend(line.iter().cloned());
         if !is_there {
             // All of it changes, so only puts are worth making afterwards.
-            let puts = line.iter().rposition(|entry| matches!(self.graph[entry.0].kind, Kind::Put(..)));
+            let puts =
+                line.iter().rposition(|entry| matches!(self.graph[entry.0].kind, Kind::Put(..)));
             line.truncate(puts.map_or(1, |first| first + 2));
             let (node, place) = line[line.len() - 1].clone();
             self.push(node, place, None, origin);
@@ -110,7 +118,9 @@ impl Changes<'_> {
                     let place = place.sliced(dim, start, step, &self.graph[part]);
                     self.store(part, place, self.beneath_views(whole).0, origin, depth + 1);
                 }
-                Kind::Put([_, slices, at], dim) => self.push(slices, place, Some((at, dim)), origin),
+                Kind::Put([_, slices, at], dim) => {
+                    self.push(slices, place, Some((at, dim)), origin)
+                }
                 _ => {}
             }
         }

@@ -48,7 +48,8 @@ impl<'a> Columns<'a> {
     pub fn find(graph: &'a Graph, kinds: &'a [Kind]) -> Columns<'a> {
         let mut reads: FxHashMap<_, Vec<(NodeId, NodeId, i64)>> = FxHashMap::default();
         // For each overwrite, the first of those that follow one another along its dimension.
-        let (mut firsts, mut lines) = (FxHashMap::default(), FxHashMap::<_, Vec<NodeId>>::default());
+        let (mut firsts, mut lines) =
+            (FxHashMap::default(), FxHashMap::<_, Vec<NodeId>>::default());
         let mut depths: Vec<usize> = Vec::new();
         for (id, node) in graph.nodes() {
             let operands = kinds[id.index()].operands().iter();
@@ -57,7 +58,10 @@ impl<'a> Columns<'a> {
                 Kind::Slice { source, dim, start, .. }
                     if node.shape[dim] == 1
                         && graph[source].shape[dim] <= LONGEST_ROW
-                        && matches!(graph[source].kind, Kind::Apply(..) | Kind::Overwrite { .. }) =>
+                        && matches!(
+                            graph[source].kind,
+                            Kind::Apply(..) | Kind::Overwrite { .. }
+                        ) =>
                 {
                     reads.entry((&graph[source].shape, dim)).or_default().push((id, source, start))
                 }
@@ -89,8 +93,15 @@ impl<'a> Columns<'a> {
                 columns.masked.extend(line);
             }
         }
-        let is_whole = |source: &NodeId| matches!(graph[*source].kind, Kind::Apply(..)) || columns.masked.contains(source);
-        columns.picked = reads.into_values().flatten().filter(|read| is_whole(&read.1)).map(|read| read.0).collect();
+        let is_whole = |source: &NodeId| {
+            matches!(graph[*source].kind, Kind::Apply(..)) || columns.masked.contains(source)
+        };
+        columns.picked = reads
+            .into_values()
+            .flatten()
+            .filter(|read| is_whole(&read.1))
+            .map(|read| read.0)
+            .collect();
         columns
     }
 
@@ -120,22 +131,33 @@ impl<'a> Columns<'a> {
                 let fits = step == 1 && (0..=from[dim] - length).contains(&(first - start));
                 fits.then_some(Widening::Row(source, first - start))?
             }
-            Kind::Const(_) | Kind::Apply(..) | Kind::Expand(_) | Kind::Slice { .. } => Widening::Operands(dim),
+            Kind::Const(_) | Kind::Apply(..) | Kind::Expand(_) | Kind::Slice { .. } => {
+                Widening::Operands(dim)
+            }
             Kind::Permute(_, ref order) => Widening::Operands(order[dim]),
             Kind::Reshape(_) => {
                 let before = |shape: &[i64], dim: usize| shape[..dim].iter().product::<i64>();
-                let is_same = |&own: &usize| (from[own], before(from, own)) == (shape[dim], before(shape, dim));
+                let is_same = |&own: &usize| {
+                    (from[own], before(from, own)) == (shape[dim], before(shape, dim))
+                };
                 Widening::Operands((0..from.len()).find(is_same)?)
             }
             _ => return None,
         })
     }
 
-    fn can_widen(&self, id: NodeId, window: Window, depth: usize, seen: &mut FxHashSet<(NodeId, usize)>) -> bool {
+    fn can_widen(
+        &self,
+        id: NodeId,
+        window: Window,
+        depth: usize,
+        seen: &mut FxHashSet<(NodeId, usize)>,
+    ) -> bool {
         match self.widening(id, window).filter(|_| depth < DEEPEST) {
             Some(Widening::Operands(dim)) if seen.insert((id, window.dim)) => {
                 let mut operands = self.kinds[id.index()].operands().iter();
-                operands.all(|&each| self.can_widen(each, Window { dim, ..window }, depth + 1, seen))
+                operands
+                    .all(|&each| self.can_widen(each, Window { dim, ..window }, depth + 1, seen))
             }
             other => other.is_some(),
         }
@@ -150,12 +172,17 @@ impl<'a> Columns<'a> {
         let mut shape = node.shape.clone();
         shape[window.dim] = window.length;
         let wide = match self.widening(id, window)? {
-            Widening::Broadcast(source) => graphs.like(Kind::Expand(graphs.images[source.index()]?), shape),
+            Widening::Broadcast(source) => {
+                graphs.like(Kind::Expand(graphs.images[source.index()]?), shape)
+            }
             Widening::Row(source, first) => {
                 graphs.slice(graphs.images[source.index()]?, window.dim, [first, window.length, 1])
             }
             Widening::Operands(dim) => {
-                let operands = kind.operands().iter().map(|&each| self.widen(graphs, each, Window { dim, ..window }));
+                let operands = kind
+                    .operands()
+                    .iter()
+                    .map(|&each| self.widen(graphs, each, Window { dim, ..window }));
                 let kind = kind.with_operands(&operands.collect::<Option<Vec<_>>>()?);
                 graphs.new.set_origin(node.origin);
                 graphs.add(kind, node.dtype, shape)
@@ -171,7 +198,8 @@ impl<'a> Columns<'a> {
         let whole = graphs.images[kind.operands()[0].index()]?;
         let shape = graphs.new[whole].shape.clone();
         if let Kind::Slice { dim, start, .. } = *kind {
-            let (is_here, bits) = (graphs.position_is(Op::Eq, start, &shape, dim)?, graphs.raw(whole, true)?);
+            let (is_here, bits) =
+                (graphs.position_is(Op::Eq, start, &shape, dim)?, graphs.raw(whole, true)?);
             let zero = graphs.add(Kind::Const(0), graphs.new[bits].dtype, shape)?;
             let alone = graphs.apply(Op::Select, &[is_here, bits, zero])?;
             let picked = graphs.like(Kind::Reduce(Op::MaxU, alone), node.shape.clone())?;
@@ -189,7 +217,10 @@ impl<'a> Columns<'a> {
             _ if end == length => graphs.position_is(Op::Le, start, &shape, dim)?,
             _ => {
                 let is_past = graphs.position_is(Op::Le, end, &shape, dim)?;
-                let tests = [graphs.position_is(Op::Le, start, &shape, dim)?, graphs.apply(Op::Not, &[is_past])?];
+                let tests = [
+                    graphs.position_is(Op::Le, start, &shape, dim)?,
+                    graphs.apply(Op::Not, &[is_past])?,
+                ];
                 graphs.apply(Op::And, &tests)?
             }
         };

@@ -24,6 +24,7 @@ pub fn merge_kernels(plan: Plan, limits: &Limits) -> Plan {
 }
 
 /// A kernel that writes to an input is as deep as the last that reads it, so that they may merge.
+/// And one that nothing waits for is as deep as any such kernel with which it shares a load.
 fn depths(kernels: &[Kernel]) -> Vec<usize> {
     let (mut ready_at, mut read_at) = (FxHashMap::default(), FxHashMap::<_, usize>::default());
     let mut order: Vec<usize> = (0..kernels.len()).collect();
@@ -42,14 +43,32 @@ fn depths(kernels: &[Kernel]) -> Vec<usize> {
                 depth = depth.max(read_at.get(&buffer).copied().unwrap_or(0));
             }
         }
-        let raise = |known: &mut usize, to: usize| *known = to.max(*known);
         kernel.sources().for_each(|buffer| raise(read_at.entry(buffer).or_default(), depth));
         for (_, access) in kernel.stores().filter(|store| !store.1.buffer.is_input()) {
             raise(ready_at.entry(access.buffer).or_default(), depth + 1);
         }
         depths[n] = depth;
     }
+    let mut loaded_at = FxHashMap::<_, usize>::default();
+    for (kernel, &depth) in kernels.iter().zip(&depths).filter(|entry| entry.0.writes_inputs()) {
+        kernel.sources().for_each(|buffer| raise(loaded_at.entry(buffer).or_default(), depth));
+    }
+    for (kernel, depth) in kernels.iter().zip(&mut depths).filter(|entry| !entry.0.checks()) {
+        let is_final = |buffer: Buffer| {
+            !buffer.is_input() && !read_at.contains_key(&buffer) && writers[&buffer].len() == 1
+        };
+        if kernel.stores().all(|(_, access)| is_final(access.buffer)) {
+            kernel
+                .sources()
+                .filter_map(|buffer| loaded_at.get(&buffer))
+                .for_each(|&to| raise(depth, to));
+        }
+    }
     depths
+}
+
+fn raise(known: &mut usize, to: usize) {
+    *known = to.max(*known);
 }
 
 fn merge_level(mut kernels: Vec<Kernel>, limits: &Limits) -> Vec<Kernel> {

@@ -88,7 +88,10 @@ fn trace_fitting(
         others.retain(|&node| !is_own(node) && storage.loop_of(node).is_none());
         others.sort_by_key(|&node| storage.graph[node].numel());
         let Some(&smallest) = others.first() else {
-            return reductions.iter().find_map(|&node| storage.loop_of(node)).map_or(Ok(kernel), Err);
+            return reductions
+                .iter()
+                .find_map(|&node| storage.loop_of(node))
+                .map_or(Ok(kernel), Err);
         };
         // A root that is as small as a fold's result stays with the fold's last levels.
         let is_level = |node: NodeId| matches!(storage.graph[node].kind, Kind::Fold(..));

@@ -35,7 +35,9 @@ fn read_through(graph: &Graph, id: NodeId) -> Kind {
     };
     let read = start..start + graph[id].shape[dim];
     while let Some(([whole, part], written)) = window(source) {
-        if written == read && window(whole).is_none_or(|before| before.1.count() <= read.clone().count()) {
+        if written == read
+            && window(whole).is_none_or(|before| before.1.count() <= read.clone().count())
+        {
             return Kind::Reshape(part);
         } else if written.start < read.end && read.start < written.end {
             break;
@@ -82,7 +84,8 @@ fn spelled(graph: &Graph, kinds: &[Kind], mut columns: Columns) -> Option<Graph>
             is_joined[whole.index()] = own == dim && uses[whole.index()] == 1 && !is_masked;
         }
     }
-    for (id, node) in graph.nodes().filter(|(id, _)| uses[id.index()] > 0 && !is_joined[id.index()]) {
+    for (id, node) in graph.nodes().filter(|(id, _)| uses[id.index()] > 0 && !is_joined[id.index()])
+    {
         graphs.new.set_origin(node.origin);
         let image = match kinds[id.index()] {
             Kind::Input(_) => continue,
@@ -92,7 +95,11 @@ fn spelled(graph: &Graph, kinds: &[Kind], mut columns: Columns) -> Option<Graph>
                 let operands = graphs.images_of(&node.kind)?;
                 stepped(&mut graphs, [operands[0], operands[1]], dim, start, step)
             }
-            ref kind => graphs.add(kind.with_operands(&graphs.images_of(kind)?), node.dtype, node.shape.clone()),
+            ref kind => graphs.add(
+                kind.with_operands(&graphs.images_of(kind)?),
+                node.dtype,
+                node.shape.clone(),
+            ),
         };
         graphs.images[id.index()] = Some(image?);
     }
@@ -100,7 +107,12 @@ fn spelled(graph: &Graph, kinds: &[Kind], mut columns: Columns) -> Option<Graph>
 }
 
 /// The pieces that are left of each part, the last overwrite's first, and then those of the whole.
-fn concatenated(graphs: &mut Rebuild, id: NodeId, dim: usize, is_joined: &[bool]) -> Option<NodeId> {
+fn concatenated(
+    graphs: &mut Rebuild,
+    id: NodeId,
+    dim: usize,
+    is_joined: &[bool],
+) -> Option<NodeId> {
     let (old, mut layers, mut next) = (graphs.old, Vec::new(), id);
     while let Kind::Overwrite { operands: [whole, part], start, .. } = old[next].kind
         && (next == id || is_joined[next.index()])
@@ -124,13 +136,22 @@ fn concatenated(graphs: &mut Rebuild, id: NodeId, dim: usize, is_joined: &[bool]
     match pieces[..] {
         [] => graphs.images[next.index()],
         [(_, only)] => Some(only),
-        _ => graphs.like(Kind::Concat(pieces.iter().map(|piece| piece.1).collect(), dim), old[id].shape.clone()),
+        _ => graphs.like(
+            Kind::Concat(pieces.iter().map(|piece| piece.1).collect(), dim),
+            old[id].shape.clone(),
+        ),
     }
 }
 
 /// A part in every `step`th place is one of `step` that take turns, if it runs through the whole
 /// dimension. Otherwise each place looks it up.
-fn stepped(graphs: &mut Rebuild, [whole, part]: [NodeId; 2], dim: usize, start: i64, step: i64) -> Option<NodeId> {
+fn stepped(
+    graphs: &mut Rebuild,
+    [whole, part]: [NodeId; 2],
+    dim: usize,
+    start: i64,
+    step: i64,
+) -> Option<NodeId> {
     let (shape, count) = (graphs.new[whole].shape.clone(), graphs.new[part].shape[dim]);
     if graphs.new[part].numel() == 0 {
         return Some(whole);
@@ -139,7 +160,8 @@ fn stepped(graphs: &mut Rebuild, [whole, part]: [NodeId; 2], dim: usize, start: 
     if step <= MOST_INTERLEAVED && count * step == shape[dim] && start < step {
         own.splice(dim..=dim, [count, 1]);
         let phase = |n| {
-            let node = if n == start { part } else { graphs.slice(whole, dim, [n, count, step])? };
+            let node =
+                if n == start { part } else { graphs.slice(whole, dim, [n, count, step])? };
             graphs.like(Kind::Reshape(node), own.clone())
         };
         let phases = (0..step).map(phase).collect::<Option<_>>()?;
@@ -147,9 +169,12 @@ fn stepped(graphs: &mut Rebuild, [whole, part]: [NodeId; 2], dim: usize, start: 
         let stacked = graphs.like(Kind::Concat(phases, dim + 1), own)?;
         return graphs.like(Kind::Reshape(stacked), shape);
     }
-    let number = |graphs: &mut Rebuild, n: i64| graphs.add(Kind::Const(n as u64), DType::I32, vec![shape[dim]]);
+    let number = |graphs: &mut Rebuild, n: i64| {
+        graphs.add(Kind::Const(n as u64), DType::I32, vec![shape[dim]])
+    };
     let step = step.min(shape[dim]);
-    let (first, apart, most) = (number(graphs, start)?, number(graphs, step)?, number(graphs, count - 1)?);
+    let (first, apart, most) =
+        (number(graphs, start)?, number(graphs, step)?, number(graphs, count - 1)?);
     let place = graphs.add(Kind::Iota, DType::I32, vec![shape[dim]])?;
     let place = graphs.apply(Op::Sub, &[place, first])?;
     let index = graphs.apply(Op::Div, &[place, apart])?;

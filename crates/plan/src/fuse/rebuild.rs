@@ -60,7 +60,13 @@ impl<'a> Rebuild<'a> {
     }
 
     /// A comparison of the position along a dimension with a number, which comes first.
-    pub fn position_is(&mut self, op: Op, number: i64, shape: &[i64], dim: usize) -> Option<NodeId> {
+    pub fn position_is(
+        &mut self,
+        op: Op,
+        number: i64,
+        shape: &[i64],
+        dim: usize,
+    ) -> Option<NodeId> {
         let counts = self.add(Kind::Iota, DType::I32, vec![shape[dim]])?;
         let counts = self.along(counts, shape, dim)?;
         let number = self.add(Kind::Const(number as u64), DType::I32, shape.to_vec())?;
@@ -97,7 +103,11 @@ impl<'a> Rebuild<'a> {
         if own != dtype && own != narrow {
             node = self.apply(Op::Cast(narrow), &[node])?;
         }
-        if self.new[node].dtype == dtype { Some(node) } else { self.apply(Op::Bitcast(dtype), &[node]) }
+        if self.new[node].dtype == dtype {
+            Some(node)
+        } else {
+            self.apply(Op::Bitcast(dtype), &[node])
+        }
     }
 
     /// A select on any dtype, which keeps every bit.
@@ -108,7 +118,12 @@ impl<'a> Rebuild<'a> {
     }
 
     /// `length` elements along a dimension.
-    pub fn slice(&mut self, source: NodeId, dim: usize, [start, length, step]: [i64; 3]) -> Option<NodeId> {
+    pub fn slice(
+        &mut self,
+        source: NodeId,
+        dim: usize,
+        [start, length, step]: [i64; 3],
+    ) -> Option<NodeId> {
         let mut shape = self.new[source].shape.clone();
         if std::mem::replace(&mut shape[dim], length) == length {
             return Some(source);
@@ -119,9 +134,10 @@ impl<'a> Rebuild<'a> {
     /// The old nodes that must have images by the end.
     pub fn roots(&self) -> Vec<NodeId> {
         let outputs = self.old.outputs().iter().map(|output| output.node);
-        let written = self.writes.iter().flat_map(|write| {
-            [write.node].into_iter().chain(write.positions.map(|entry| entry.0))
-        });
+        let written = self
+            .writes
+            .iter()
+            .flat_map(|write| [write.node].into_iter().chain(write.positions.map(|entry| entry.0)));
         outputs.chain(written).chain(self.old.checks().iter().map(|check| check.node)).collect()
     }
 

@@ -22,7 +22,9 @@ impl Place {
     pub fn viewed(mut self, view: &Node) -> Option<Place> {
         match view.kind {
             Kind::Permute(_, ref order) => self.layout = self.layout.permute(order),
-            Kind::Slice { dim, start, step, .. } => return Some(self.sliced(dim, start, step, view)),
+            Kind::Slice { dim, start, step, .. } => {
+                return Some(self.sliced(dim, start, step, view));
+            }
             _ => self.layout = self.layout.reshape(&view.shape)?,
         }
         Some(self)
@@ -111,7 +113,10 @@ impl<'a> Storage<'a> {
     pub fn roots(&self) -> Vec<(NodeId, Root)> {
         let outputs = self.graph.outputs().iter().enumerate().map(|(position, output)| {
             let layout = output.layout.clone();
-            (output.node, Goal::Store(Place { buffer: Buffer::Output(position), offset: 0, layout }))
+            (
+                output.node,
+                Goal::Store(Place { buffer: Buffer::Output(position), offset: 0, layout }),
+            )
         });
         let checks = self.graph.checks().iter().enumerate();
         let plain = outputs.chain(checks.map(|(n, check)| (check.node, Goal::Check(n))));

@@ -125,7 +125,9 @@ impl Tracer<'_, '_> {
             .map(|dim| self.fresh((root.node, ROOT + dim), node.shape[dim]))
             .collect();
         let value = match (&root.goal, &node.kind) {
-            (Goal::Scatter(..), _) | (_, Kind::Put(..)) => self.visit(root.node, index.clone(), false)?,
+            (Goal::Scatter(..), _) | (_, Kind::Put(..)) => {
+                self.visit(root.node, index.clone(), false)?
+            }
             _ => self.compute(root.node, &index, false)?,
         };
         self.origins.extend(&root.origins);
@@ -311,7 +313,8 @@ impl Tracer<'_, '_> {
                 _ => return None,
             }
         };
-        place = views.iter().rev().try_fold(place, |place, &view| place.viewed(&self.graph[view]))?;
+        place =
+            views.iter().rev().try_fold(place, |place, &view| place.viewed(&self.graph[view]))?;
         self.origins.extend(views.iter().map(|&view| self.graph[view].origin));
         Some(place)
     }

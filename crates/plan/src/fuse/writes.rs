@@ -10,7 +10,8 @@ pub fn order_writes(plan: Plan, limits: &Limits) -> Plan {
         return plan;
     }
     let Plan { kernels, mut temps } = plan;
-    let unraced = |kernel: Kernel| if kernel.races() { staged(&kernel, &mut temps) } else { vec![kernel] };
+    let unraced =
+        |kernel: Kernel| if kernel.races() { staged(&kernel, &mut temps) } else { vec![kernel] };
     let mut waiting: Vec<Kernel> = kernels.into_iter().flat_map(unraced).collect();
     let mut kernels = Vec::new();
     while !waiting.is_empty() {
@@ -18,15 +19,21 @@ pub fn order_writes(plan: Plan, limits: &Limits) -> Plan {
             let (kernel, mut others) = (&waiting[n], waiting.iter().enumerate());
             let comes_first = |other| kernel.spoils(other) || (limits.is_orderly && other.checks());
             !waiting[..n].iter().any(|earlier| kernel.builds_on(earlier))
-                && !(kernel.writes_inputs() && others.any(|(m, other)| m != n && comes_first(other)))
+                && !(kernel.writes_inputs()
+                    && others.any(|(m, other)| m != n && comes_first(other)))
         };
         match (0..waiting.len()).find(is_ready) {
             Some(ready) => kernels.push(waiting.remove(ready)),
             None => {
                 // Copies from temporaries wait for nothing that waits for them.
                 let reads_inputs = |kernel: &Kernel| kernel.sources().any(Buffer::is_input);
-                let is_copy = |kernel: &Kernel| !reads_inputs(kernel) && kernel.stores().all(|store| store.1.buffer.is_input()) && !kernel.checks();
-                let stuck = waiting.iter().position(|kernel| kernel.writes_inputs() && !is_copy(kernel));
+                let is_copy = |kernel: &Kernel| {
+                    !reads_inputs(kernel)
+                        && kernel.stores().all(|store| store.1.buffer.is_input())
+                        && !kernel.checks()
+                };
+                let stuck =
+                    waiting.iter().position(|kernel| kernel.writes_inputs() && !is_copy(kernel));
                 let stuck = stuck.expect("only a write to an input waits for a later kernel");
                 let parts = staged(&waiting[stuck], &mut temps);
                 waiting.splice(stuck..=stuck, parts);

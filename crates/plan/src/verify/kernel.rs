@@ -3,9 +3,7 @@
 use qfuse_ir::{DType, Op};
 
 use super::{Checked, Fault, furthest, require};
-use crate::{
-    Affine, AxisSet, Effect, Expr, Facts, Fold, Kernel, Sink, Table, Value, ValueId,
-};
+use crate::{Affine, AxisSet, Effect, Expr, Facts, Fold, Kernel, Sink, Table, Value, ValueId};
 
 impl Kernel {
     /// Checks the rules that hold for every kernel. The kernel may be broken in any way.
@@ -152,7 +150,8 @@ impl Kernel {
         }
         let value = &self[effect.value];
         require!(
-            effect.access().is_none() || effect.operands().all(|id| (self[id].axes & self.serial).is_empty()),
+            effect.access().is_none()
+                || effect.operands().all(|id| (self[id].axes & self.serial).is_empty()),
             "it writes inside a loop"
         );
         // Each reduction then covers one piece, so nothing that follows one is a whole result.
@@ -178,7 +177,10 @@ impl Kernel {
         let counts = self.counts_of(effect);
         let needed = match effect.scatter() {
             Some((table, position)) => {
-                require!(table.length >= 1 && table.step >= 0, "a table has rows, which go forwards");
+                require!(
+                    table.length >= 1 && table.step >= 0,
+                    "a table has rows, which go forwards"
+                );
                 require!(self[position].dtype == DType::I32, "a position is an i32");
                 AxisSet::EMPTY
             }

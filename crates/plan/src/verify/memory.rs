@@ -28,12 +28,19 @@ fn reaches(kernel: &Kernel) -> impl Iterator<Item = Reach<'_>> {
             _ => 0,
         };
         let last = furthest(&access.at, &kernel.extents).saturating_add(last_row);
-        Some(Reach { access, dtype, end: last.saturating_add(dtype.size()), written: 0, is_scatter: false })
+        Some(Reach {
+            access,
+            dtype,
+            end: last.saturating_add(dtype.size()),
+            written: 0,
+            is_scatter: false,
+        })
     });
     let writes = kernel.effects.iter().filter_map(|effect| {
         let (access, dtype) = (effect.access()?, kernel[effect.value].dtype);
         let counts = kernel.counts_of(effect);
-        let last_row = effect.scatter().map(|(table, _)| table.step.saturating_mul(table.length - 1));
+        let last_row =
+            effect.scatter().map(|(table, _)| table.step.saturating_mul(table.length - 1));
         let last = furthest(&access.at, &counts).saturating_add(last_row.unwrap_or(0));
         let end = last.saturating_add(dtype.size());
         let written = access.at.axes().volume(&counts).saturating_mul(dtype.size());
@@ -145,7 +152,10 @@ impl Run<'_> {
         require!(numbers.all(|number| number % dtype.size() == 0), "it is misaligned for {dtype}");
         require!(end <= bytes, "it needs {end} bytes, and the buffer has {bytes}");
         if let (1.., Buffer::Input(n)) = (written, buffer) {
-            require!(self.graph.writes().iter().any(|write| write.input == n), "it writes an input");
+            require!(
+                self.graph.writes().iter().any(|write| write.input == n),
+                "it writes an input"
+            );
         } else if written > 0 {
             require!(!self.read.contains(&buffer), "an earlier kernel has read the buffer");
             let sum = self.written.entry(buffer).or_default();

@@ -46,9 +46,11 @@ impl Compiled {
         generator: impl Fn(Option<i64>) -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Compiled> {
         let graph = &lowered.graph;
-        let draws = lowered.draws.iter().map(|&draws| Ok((generator(draws.generator)?.unbind(), draws)));
+        let draws =
+            lowered.draws.iter().map(|&draws| Ok((generator(draws.generator)?.unbind(), draws)));
         let draws = draws.collect::<PyResult<Vec<_>>>()?;
-        let is_capturing = graph.inputs().last().is_some_and(|state| state.residence != Residence::Host);
+        let is_capturing =
+            graph.inputs().last().is_some_and(|state| state.residence != Residence::Host);
         let mut shapes: Vec<(DType, Layout)> = graph
             .outputs()
             .iter()
@@ -77,7 +79,15 @@ impl Compiled {
         let workspace = bytes
             .map(|bytes| Allocation::new(DType::U8, &Layout::contiguous(&[bytes]), device))
             .transpose()?;
-        Ok(Compiled { program, outputs, workspace, handbacks, written: lowered.written, draws, is_capturing })
+        Ok(Compiled {
+            program,
+            outputs,
+            workspace,
+            handbacks,
+            written: lowered.written,
+            draws,
+            is_capturing,
+        })
     }
 
     /// Gives each written operand memory of its own, if it is a lazy copy, and its address. It says
@@ -89,7 +99,9 @@ impl Compiled {
             is_as_aligned &= skew(std::mem::replace(&mut inputs[update.input], own)) == skew(own);
         }
         let span = |n: usize| inputs[n]..inputs[n] + self.program.input_bytes()[n];
-        let meet = |n: usize, m: usize| n != m && span(n).start.max(span(m).start) < span(n).end.min(span(m).end);
+        let meet = |n: usize, m: usize| {
+            n != m && span(n).start.max(span(m).start) < span(n).end.min(span(m).end)
+        };
         let is_shared = |update: &Update| (0..inputs.len()).any(|other| meet(update.input, other));
         Ok(is_as_aligned && !self.written.iter().any(is_shared))
     }
@@ -136,26 +148,38 @@ impl Compiled {
             reserved.take(generator.bind(py), draws, ordinal, self.is_capturing)?;
         }
         reserved.addresses().try_for_each(|address| address.map(|address| inputs.push(address)))?;
-        let memory = Memory { inputs: &inputs, outputs, workspace: workspace.first().copied().unwrap_or(0) };
+        let memory =
+            Memory { inputs: &inputs, outputs, workspace: workspace.first().copied().unwrap_or(0) };
         // SAFETY: the caller vouches for the inputs, and the rest was just allocated to fit, with
         // PyTorch's alignment. Its CUDA allocator reuses memory only in the order of this stream.
         let launch = || unsafe { self.program.launch(memory, queue) };
         #[cfg(feature = "test-hooks")]
         let launch = || launch().inspect(|()| crate::faults::hooks::panic_if_planted_late());
-        let outcome = if on_cpu && bytes >= LARGE_BYTES { py.detach(|| contained(launch)) } else { contained(launch) };
+        let outcome = if on_cpu && bytes >= LARGE_BYTES {
+            py.detach(|| contained(launch))
+        } else {
+            contained(launch)
+        };
         let unfinished = match outcome {
             Ok(Ok(())) => None,
             Ok(Err(Error::Check(message))) => return Err(PyRuntimeError::new_err(message)),
-            Ok(Err(Error::Unfinished(cause))) | Err(cause) if !self.written.is_empty() => Some(cause),
-            Ok(Err(cause)) => return reserved.give_back().and(Err(Fault::new_err(cause.to_string()))),
+            Ok(Err(Error::Unfinished(cause))) | Err(cause) if !self.written.is_empty() => {
+                Some(cause)
+            }
+            Ok(Err(cause)) => {
+                return reserved.give_back().and(Err(Fault::new_err(cause.to_string())));
+            }
             Err(panic) => return reserved.give_back().and(Err(Fault::new_err(panic))),
         };
-        let results = || self.handbacks.iter().map(|each| hand_back(py, each, &tensors, operands)).collect();
+        let results =
+            || self.handbacks.iter().map(|each| hand_back(py, each, &tensors, operands)).collect();
         if self.written.is_empty() {
             return results();
         }
         let finished = self.count_writes(py, operands).and_then(|()| match unfinished {
-            Some(cause) => Err(PyRuntimeError::new_err(format!("qfuse failed while it wrote to an input: {cause}"))),
+            Some(cause) => Err(PyRuntimeError::new_err(format!(
+                "qfuse failed while it wrote to an input: {cause}"
+            ))),
             None => results(),
         });
         finished.map_err(|error| late(py, error))

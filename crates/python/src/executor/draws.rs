@@ -18,15 +18,28 @@ pub struct Reserved<'py>(Few<(Bound<'py, PyAny>, State<'py>)>);
 
 impl<'py> Reserved<'py> {
     /// Moves a generator on by what is drawn from it. No other Python thread runs in between.
-    pub fn take(&mut self, generator: &Bound<'py, PyAny>, draws: &Draws, ordinal: i32, is_capturing: bool) -> PyResult<()> {
+    pub fn take(
+        &mut self,
+        generator: &Bound<'py, PyAny>,
+        draws: &Draws,
+        ordinal: i32,
+        is_capturing: bool,
+    ) -> PyResult<()> {
         let py = generator.py();
         let state = if is_capturing {
             let module = py.import("qfuse._torch.generators")?;
-            State::Captured(module.call_method1("state_on_device", (generator, ordinal, draws.count))?.extract()?)
+            State::Captured(
+                module
+                    .call_method1("state_on_device", (generator, ordinal, draws.count))?
+                    .extract()?,
+            )
         } else {
             let seed = generator.call_method0(intern!(py, "initial_seed"))?.extract()?;
             let offset: u64 = generator.call_method0(intern!(py, "get_offset"))?.extract()?;
-            generator.call_method1(intern!(py, "set_offset"), (offset.wrapping_add(draws.count as u64),))?;
+            generator.call_method1(
+                intern!(py, "set_offset"),
+                (offset.wrapping_add(draws.count as u64),),
+            )?;
             State::Known([seed, offset])
         };
         self.0.push((generator.clone(), state));

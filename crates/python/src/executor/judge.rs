@@ -103,9 +103,10 @@ impl<'py> Judge<'_, 'py> {
             Operand::Float => Ok(py.None().into_bound(py)),
         };
         let likes = trial.operands.iter().map(like).collect::<PyResult<Vec<_>>>()?;
-        let object = self
-            .host
-            .call_method1("trial", (write::device(py, self.device)?, &trial.cancelling, trial.draws))?;
+        let object = self.host.call_method1(
+            "trial",
+            (write::device(py, self.device)?, &trial.cancelling, trial.draws),
+        )?;
         let sets: Vec<Vec<Bound<PyAny>>> =
             object.call_method1("samples", (likes, trial.rounds))?.extract()?;
         let arguments = |operands: &Vec<Bound<'py, PyAny>>| {
@@ -146,7 +147,9 @@ impl<'py> Judge<'_, 'py> {
             Some((qfuse::compile(&lowered.graph, target), lowered))
         };
         let compiled = match py.detach(|| compiling(compile)).map_err(Fault::new_err)? {
-            Some((Ok(program), lowered)) => Compiled::new(lowered, program, &device, |_| object.call_method0("rewound"))?,
+            Some((Ok(program), lowered)) => {
+                Compiled::new(lowered, program, &device, |_| object.call_method0("rewound"))?
+            }
             // It needs a library that the process or the target lacks.
             None | Some((Err(qfuse::Error::Function(_)), _)) => return Ok(false),
             Some((Err(cause), _)) => return Err(Fault::new_err(cause.to_string())),
@@ -162,7 +165,8 @@ impl<'py> Judge<'_, 'py> {
             let place = (ordinal, torch.thread_count(py)?);
             let operand = |n: usize| Ok(operands[n].clone());
             // SAFETY: the operands are live, and have the signature that it was compiled for. It writes none.
-            let results = unsafe { compiled.run(py, (&operand, &own.addresses()), place, own.bytes) }?;
+            let results =
+                unsafe { compiled.run(py, (&operand, &own.addresses()), place, own.bytes) }?;
             pairs.push((results.into_vec(), expected));
         }
         object.call_method1("agrees", (pairs,))?.is_truthy()

@@ -143,16 +143,16 @@ impl Executor {
             let spent = touched.into_iter().map(&mut slot).filter(|&n| read_later.insert(n));
             let writes = match step {
                 calls::Step::Call(id) => graph[*id].traits().mutates,
-                calls::Step::Region(region) => region.nodes.iter().any(|&id| graph[id].traits().mutates),
+                calls::Step::Region(region) => {
+                    region.nodes.iter().any(|&id| graph[id].traits().mutates)
+                }
             };
             steps.push(Step { action, writes, spent: spent.collect() });
         }
         steps.reverse();
         // A region that writes or draws can't be taken back. If it is alone, it also sees all the
         // inputs that a written one might overlap.
-        let is_kernels = |step: &Step| {
-            matches!(&step.action, Action::Region(region) if steps.len() == 1 || !(step.writes || region.get().draws))
-        };
+        let is_kernels = |step: &Step| matches!(&step.action, Action::Region(region) if steps.len() == 1 || !(step.writes || region.get().draws));
         let is_only_kernels = !steps.is_empty() && steps.iter().all(is_kernels);
         let host = host.unbind();
         Ok(Executor {
@@ -360,7 +360,8 @@ impl Executor {
         let operand = |n: usize| self.value(values, region.calls.operands[n]);
         // SAFETY: the plan was found by the signature of these operands, now or in an earlier run for
         // which `run_remembered`'s caller vouches. `values` and `signature` outlive the call.
-        let launched = unsafe { region.launch(py, plan, settings, (&operand, &mut addresses), bytes) };
+        let launched =
+            unsafe { region.launch(py, plan, settings, (&operand, &mut addresses), bytes) };
         let fault = launched.as_ref().err().filter(|error| error.is_instance_of::<Fault>(py));
         let fault = fault.map(|error| error.value(py).to_string());
         watch.note(object, operands(), plan, &launched, fault.as_deref())?;
@@ -378,7 +379,10 @@ impl Executor {
         for &id in &region.calls.nodes {
             let value = |id| made.get(&id).cloned().map_or_else(|| self.value(values, id), Ok);
             let result = self.call(py, id, &value);
-            made.insert(id, result.map_err(|error| if has_written { late(py, error) } else { error })?);
+            made.insert(
+                id,
+                result.map_err(|error| if has_written { late(py, error) } else { error })?,
+            );
             has_written |= self.schedule.graph[id].traits().mutates;
         }
         // If a check has failed, such as on an index, eager has by now raised its own error for that.

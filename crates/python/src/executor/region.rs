@@ -251,8 +251,11 @@ impl Region {
                 }
                 Err(panic) => return Ok(Outcome::Fault(panic)),
             };
-        let dialect = &qfuse_aten::Dialect { is_capturing: settings.is_capturing, ..dialect.clone() };
-        if settings.is_capturing && !self.host.call_method1(py, "can_capture_draws", (self.ordinal(),))?.is_truthy(py)? {
+        let dialect =
+            &qfuse_aten::Dialect { is_capturing: settings.is_capturing, ..dialect.clone() };
+        if settings.is_capturing
+            && !self.host.call_method1(py, "can_capture_draws", (self.ordinal(),))?.is_truthy(py)?
+        {
             return Ok(Outcome::Declined(UNCAPTURABLE.into()));
         }
         let compile = || {
@@ -269,7 +272,9 @@ impl Region {
             Ok(Ok((lowered, program))) => {
                 let device = write::device(py, self.calls.device)?;
                 Outcome::Compiled(
-                    Box::new(Compiled::new(lowered, program, &device, |known| self.generator(py, known))?),
+                    Box::new(Compiled::new(lowered, program, &device, |known| {
+                        self.generator(py, known)
+                    })?),
                     written.nodes,
                 )
             }
@@ -310,11 +315,18 @@ impl Region {
         match &*plan.0 {
             Outcome::Declined(reason) | Outcome::Fault(reason) => Ok(Err(reason)),
             Outcome::Compiled(..) if self.is_flushing() => Ok(Err(FLUSHING)),
-            Outcome::Compiled(compiled, _) if !compiled.claim(operands, addresses)? => Ok(Err(SHARED)),
+            Outcome::Compiled(compiled, _) if !compiled.claim(operands, addresses)? => {
+                Ok(Err(SHARED))
+            }
             Outcome::Compiled(compiled, _) => {
                 // SAFETY: the caller vouches for the operands.
                 let mut results = unsafe {
-                    compiled.run(py, (operands, addresses), (self.ordinal(), settings.threads), bytes)
+                    compiled.run(
+                        py,
+                        (operands, addresses),
+                        (self.ordinal(), settings.threads),
+                        bytes,
+                    )
                 }?;
                 for (result, &id) in results.iter_mut().zip(&self.calls.results) {
                     if self.schedule.graph[id].ty.tensor().is_some_and(|x| x.element.is_key()) {

@@ -69,8 +69,10 @@ impl Signature {
         }
         let metadata = Metadata::read(operand)?;
         let key = metadata.dtype.is(&torch.key).then_some(DType::I64);
-        let dtype =
-            torch.dtype(&metadata.dtype).or(key).ok_or("an operand has a dtype that qfuse lacks")?;
+        let dtype = torch
+            .dtype(&metadata.dtype)
+            .or(key)
+            .ok_or("an operand has a dtype that qfuse lacks")?;
         let (ordinal, rank) = (metadata.ordinal, metadata.shape().len());
         let residence = match target {
             _ if ordinal != device && (ordinal >= 0 || rank > 0) => {

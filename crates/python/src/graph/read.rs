@@ -50,7 +50,9 @@ pub fn arg(object: &Bound<PyAny>, id_of: &dyn Fn(&Bound<PyAny>) -> Option<Id>) -
             "torch.dtype" => element(object).map(Arg::Element),
             "torch.memory_format" => kept(Ok(aten::Arg::Text(short_name(object)?))),
             // A lowering needs only to tell one from another.
-            "torch._C.Generator" => kept(Ok(aten::Arg::Number(Number::Int(object.as_ptr() as i64)))),
+            "torch._C.Generator" => {
+                kept(Ok(aten::Arg::Number(Number::Int(object.as_ptr() as i64))))
+            }
             other => kept(Err(format!("of the class {other}"))),
         }
     }
