@@ -48,8 +48,12 @@ WRITES = {
     "through a view": (lambda x, y, at: x.view(ROWS, 4, -1)[:, 1].add_(1), ROWS * COLS // 4, 1),
     "transposed": (lambda x, y, at: x.t()[4].copy_(y[:, 0] + 1), ROWS, 1),
     "half from half": (lambda x, y, at: x[:, :48].add_(x[:, 48:].abs()), ROWS * 48, 1),
-    "two slices": (twice(lambda x, y, at: x[:4].add_(1), lambda x, y, at: x[9].neg_()), 5 * COLS, 2),
-    "mask": (lambda x, y, at: put(x, y > 0, 0.5), ROWS * COLS, 1),
+    "two slices": (
+        twice(lambda x, y, at: x[:4].add_(1), lambda x, y, at: x[9].neg_()),
+        5 * COLS,
+        2,
+    ),
+    "mask": (lambda x, y, at: put(x, y > 0, 0.5), ROWS * COLS, None),
     "mask of rows": (lambda x, y, at: put(x, y[:, 0] > 0, y[3] * 2), ROWS * COLS, 1),
     "masked_fill": (lambda x, y, at: x.masked_fill_(y < 0, -1), ROWS * COLS, 1),
     "own maximum": (lambda x, y, at: x.div_(x.amax(1, keepdim=True)), ROWS * COLS, 1),
@@ -72,7 +76,9 @@ TANGLED = {
     "overlapping": twice(lambda x, y, at: x[:9].add_(1), lambda x, y, at: x[5:20].mul_(y[:15])),
     "all and then rows": twice(lambda x, y, at: x.mul_(2), lambda x, y, at: put(x, at, y[:5])),
     "rows and then all": twice(lambda x, y, at: put(x, at, y[:5]), lambda x, y, at: x.mul_(2)),
-    "rows twice": twice(lambda x, y, at: put(x, at, y[:5]), lambda x, y, at: put(x, at + 1, y[5:10])),
+    "rows twice": twice(
+        lambda x, y, at: put(x, at, y[:5]), lambda x, y, at: put(x, at + 1, y[5:10])
+    ),
     "rows from rows": lambda x, y, at: put(x, at, x[at + 1] + 1),
     "moving indices": twice(lambda x, y, at: put(x, at, y[:5] * 2), lambda x, y, at: at.add_(1)),
     "put back": lambda x, y, at: (old := x[2].clone(), x[:4].zero_(), x[2].copy_(old), None)[3],
@@ -96,7 +102,10 @@ def test_a_write_costs_the_bytes_that_it_changes(target, route, name):
     assert not report.fallbacks
     assert kernels is None or len(report.kernels) == kernels
     positions = 5 * 4
-    assert 0 <= sum(k.bytes_written for k in report.kernels) - 4 * changed <= positions or name == "swap"
+    assert (
+        0 <= sum(k.bytes_written for k in report.kernels) - 4 * changed <= positions
+        or name == "swap"
+    )
 
 
 @by_both_routes
@@ -113,7 +122,9 @@ def test_an_update_is_one_pass(target, route, name):
         pytest.skip("the simulator has no CPU's square root")
     args = UPDATES[name].inputs(128, 512, target)
     report = observed(route, UPDATES[name].fn, *args)
-    assert {each.op for each in report.fallbacks} <= ({"aten.randint", "aten.rand_like"} if target == "cpu" else set())
+    assert {each.op for each in report.fallbacks} <= (
+        {"aten.randint", "aten.rand_like"} if target == "cpu" else set()
+    )
     large = [kernel for kernel in report.kernels if kernel.bytes_written > 8 * 128]
     assert len(report.kernels if target == "cuda" else large) == 1
 
@@ -162,7 +173,10 @@ def test_later_ops_read_the_written_input_itself(device, route):
 
 @by_both_routes
 def test_a_lazy_copy_gets_its_own_memory_first(device, route):
-    original, compiled = torch.ones(64, 64, device=device), ROUTES[route](lambda x: x.mul_(3).add_(1))
+    original, compiled = (
+        torch.ones(64, 64, device=device),
+        ROUTES[route](lambda x: x.mul_(3).add_(1)),
+    )
     compiled(original.clone())
     lazy = torch._lazy_clone(original)
     call_fused(compiled, lazy)

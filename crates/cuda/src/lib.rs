@@ -164,25 +164,32 @@ impl Executable {
         addresses: &dyn Fn(Buffer) -> usize,
         stream: Stream,
     ) -> Result<(), Error> {
+        let on_host = |buffer, size: i64| {
+            let mut bytes = [0; 8];
+            // SAFETY: the buffer of a host input is host memory that holds its one element.
+            unsafe {
+                bytes
+                    .as_mut_ptr()
+                    .copy_from_nonoverlapping(addresses(buffer) as *const u8, size as usize)
+            };
+            u64::from_le_bytes(bytes)
+        };
+        let mut keys = Vec::new();
         let value = |parameter: &Parameter| match *parameter {
             Parameter::Address(buffer, offset) => addresses(buffer) as u64 + offset as u64,
             Parameter::Number(number) => number as u64,
             Parameter::List(_) => 0,
-            Parameter::HostValue(buffer, size) => {
-                let mut bytes = [0; 8];
-                // SAFETY: the buffer of a host input is host memory that holds its one element.
-                unsafe {
-                    bytes
-                        .as_mut_ptr()
-                        .copy_from_nonoverlapping(addresses(buffer) as *const u8, size as usize)
-                };
-                u64::from_le_bytes(bytes)
+            Parameter::HostValue(buffer, size) => on_host(buffer, size),
+            Parameter::RoundKeys(buffer) => {
+                keys.push(qfuse_ir::philox::round_keys(on_host(buffer, 8)));
+                keys.len() as u64 - 1
             }
         };
         // A parameter narrower than 8 bytes takes the low ones, as hosts of CUDA are little-endian.
         let mut values: Vec<u64> = self.source.parameters.iter().map(value).collect();
         let pointer = |(parameter, value): (&Parameter, &mut u64)| match parameter {
             Parameter::List(bytes) => bytes.as_ptr().cast_mut().cast(),
+            Parameter::RoundKeys(_) => keys[*value as usize].as_ptr().cast_mut().cast(),
             _ => std::ptr::from_mut(value).cast(),
         };
         let mut pointers: Vec<*mut c_void> =

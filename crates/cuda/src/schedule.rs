@@ -247,9 +247,6 @@ impl Scheduler<'_> {
     fn share_draws(&mut self) {
         let (kernel, tile) = (self.kernel, self.kernel.tile());
         let Some((axis, apart)) = sharing::shared(kernel) else { return };
-        if std::env::var_os("QFUSE_X").is_some() {
-            return;
-        }
         let parallel: i64 =
             (kernel.axes() - tile).iter().map(|axis| self.splits[axis].vector).product();
         let has_room = tile.volume(&kernel.extents) * parallel * TURNS <= self.most_positions()

@@ -8,6 +8,8 @@ use qfuse_plan::{Affine, Axis, Expr, Kernel, ValueId};
 
 /// The turns that a block of words serves, at the most.
 pub const TURNS: i64 = 4;
+/// Threads that hold so much are few: this many on a multiprocessor, with 128 registers each.
+pub const RESIDENT: i64 = 512;
 
 /// A position that is divided by a number.
 pub struct Dealt<'a> {

@@ -63,7 +63,9 @@ def compile_graph(
         )
         if dual_level() >= 0 or is_unlike_new:
             return recorded()(*args)
-        versions = {n: version_of(args[n]) + counts[n] for n in counted if not args[n].is_inference()}
+        versions = {
+            n: version_of(args[n]) + counts[n] for n in counted if not args[n].is_inference()
+        }
         results = compiled(*args)
         if versions:
             set_versions([args[n] for n in versions], [*versions.values()])

@@ -48,7 +48,9 @@ def return_inputs_themselves(graph: Graph) -> None:
     writes = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
     pairs: list[Any] = [node.args[:2] for node in writes]
     images = {
-        new: old for old, new in pairs if new.op != "placeholder" and tensors_of(new) == tensors_of(old)
+        new: old
+        for old, new in pairs
+        if new.op != "placeholder" and tensors_of(new) == tensors_of(old)
     }
     output = graph.output_node()
 

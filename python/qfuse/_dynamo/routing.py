@@ -110,7 +110,9 @@ def written_inputs(module: GraphModule) -> dict[int, int]:
     written = {_storage(target) for node in module.graph.nodes for target in _written_by(node)}
     dense = ((n, x) for n, x in enumerate(map(_value, inputs)) if _storage(x) is not None)
     counts = ((n, x, 0 if x.is_inference() else version_of(x)) for n, x in dense)
-    return {n: count for n, x, count in counts if _storage(x) in written or x.is_inference() or count}
+    return {
+        n: count for n, x, count in counts if _storage(x) in written or x.is_inference() or count
+    }
 
 
 def _is_plain(graph: Graph) -> bool:

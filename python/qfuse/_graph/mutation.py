@@ -16,6 +16,7 @@ aten = torch.ops.aten
 # These update their statistics, though their schemas don't say so.
 _BATCH_NORMS = ("aten.native_batch_norm", "aten.cudnn_batch_norm", "aten.miopen_batch_norm")
 _RENAMED = {
+    "normal_": "normal_functional",
     "__iand__": "bitwise_and",
     "__ior__": "bitwise_or",
     "__ixor__": "bitwise_xor",

@@ -90,6 +90,8 @@ class Joint:
             for node in self.forward:
                 node.meta["is_recomputed"] = True
             unfused = unfusable(graph, tape.constants, fast)
+            # A draw that was made again would give other numbers.
+            unfused |= {node for node in self.forward if split.draws(node)}
             saving = Saving(self.forward, unfused, backward.inputs, {*self.results})
             roots = [[*(node for _, node in s.grads), *s.effects] for s in backward.stages]
             keeps = saving.choose(graph, [node for each in roots for node in each])

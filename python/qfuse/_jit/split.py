@@ -15,11 +15,13 @@ from qfuse._torch.ops import OpOverload, schema_of
 def has_effect(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
-        return (
-            isinstance(op, Expectation) or "." in getattr(op, "__name__", "")
-        )
+        return isinstance(op, Expectation) or "." in getattr(op, "__name__", "")
     acts = schema_of(op).is_mutable or not schema_of(op).returns or op.namespace != "aten"
-    return acts or torch.Tag.nondeterministic_seeded in op.tags
+    return acts or draws(node)
+
+
+def draws(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def extract(

@@ -134,7 +134,10 @@ class Trial:
 
         def with_keys(*args: Any, **kwargs: Any) -> Tensor:
             names = (parameter.name for parameter in schema_of(op).arguments)
-            keyed = (x.view(torch.uint64) if name in ("key", "data") and isinstance(x, Tensor) else x for name, x in zip(names, args, strict=False))
+            keyed = (
+                x.view(torch.uint64) if name in ("key", "data") and isinstance(x, Tensor) else x
+                for name, x in zip(names, args, strict=False)
+            )
             result: Tensor = op(*keyed, **kwargs)
             return result.view(torch.int64) if result.dtype == torch.uint64 else result
 

@@ -139,6 +139,7 @@ inline void mul_rn_sat_f32(float& d, float a, float b) { d = a * b > 0 ? min(a *
 inline void min_NaN_f32(float& d, float a, float b) { d = lowest(a, b); }
 inline void max_NaN_f32(float& d, float a, float b) { d = highest(a, b); }
 // The hardware's is within a unit in the last place.
+inline void rsqrt_approx_ftz_f32(float& d, float a) { d = 1 / sqrt(a); }
 inline void rcp_approx_ftz_f32(float& d, float a) { d = 1 / a; }
 
 #define PAIRS(name, F) \

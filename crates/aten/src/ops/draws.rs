@@ -39,6 +39,9 @@ fn result(cx: &mut Lowering, args: &Args, format: Option<&str>) -> Result<(DType
     }
     let (dtype, layout) = match args["self"].given() {
         Some(like) => (like.tensor()?.dtype, strides::in_format(&like.tensor()?.layout, format)?),
+        None if args["high"].given().is_some() => {
+            (DType::I64, Layout::contiguous(&args["size"].ints()?))
+        }
         None => (cx.dialect.default_float, Layout::contiguous(&args["size"].ints()?)),
     };
     let dtype = arithmetic(args["dtype"].dtype().unwrap_or(dtype))?;

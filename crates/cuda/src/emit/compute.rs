@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use qfuse_ir::Op;
-use qfuse_plan::{Affine, Axis, Expr, ValueId};
+use qfuse_ir::{Op, Residence};
+use qfuse_plan::{Affine, Axis, Buffer, Expr, ValueId};
 use rustc_hash::FxHashSet;
 
 use super::ops::{c_type, expression, memory_type};
@@ -40,6 +40,8 @@ impl Emitter<'_> {
                 .collect();
             match &forms[group[0].index()] {
                 Some(Form::Quotient(_)) => self.divide(&quotients),
+                Some(Form::Widened(axis)) => self.widen_pairs(group[0], *axis),
+                Some(Form::Root) => self.roots(group[0]),
                 Some(Form::Pair(word, axis)) => self.in_pairs(group[0], word, *axis),
                 _ if is_row(group[0]) => unread
                     .extract_if(.., |(_, stream)| stream.values.contains(&group[0]))
@@ -124,6 +126,15 @@ impl Emitter<'_> {
         self.out.close();
     }
 
+    fn widen_pairs(&mut self, id: ValueId, axis: Axis) {
+        let (from, each) =
+            (self.kernel[id].expr.operands()[0], self.each_pair(self.kernel[id].axes, Some(axis)));
+        let lanes =
+            [(id, 0), (id, 1), (from, 0), (from, 1)].map(|lane| self.lane(lane, Some(axis)));
+        self.declare(id);
+        self.out.line(format!("{each}widen_e4m3({});", lanes.join(", ")));
+    }
+
     fn elementwise(&mut self, group: &[ValueId]) {
         let is_outside = |user: usize| group.iter().all(|id| id.index() != user);
         let outside = self.inputs.iter().enumerate().filter(|entry| is_outside(entry.0));
@@ -151,6 +162,22 @@ impl Emitter<'_> {
         let term = |&(axis, step)| times(&self.position_in_loop(axis, Origin::TensorClamped), step);
         let terms: Vec<String> = at.terms().iter().map(term).collect();
         sum(terms.into_iter().chain([at.offset.to_string()]))
+    }
+
+    /// Those of a key in host memory are parameters, which take no registers.
+    fn round_keys(&mut self, key: ValueId) -> String {
+        match self.kernel[key].access().map(|access| access.buffer) {
+            Some(buffer @ Buffer::Input(n))
+                if self.graph.inputs()[n].residence == Residence::Host =>
+            {
+                self.parameter(
+                    "const Words<20, 4>",
+                    format!("keys_{buffer}"),
+                    Parameter::RoundKeys(buffer),
+                )
+            }
+            _ => format!("round_keys({})", self.value(key)),
+        }
     }
 
     /// The turn or the stream of a draw, in a form that shows which elements have the same.
@@ -182,6 +209,13 @@ impl Emitter<'_> {
                 let address = Parameter::Address(table.first.buffer, table.first.at.offset);
                 let name = self.parameter(&pointer, format!("table_{id}"), address);
                 format!("{name}[{}]", self.value(*position))
+            }
+            (_, Expr::Apply(Op::Philox(word), operands)) => {
+                let (counter, stream) = (self.value(operands[1]), self.value(operands[2]));
+                format!(
+                    "philox({}, {counter}, {stream}).word[{word}]",
+                    self.round_keys(operands[0])
+                )
             }
             (_, &Expr::Apply(op, _)) if let Some(known) = self.dealt(id, op) => known,
             (_, Expr::Apply(op, operands)) => {

@@ -12,6 +12,7 @@ mod ops;
 mod positions;
 mod quotient;
 mod reduce;
+mod root;
 mod stage;
 mod text;
 mod timing;
@@ -24,7 +25,7 @@ use crate::schedule::{Split, schedule};
 use crate::select::{Form, Lane, Selector, Term};
 use crate::staging::{Stage, stages};
 use crate::streams::Stream;
-use crate::{Architecture, Error, driver};
+use crate::{Architecture, Error, driver, sharing};
 use text::Text;
 
 /// What a launch passes for a parameter.
@@ -34,6 +35,8 @@ pub enum Parameter {
     Address(Buffer, i64),
     /// The element of this size in a host buffer.
     HostValue(Buffer, i64),
+    /// The keys of Philox's rounds, for the one in a host buffer.
+    RoundKeys(Buffer),
     Number(i64),
     /// The bytes of a list of numbers.
     List(Box<[u8]>),
@@ -87,6 +90,8 @@ struct Emitter<'a> {
     passed: Vec<ValueId>,
     /// When each value is computed.
     times: Vec<When>,
+    /// When the block last waited for its loads.
+    waited: Option<When>,
     /// The shared memory that reductions take, and that folds take.
     shared_bytes: i64,
     folding_bytes: i64,
@@ -129,6 +134,7 @@ pub fn emit(
         local,
         passed: Vec::new(),
         times: timing::times(kernel),
+        waited: None,
         shared_bytes: 0,
         folding_bytes: 0,
         out: Text::new(1),
@@ -158,8 +164,11 @@ pub fn emit(
     if e.folding_bytes > 0 {
         shared += "    extern __shared__ __align__(16) char folding[];\n";
     }
+    let shares = splits.iter().any(|split| split.apart.is_some()) && threads < sharing::RESIDENT;
+    let least_blocks =
+        if shares { format!(", {}", sharing::RESIDENT / threads) } else { String::new() };
     let function = format!(
-        "extern \"C\" __global__ void __launch_bounds__({threads}) {}(\n    {}\n) {{\n{shared}{}}}\n",
+        "extern \"C\" __global__ void __launch_bounds__({threads}{least_blocks}) {}(\n    {}\n) {{\n{shared}{}}}\n",
         driver::ENTRY.to_string_lossy(),
         declarations.join(",\n    "),
         e.out.finish(),
@@ -265,17 +274,17 @@ impl Emitter<'_> {
 
     /// A store over what the kernel reads waits until the whole block has loaded that.
     fn stores(&mut self, when: When, streams: &[Stream]) {
-        let mut has_waited = false;
         for (number, stream) in streams.iter().enumerate().filter(|entry| entry.1.is_written()) {
+            let outside_loops = |when: When| if when.0 % 2 == 1 { (when.0 + 1, 0) } else { when };
+            let last =
+                |stream: &Stream| stream.operands().map(|id| outside_loops(self.when(id))).max();
             let read = streams
                 .iter()
                 .filter(|other| !other.is_written() && other.access.buffer == stream.access.buffer);
-            let times = read.chain([stream]).flat_map(Stream::operands).map(|id| self.when(id));
-            let outside_loops = |when: When| if when.0 % 2 == 1 { (when.0 + 1, 0) } else { when };
-            if times.map(outside_loops).max() == Some(when) {
-                if self.kernel.updates(stream.access.buffer)
-                    && !std::mem::replace(&mut has_waited, true)
-                {
+            let loaded = read.filter_map(last).max();
+            if loaded.max(last(stream)) == Some(when) {
+                if loaded > self.waited {
+                    self.waited = Some(when);
                     self.out.line("__syncthreads();");
                 }
                 self.store(number, stream);

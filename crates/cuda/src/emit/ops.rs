@@ -56,7 +56,6 @@ pub fn expression(op: Op, operands: &[(String, &Value)], result: &Value) -> Stri
         Op::Bitcast(to) => return bitcast(first.dtype, to, a),
         Op::Select => return format!("{a} ? {} : {b}", operands[1].0),
         Op::Fma => return format!("fma({a}, {}, {b})", operands[1].0),
-        Op::Philox(word) => return format!("philox({a}, {}, {b}).word[{word}]", operands[1].0),
         Op::Library(_, function) => return format!("__{}f({a})", function.name()),
         Op::Not => return format!("{}{a}", if first.dtype == DType::Bool { '!' } else { '~' }),
         Op::Add => "+",

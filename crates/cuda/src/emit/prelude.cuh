@@ -31,13 +31,20 @@ template <int N, int ALIGN> __device__ __forceinline__ Words<N, ALIGN> load_once
     return run;
 }
 
+// The key of each of Philox's rounds.
+__device__ __forceinline__ Words<20, 4> round_keys(unsigned long long key) {
+    Words<20, 4> keys;
+    FOR(n, 20) keys.word[n] = (unsigned)(key >> n % 2 * 32) + n / 2 * (n % 2 ? 0xBB67AE85u : 0x9E3779B9u);
+    return keys;
+}
+
 // Philox 4x32-10. The compiler computes a block once for all the words that are taken from it.
-__device__ __forceinline__ Words<4, 4> philox(unsigned long long key, unsigned long long counter, unsigned long long stream) {
+__device__ __forceinline__ Words<4, 4> philox(const Words<20, 4>& keys, unsigned long long counter, unsigned long long stream) {
     unsigned a = counter, b = counter >> 32, c = stream, d = stream >> 32;
     FOR(round, 10) {
         const unsigned long long p = a * 0xD2511F53ull, q = c * 0xCD9E8D57ull;
-        a = (unsigned)(q >> 32) ^ b ^ (unsigned)key + round * 0x9E3779B9u;
-        c = (unsigned)(p >> 32) ^ d ^ (unsigned)(key >> 32) + round * 0xBB67AE85u;
+        a = (unsigned)(q >> 32) ^ b ^ keys.word[2 * round];
+        c = (unsigned)(p >> 32) ^ d ^ keys.word[2 * round + 1];
         b = q, d = p;
     }
     return {a, b, c, d};
@@ -151,6 +158,12 @@ __device__ __forceinline__ float from_e4m3(int bits) {
     return from_f16(halves);
 }
 
+__device__ __forceinline__ void widen_e4m3(float& a, float& b, int low, int high) {
+    int halves;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"((unsigned short)(low & 0xff | high << 8)));
+    a = from_f16(halves), b = from_f16((unsigned)halves >> 16);
+}
+
 // Hides a comparison from NVRTC's optimizer, which makes `x < 0 ? x : 0` a minimum. That gives -0 for -0.
 #define COMPARE(how, kind) \
     int holds; \
@@ -251,6 +264,24 @@ template <class T> __device__ __forceinline__ T exact_quotient(T x, T by, T reci
 template <class T> __device__ __noinline__ void divide_all(T* values, int count, T by) {
     #pragma unroll 1
     for (int n = 0; n < count; ++n) values[n] /= by;
+}
+
+__device__ __noinline__ void divide_each(float* values, const float* by, int count) {
+    #pragma unroll 1
+    for (int n = 0; n < count; ++n) values[n] /= by[n];
+}
+
+// For a finite number from 2^-101 on, this is what `sqrtf` compiles to.
+__device__ __forceinline__ float ordinary_root(float x) {
+    float inverse;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
+    const float rough = x * inverse;
+    return fma(fma(-rough, rough, x), inverse * 0.5f, rough);
+}
+
+__device__ __noinline__ void take_roots(float* values, int count) {
+    #pragma unroll 1
+    for (int n = 0; n < count; ++n) values[n] = sqrtf(values[n]);
 }
 
 // Leaves in each thread the combination of those whose indices differ from its own only in the

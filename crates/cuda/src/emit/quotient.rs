@@ -41,9 +41,30 @@ impl Emitter<'_> {
         }
         self.out.close();
         self.out.otherwise();
-        self.out.open(self.each(shared));
-        self.divide_truly(quotients, along, &s);
-        (0..3).for_each(|_| self.out.close());
+        if self.count(along) == 1 && self.count(shared) > 1 && first.dtype == DType::F32 {
+            quotients.iter().for_each(|quotient| self.divide_each(quotient.0, &s));
+        } else {
+            self.out.open(self.each(shared));
+            self.divide_truly(quotients, along, &s);
+            self.out.close();
+        }
+        (0..2).for_each(|_| self.out.close());
+    }
+
+    /// Divides truly, where each dividend has its own divisor.
+    fn divide_each(&mut self, id: ValueId, divisor: &str) {
+        let axes = self.kernel[id].axes;
+        let (each, count, at) =
+            (self.each(axes), self.count(axes), self.subscript(axes, |axis| format!("i{axis}")));
+        self.out.open("");
+        self.out.line(format!("__align__(16) float slots[2][{count}];"));
+        self.out.line(format!(
+            "{each}slots[0][{at}] = {}, slots[1][{at}] = {divisor};",
+            self.dividend(id)
+        ));
+        self.out.line(format!("divide_each(slots[0], slots[1], {count});"));
+        self.out.line(format!("{each}{} = slots[0][{at}];", self.value(id)));
+        self.out.close();
     }
 
     fn dividend(&self, quotient: ValueId) -> String {
@@ -73,7 +94,9 @@ impl Emitter<'_> {
         let (s, shared) = (self.value(divisor), self.each(self.kernel[divisor].axes));
         self.out.line("bool ordinary = true;");
         let (least, largest) = (number(1.0 / BOUND), number(largest));
-        self.out.line(format!("{shared}ordinary &= {s} >= {least} & {s} <= {largest};"));
+        let is_far = self.kernel[divisor].facts.lo >= 1.0 / BOUND;
+        let above = if is_far { String::new() } else { format!("{s} >= {least} & ") };
+        self.out.line(format!("{shared}ordinary &= {above}{s} <= {largest};"));
 
         let mut bounds: Vec<ValueId> =
             quotients.iter().flat_map(|q| q.1.bounds()).copied().collect();

@@ -30,6 +30,10 @@ pub enum Form {
     Pair(Term, Axis),
     /// With the reciprocal of a shared divisor.
     Quotient(Method),
+    /// From `E4M3`, two neighbours along an axis at a time.
+    Widened(Axis),
+    /// As square roots that share one test of their operands.
+    Root,
     /// An extreme of these words of two floats, whose lanes are neighbours if there is an axis.
     Extreme(Vec<Term>, DType, Option<Axis>),
     /// A sum of the squares of this value.
@@ -60,6 +64,12 @@ impl<'a> Selector<'a> {
             Expr::Reduce(Op::Add, operand, _) => self.squares(operand),
             Expr::Reduce(..) => self.extreme_of_pairs(id),
             Expr::Apply(Op::Div, _) => self.quotient(id),
+            Expr::Apply(Op::Cast(DType::F32), ref x) if self.kernel[x[0]].dtype == DType::E4M3 => {
+                self.pair_axis(id).map(Form::Widened)
+            }
+            Expr::Apply(Op::Sqrt, _) => (self.kernel[id].dtype == DType::F32
+                && self.held(id) >= 2 * SHARED_BY)
+                .then_some(Form::Root),
             Expr::Apply(..) => self.pair(id).or_else(|| self.folded(id).map(Form::Folded)),
             _ => None,
         };
@@ -69,7 +79,7 @@ impl<'a> Selector<'a> {
     /// The values that a form of `id` reads.
     pub fn inputs(&self, id: ValueId, form: &Form) -> Vec<ValueId> {
         match form {
-            Form::Plain => self.kernel[id].expr.operands().to_vec(),
+            Form::Plain | Form::Root | Form::Widened(_) => self.kernel[id].expr.operands().to_vec(),
             Form::Quotient(method) => [self.kernel[id].expr.operands(), method.bounds()].concat(),
             Form::Folded(term) | Form::Pair(term, _) => term.inputs(),
             Form::Extreme(terms, ..) => terms.iter().flat_map(Term::inputs).collect(),
@@ -132,11 +142,21 @@ impl<'a> Selector<'a> {
         Some(Term::call(name, [Term::Element((x, 0))]))
     }
 
+    fn held(&self, id: ValueId) -> i64 {
+        self.kernel[id].axes.iter().map(|axis| self.splits[axis].registers()).product()
+    }
+
     fn quotient(&self, id: ValueId) -> Option<Form> {
         let sharers = division::sharers(self.kernel, id, |axis| self.splits[axis].registers());
         let divisor = self.kernel[id].expr.operands()[1];
-        let shared = sharers >= SHARED_BY || self.number(divisor).is_some();
-        shared.then(|| division::method(self.kernel, id))?.map(Form::Quotient)
+        // A plain division branches on its operands, so a thread's quotients wait for one another. That
+        // counts where threads share draws, and so are too few to take turns.
+        let are_few = self.splits.iter().any(|split| split.apart.is_some());
+        let is_positive =
+            self.kernel[divisor].facts.lo > 0.0 && self.kernel[id].dtype == DType::F32;
+        let pays =
+            sharers >= SHARED_BY || self.number(divisor).is_some() || (is_positive && are_few);
+        pays.then(|| division::method(self.kernel, id))?.map(Form::Quotient)
     }
 
     /// A float sum's roundings are the target's, and squares can't cancel, so they may go unrounded.

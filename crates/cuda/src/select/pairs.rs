@@ -20,7 +20,7 @@ impl Selector<'_> {
     }
 
     /// The fastest axis of a value, if a thread holds neighbours along it.
-    fn pair_axis(&self, id: ValueId) -> Option<Axis> {
+    pub(super) fn pair_axis(&self, id: ValueId) -> Option<Axis> {
         self.kernel[id].axes.iter().rev().find(|&axis| self.splits[axis].vector > 1)
     }
 
