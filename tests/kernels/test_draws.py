@@ -1,4 +1,4 @@
-"""Random numbers are made inside kernels, with eager's bits, and leave the generator as eager does."""
+"""Kernels draw eager's random numbers, and leave the generator as eager does."""
 
 import importlib.util
 import sys

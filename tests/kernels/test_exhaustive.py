@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from conformance import around_every_tie, assert_identical, call_fused, every_value
 from direct import Tally, traced
-from random_graphs import FP8
+from random_choices import FP8
 
 from qfuse import _native
 from qfuse._torch.compare import RAW

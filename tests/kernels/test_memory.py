@@ -11,10 +11,13 @@ import torch
 from conformance import assert_identical, call_fused
 from processes import SEARCH_PATH
 from test_rows import ROWS
+from test_writes import TANGLED, WRITES, operands
 
 import qfuse
+from benchmarks.algorithms import COLUMN_LOOPS, UPDATES
 from benchmarks.workloads import WORKLOADS
 from qfuse._torch.compare import RAW
+from qfuse._torch.copies import copied
 
 RAGGED = {
     "per_channel_int8_rows",
@@ -24,6 +27,15 @@ RAGGED = {
     "per_token_fp8",
     "rms_norm_fp8",
 }
+
+
+def updates(device):
+    """Functions that write into their arguments, by name, each with its arguments."""
+    written = {name: entry[0] for name, entry in WRITES.items()} | TANGLED
+    cases = {name: (fn, operands(device)) for name, fn in written.items()}
+    for name, workload in (UPDATES | COLUMN_LOOPS).items():
+        cases[name] = workload.fn, workload.inputs(40, 256, device)
+    return cases
 
 
 def size_for(name):
@@ -65,6 +77,20 @@ def test_a_table_between_guard_pages(name, target):
     for at_end in (False, True):
         args = guarded(table, at_end), guarded(positions, at_end)
         assert_identical(call_fused(jitted, *args), expected)
+
+
+@pytest.mark.usefixtures("fuse_at_any_size")
+@pytest.mark.parametrize("target", ["avx512", "avx2", "portable"], indirect=True)
+def test_writes_between_guard_pages(target):
+    for fn, args in updates(target).values():
+        jitted, theirs = qfuse.jit(fn), copied(args)
+        jitted(*copied(args))
+        torch.manual_seed(0)
+        expected = fn(*theirs), theirs
+        for at_end in (False, True):
+            ours = [guarded(x, at_end) for x in args]
+            torch.manual_seed(0)
+            assert_identical((call_fused(jitted, *ours), ours), copied(expected))
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
@@ -115,5 +141,9 @@ if __name__ == "__main__":
         compiled = torch.compile(workload.fn, backend="qfuse", mode="fast", dynamic=False)
         for size in (size_for(name), (3, 40_001) if name in RAGGED else (384, 1152)):
             call_fused(compiled, *workload.inputs(*size, "cuda"))
+    for fn, args in updates("cuda").values():
+        jitted = qfuse.jit(fn)
+        jitted(*copied(args))
+        call_fused(jitted, *args)
     torch.cuda.synchronize()
     print(f"ran {len(WORKLOADS)} workloads")

@@ -5,6 +5,8 @@ import operator
 import random
 
 import torch
+from random_choices import FLOATS, FP8, INTEGERS, NUMBERS, SIZES, Unspecified
+from random_updates import Updates
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -13,53 +15,12 @@ from qfuse._torch.copies import copied
 from qfuse._torch.dialect import probe
 
 aten = torch.ops.aten
-FLOATS = [
-    torch.float32,
-    torch.float32,
-    torch.bfloat16,
-    torch.bfloat16,
-    torch.float16,
-    torch.float64,
-]
-INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.bool]
-FP8 = [
-    getattr(torch, f"float8_{name}")
-    for name in ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu")
-]
-SIZES = [1, 1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 17, 32, 64, 67, 128, 256, 1031]
-NUMBERS = [
-    0,
-    1,
-    -1,
-    2,
-    3,
-    4,
-    7,
-    15,
-    127,
-    -128,
-    300,
-    0.0,
-    -0.0,
-    0.5,
-    0.1,
-    -2.5,
-    1e-6,
-    448.0,
-    1 / 3,
-    True,
-]
-
 UNARY = """neg abs sign round floor ceil trunc reciprocal rsqrt sqrt relu hardtanh isnan isinf
     logical_not bitwise_not nan_to_num clone isposinf isneginf zeros_like"""
 LIBRARY = "exp exp2 expm1 log log2 log1p tanh erf sin cos sigmoid silu gelu softplus"
 ARITHMETIC = """add sub mul div add sub mul div eq ne lt le gt ge bitwise_and bitwise_or
     bitwise_xor __lshift__ __rshift__ remainder fmod copysign rsub"""
 BINARY = "minimum maximum logical_and logical_or logical_xor floor_divide"
-
-
-class Unspecified(Exception):
-    """The op would bring out something that eager itself doesn't hold steady."""
 
 
 def acts(node):
@@ -70,7 +31,7 @@ def acts(node):
     )
 
 
-class RandomGraph:
+class RandomGraph(Updates):
     def __init__(self, seed, device, largest=20_000):
         self.random = random.Random(seed)
         self.generator = torch.Generator().manual_seed(seed)
@@ -85,7 +46,9 @@ class RandomGraph:
         growers += [self.look_up, self.exponent, self.rearrange, self.quantize]
         growers += [self.add_up, self.add_up, self.neighbour, self.search]
         self.mutates = self.random.random() < 0.2
-        growers += 5 * [self.mutate] + [self.draw, self.alias_input] if self.mutates else []
+        if self.mutates:
+            growers += 5 * [self.mutate] + 3 * [self.put] + 2 * [self.draw]
+            growers += [self.alias_input, self.column_loop]
         for _ in range(self.random.randint(1, 14)):
             try:
                 self.random.choice(growers)(self.recent())
@@ -503,72 +466,6 @@ class RandomGraph:
             aten.slice_scatter.default, x, self.cast(part, x.meta["val"].dtype), *where
         )
 
-    def draw(self, x):
-        """Its result may go unused. Later ops avoid unsteady values, so it must be the same each
-        time."""
-        like = x.meta["val"]
-        if like.dtype not in FLOATS:
-            raise Unspecified
-        return self.random.choice(
-            [
-                lambda: self.call(aten.rand_like.default, x),
-                lambda: self.call(aten.randn_like.default, x),
-                lambda: self.call(aten.randint_like.low_dtype, x, 1, 9),
-                lambda: self.call(aten.uniform_.default, self.call(aten.clone.default, x), 1, 2),
-            ]
-        )()
-
-    def alias_input(self, _x):
-        """Another input with the memory of one that there is."""
-        r, at = self.random, self.random.randrange(len(self.inputs))
-        now = self.graph.find_nodes(op="placeholder")[at].meta["val"]
-        take = r.choice(
-            [lambda x: x[1:], lambda x: x[:-1], lambda x: x[0], lambda x: x.mT, lambda x: x[...]]
-        )
-        return self.given(take(now), take(self.inputs[at]))
-
-    def window(self, x):
-        """A view whose inverse is less plain than those of `view`."""
-        r, dim, value = self.random, self.dim(x), x.meta["val"]
-        size = r.choice([1, 2, 3, 32])
-        return r.choice(
-            [
-                lambda: self.call(aten.unfold.default, x, dim, size, size + r.choice([0, 1])),
-                lambda: self.call(aten.diagonal.default, x, r.choice([0, 1])),
-                lambda: self.call(aten.transpose.int, x, dim, self.dim(x)),
-                lambda: self.call(aten.narrow.default, x, dim, 1, value.shape[dim] - 1),
-            ]
-        )()
-
-    def mutate(self, x):
-        """Writes in place to a value or a view of it, which may be an input's memory."""
-        r = self.random
-        for _ in range(r.choice([0, 0, 1, 1, 2])):
-            x = r.choice([self.view, self.view, self.window])(x)
-        value, number, other = x.meta["val"], r.choice(NUMBERS), self.partner(x)
-        if _overlaps_itself(value) or value.dtype in FP8:
-            raise Unspecified
-        if torch._C._is_alias_of(value, other.meta["val"]):
-            other = self.call(aten.clone.default, other)
-        if other.meta["val"].is_floating_point() and not value.is_floating_point():
-            other = self.call(aten.gt.Scalar, other, 0)
-        if torch.broadcast_shapes(value.shape, other.meta["val"].shape) != value.shape:
-            raise Unspecified
-        op, *args = r.choice(
-            [
-                (aten.add_.Tensor, other),
-                (aten.mul_.Tensor, other),
-                (aten.div_.Tensor, number),
-                (aten.copy_.default, other),
-                (aten.clamp_.default, None, number),
-                (aten.fill_.Scalar, number),
-                (aten.round_.default,),
-                (aten.neg_.default,),
-                (aten.masked_fill_.Scalar, self.call(aten.gt.Scalar, other, 0), number),
-            ]
-        )
-        return self.call(op, x, *args)
-
     def reinterpret(self, x):
         if x.meta["val"].is_floating_point() and x.meta["val"].float().isnan().any():
             raise Unspecified
@@ -581,7 +478,3 @@ class RandomGraph:
 
 def _broadcasts(a, b):
     return all(m == n or 1 in (m, n) for m, n in zip(reversed(a), reversed(b), strict=False))
-
-
-def _overlaps_itself(x):
-    return any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True))

@@ -1,6 +1,5 @@
 //! Each file in `cases/<pass>/` is a test of that pass: its input, a line of `===`, and the plan that
-//! is expected. The input of `shorten_folds` and `trace_outputs` is a graph, and that of the others
-//! is a plan.
+//! is expected. The passes up to `trace_outputs` take a graph, and the others a plan.
 //!
 //! `UPDATE_EXPECTED=1 cargo test -p qfuse-plan --test cases` writes what the passes give now.
 
@@ -21,12 +20,14 @@ const LIMITS: Limits = Limits {
     least_piece: 128,
     enough_pieces: 1,
     piece_line: 4,
+    is_orderly: true,
 };
 
 fn apply(pass: &str, input: &str) -> Result<Plan, Failed> {
     Ok(match pass {
-        "shorten_folds" | "trace_outputs" => {
+        "spell_overwrites" | "shorten_folds" | "trace_outputs" => {
             let graph: Graph = input.parse()?;
+            let graph = fuse::spell_overwrites(&graph).unwrap_or(graph);
             let shortened = fuse::shorten_folds(&graph, &LIMITS);
             let plan = fuse::trace_outputs(
                 shortened.as_ref().unwrap_or(&graph),
@@ -38,6 +39,11 @@ fn apply(pass: &str, input: &str) -> Result<Plan, Failed> {
         }
         "merge_kernels" => fuse::merge_kernels(input.parse()?, &LIMITS),
         "split_reductions" => fuse::split_reductions(input.parse()?, &LIMITS),
+        "order_writes" => {
+            let plan = fuse::order_writes(input.parse()?, &LIMITS);
+            plan.verify_order()?;
+            plan
+        }
         "choose_directions" => fuse::choose_directions(input.parse()?),
         _ => return Err(format!("there is no pass `{pass}`").into()),
     })

@@ -15,6 +15,7 @@ const LIMITS: Limits = Limits {
     least_piece: 16,
     enough_pieces: 4,
     piece_line: 4,
+    is_orderly: true,
 };
 const SIZES: [i64; 8] = [1, 2, 3, 4, 6, 16, 24, 100];
 

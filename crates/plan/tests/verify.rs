@@ -114,7 +114,6 @@ fn kernels_that_are_broken_on_their_own() {
             "a position is an i32",
         ),
         ("check 0: v6", "check 0: v5", "a check takes a bool"),
-        ("out0[4*a0]", "in1[4*a0]", "it writes an input"),
         ("out0[4*a0]", "tmp0[4*a0]", "the kernel also reads tmp0"),
         ("out0[4*a0]", "out0[0]", "positions along [a0] share a place"),
         ("tmp0[8*a0 + 4*a1] = v4", "tmp0[8*a0] = v4", "positions along [a1] share a place"),

@@ -130,7 +130,7 @@ class Trial:
             # It must be asked before a capture needs the answer.
             generators.can_capture(self.device.index)
             own = {"generator": self.rewound()}
-            return lambda *args, **kwargs: op.overloadpacket(*args, **kwargs | own)  # type: ignore[no-any-return]
+            return lambda *args, **kwargs: op.overloadpacket(*args, **kwargs | own)
 
         def with_keys(*args: Any, **kwargs: Any) -> Tensor:
             names = (parameter.name for parameter in schema_of(op).arguments)

@@ -1,6 +1,6 @@
 """A GPU generator's state, for a kernel that is captured in a CUDA graph.
 
-Each replay has another seed and offset, which PyTorch keeps in device memory that it doesn't publish.
+Each replay has another seed and offset, which PyTorch keeps in device memory of its own.
 Its memory-efficient attention copies them out for its backward pass, and moves the generator on by
 one for each score. So an attention with dropout, of one query, reserves them for qfuse.
 """

@@ -18,9 +18,10 @@ pub fn order_writes(plan: Plan, limits: &Limits) -> Plan {
         let is_ready = |&n: &usize| {
             let (kernel, mut others) = (&waiting[n], waiting.iter().enumerate());
             let comes_first = |other| kernel.spoils(other) || (limits.is_orderly && other.checks());
-            !waiting[..n].iter().any(|earlier| kernel.builds_on(earlier))
-                && !(kernel.writes_inputs()
-                    && others.any(|(m, other)| m != n && comes_first(other)))
+            let waits = waiting[..n].iter().any(|earlier| kernel.builds_on(earlier))
+                || (kernel.writes_inputs()
+                    && others.any(|(m, other)| m != n && comes_first(other)));
+            !waits
         };
         match (0..waiting.len()).find(is_ready) {
             Some(ready) => kernels.push(waiting.remove(ready)),
