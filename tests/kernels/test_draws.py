@@ -7,6 +7,7 @@ import pytest
 import torch
 from conformance import assert_identical, call_fused
 from routes import ROUTES, by_both_routes, observed
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import qfuse
@@ -72,6 +73,17 @@ def test_draws_keep_their_order_around_those_of_pytorch(device, route):
         second = torch.empty_like(x).exponential_()
         third = torch.rand_like(x)
         return (third * 2) @ x.t(), first + second + x
+
+    observed(route, fn, torch.randn(64, 96, device=device))
+
+
+@by_both_routes
+@pytest.mark.parametrize("view", [lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[:1, :40]])
+@pytest.mark.parametrize("draw", [Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_])
+def test_a_draw_goes_by_the_layout_of_what_it_fills(device, route, view, draw):
+    def fn(x):
+        draw(view(x), 0.3)
+        return torch.rand_like(view(x) * 2)
 
     observed(route, fn, torch.randn(64, 96, device=device))
 

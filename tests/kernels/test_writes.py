@@ -84,6 +84,7 @@ TANGLED = {
     "put back": lambda x, y, at: (old := x[2].clone(), x[:4].zero_(), x[2].copy_(old), None)[3],
     "old value": old_value,
     "read after": lambda x, y, at: (put(x, at, y[:5] * 2), x.abs().amax(1))[1],
+    "a copy read twice": lambda x, y, at: (put(x, at, y[:5]), x.sum(), x.amax(0) + 1)[1:],
     "a copy": lambda x, y, at: (x * 2).index_put((at,), y[:5]) + 1,
     "a stepped copy": lambda x, y, at: torch.slice_scatter(x, y[:, :9], 1, 3, 30, 3) + 1,
 }

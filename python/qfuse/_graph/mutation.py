@@ -73,7 +73,10 @@ def in_place_twin(op: Any) -> Any:
 
 
 def out_changes_bits(op: Any, given: Sequence[Any], out: Tensor) -> bool:
-    """Whether the layout of `out` may move elements between a CPU's vector and scalar loops."""
+    """Whether the layout of `out` may move elements between a CPU's vector and scalar loops, or
+    change the order in which they are drawn."""
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return not out.is_contiguous()
     if written_by(op) != ("out",) or op.overloadpacket.__name__ in _SAME_IN_EVERY_LOOP:
         return False
     tensors = [x for x in (out, *tensors_in(given)) if x.ndim]

@@ -64,36 +64,25 @@ pub fn replace_functions(graph: &mut Graph, host: &dyn Host) -> Result<(), HostE
 
 /// Has a call such as `rand_like`, which PyTorch runs, take its sizes from a tensor that exists anyway.
 pub fn borrow_sizes(graph: &mut Graph, unfused: &Reasons) {
-    let is_row_major = |id: Id| graph[id].ty.tensor().is_none_or(Tensor::is_row_major);
     let mut found = Vec::new();
     for &id in unfused.keys().filter(|&&id| LIKES.contains(&graph[id].name())) {
         let (Some(&like), Some(result)) = (graph[id].sources.first(), graph[id].ty.tensor()) else {
             continue;
         };
-        let is_alike = |&&source: &&Id| {
-            graph[source]
-                .ty
-                .tensor()
-                .is_some_and(|x| (&x.shape, x.device) == (&result.shape, result.device))
-        };
+        let is_row_major = |id: &Id| graph[*id].ty.tensor().is_none_or(Tensor::is_row_major);
+        let is_alike =
+            |id: &Id| graph[*id].ty.tensor().is_some_and(|x| x.of(result.element) == *result);
         let before = |&id: &Id| {
             let node = &graph[id];
             let is_plain = (node.traits().is_pointwise || node.name() == "aten._to_copy")
-                && node.sources.iter().all(|&id| is_row_major(id));
-            node.sources
-                .iter()
-                .find(is_alike)
-                .copied()
-                .filter(|_| is_plain && !unfused.contains_key(&id))
+                && node.sources.iter().all(is_row_major)
+                && !unfused.contains_key(&id);
+            node.sources.iter().copied().find(is_alike).filter(|_| is_plain)
         };
         let first = std::iter::successors(Some(like), before).last().filter(|&first| first != like);
         let exists = |first: &Id| graph[*first].call().is_none() || unfused.contains_key(first);
-        found.extend(
-            first
-                .filter(exists)
-                .filter(|_| is_row_major(like))
-                .map(|first| (id, first, result.element)),
-        );
+        let first = first.filter(|first| exists(first) && is_alike(&like) && is_row_major(&like));
+        found.extend(first.map(|first| (id, first, result.element)));
     }
     for (id, first, element) in found {
         let Some(mut call) = graph[id].call().cloned() else { continue };

@@ -59,7 +59,7 @@ fn trace_all(
             for buffer in kernel.sources() {
                 if let Some(root) = storage.producer(buffer).filter(|_| !wanted.contains(&buffer)) {
                     wanted.push(buffer);
-                    waiting.entry(root.node).or_default().push(root);
+                    waiting.entry(root.node).or_default().insert(0, root);
                 }
             }
             kernels.extend(Some(kernel).filter(|kernel| !kernel.effects.is_empty()));
