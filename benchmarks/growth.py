@@ -48,12 +48,23 @@ def search(x: Tensor, ops: int) -> list[Tensor]:
     return [best]
 
 
+def column_loop(x: Tensor, ops: int) -> list[Tensor]:
+    """Its tensor grows with its steps, to 2 MiB."""
+    steps = ops // 10
+    w, factor = x.view(-1, 1).repeat(1, steps), x.view(-1).repeat(2)[:steps]
+    for i in range(steps):
+        error = w[:, i] - w[:, i].round()
+        w[:, i:] -= error[:, None] * factor[: steps - i]
+    return [w]
+
+
 GRAPHS: list[Callable[[Tensor, int], list[Tensor]]] = [
     chain,
     reductions,
     layers,
     side_by_side,
     search,
+    column_loop,
 ]
 
 
