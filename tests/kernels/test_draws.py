@@ -77,6 +77,21 @@ def test_draws_keep_their_order_around_those_of_pytorch(device, route):
     observed(route, fn, torch.randn(64, 96, device=device))
 
 
+@on_a_gpu
+def test_a_draw_that_waits_for_a_product_does_not_repeat_it(gpu):
+    def fn(x):
+        doubled = x * 2
+        product = (doubled + 1) @ x.t()
+        return product + torch.rand_like(product), doubled + torch.rand_like(doubled)
+
+    x, jitted = torch.randn(64, 96, device=gpu), qfuse.jit(fn)
+    assert [each.op for each in observed("jit", fn, x).fallbacks] == ["aten.mm"]
+    jitted(x)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call_fused(jitted, x)
+    assert [event.name for event in profile.events()].count("aten::mm") == 1
+
+
 @by_both_routes
 @pytest.mark.parametrize("view", [lambda x: x.t(), lambda x: x[:, ::2], lambda x: x[:1, :40]])
 @pytest.mark.parametrize("draw", [Tensor.bernoulli_, Tensor.normal_, Tensor.uniform_])

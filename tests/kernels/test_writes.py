@@ -151,6 +151,51 @@ def test_the_last_of_repeated_indices_wins_on_a_cpu(target, route, threads):
     assert_identical(x, expected)
 
 
+def from_its_own_transpose(x, at):
+    x.index_copy_(0, at.flatten(), (x[:24].view(4, 6, 8).transpose(0, 1) * 2).reshape(24, 8))
+
+
+def by_transposed_indices(x, at):
+    x[at.t()] = x[:24].view(4, 6, 8).transpose(0, 1) * 2
+    return x[0] * 2 + 1
+
+
+@by_both_routes
+@pytest.mark.parametrize("fn", [from_its_own_transpose, by_transposed_indices])
+def test_repeated_indices_go_in_eagers_order(route, fn):
+    compiled, x = ROUTES[route](fn), torch.randn(30, 8)
+    compiled(x.clone(), torch.arange(24).view(4, 6))
+    at, expected = torch.randint(5, (4, 6)), x.clone()
+    assert_identical((compiled(x, at), x), (fn(expected, at), expected))
+
+
+@by_both_routes
+@pytest.mark.filterwarnings("ignore:Use of index_put_ on expanded", "ignore:qfuse")
+def test_an_input_that_overlaps_itself(route):
+    def fn(x, at, y):
+        x[at] = y * 2
+
+    compiled, at, y = ROUTES[route](fn), torch.tensor([1]), torch.randn(1, 8)
+    for _ in range(2):
+        compiled(x := torch.zeros(1, 8).expand(10, 8), at, y)
+        assert_identical(x[9], y[0] * 2)
+
+
+@by_both_routes
+def test_deterministic_algorithms_fill_what_is_empty(device, route):
+    def fn(x):
+        padded = x.new_empty(8, 8)
+        padded[:4] = x
+        return padded * 2
+
+    compiled, x = ROUTES[route](fn), torch.randn(4, 8, device=device)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert_identical([compiled(x), compiled(x)], [fn(x)] * 2)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def attend(query, key, at, cache):
     cache.index_copy_(2, at, key * 0.5)
     return F.scaled_dot_product_attention(query, cache, cache)

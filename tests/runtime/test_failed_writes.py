@@ -64,6 +64,21 @@ def test_a_bad_value(fn, route, target):
     assert_identical((compiled(*ours), ours), (fn(*theirs), theirs))
 
 
+def test_an_op_of_pytorchs_that_refuses_a_float():
+    def fn(x, y):
+        x.mul_(2), y.add_(1)
+        try:
+            return torch.nn.functional.binary_cross_entropy(x, y / 9)
+        except RuntimeError:
+            return x.sum()
+
+    jitted, args = ROUTES["jit"](fn), (torch.rand(64, 64) / 2, torch.rand(64, 64))
+    jitted(*copied(args))
+    call_fused(jitted, *args)
+    ours, theirs = copied(args), copied(args)
+    assert_identical((jitted(*ours), ours), (fn(*theirs), theirs))
+
+
 @contextlib.contextmanager
 def planted(hook):
     if not hasattr(_native, hook):

@@ -4,6 +4,7 @@
 //! [`Region`]s. What only the running PyTorch knows is asked of a [`Host`].
 
 mod graph;
+mod hazards;
 mod host;
 mod offsets;
 mod partition;

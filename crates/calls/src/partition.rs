@@ -8,7 +8,7 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::updates::{is_partial_value, may_refuse, readers_of};
+use crate::hazards::{is_partial_value, may_refuse, readers_of};
 use crate::{Device, Graph, Id, Kind, Reasons, Region, StandIn, Step};
 
 /// These only move elements, which a generated kernel does no faster.
@@ -131,13 +131,16 @@ impl<'a> Partitioner<'a> {
                 is_repeatable: is_fusable && is_repeatable(graph, id),
                 ..State::default()
             };
+            if is_fusable && node.traits().draws {
+                last_draw = states[id.0].after;
+            }
         }
         let fusable = || graph.calls().map(|(id, _)| id).filter(|id| !unfused.contains_key(id));
         let updates = fusable().filter(|&id| graph[id].is_update());
         let old_readers: FxHashMap<Id, Vec<Id>> =
             updates.map(|id| (id, readers_of(graph, graph[id].sources[0]))).collect();
         old_readers.values().flatten().for_each(|reader| states[reader.0].is_repeatable = false);
-        let refusers = fusable().filter(|&id| may_refuse(graph, id)).collect();
+        let refusers = fusable().filter(|&id| may_refuse(graph, id, unfused)).collect();
         let draws = fusable().filter(|&id| graph[id].traits().draws).collect();
         Partitioner {
             graph,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use qfuse_aten::{self as aten, Described, Number};
 use rustc_hash::FxHashSet;
 
-use crate::updates::aliases;
+use crate::hazards::aliases;
 use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Region, Stop, offsets};
 
 const ALLOCATIONS: [&str; 3] = ["aten.empty", "aten.empty_like", "aten.new_empty"];

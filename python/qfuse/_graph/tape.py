@@ -151,6 +151,9 @@ class Tape:
         if storage.outer is not None and storage.backup is None:
             if storage.outer.requires_grad and tensor.requires_grad and torch.is_grad_enabled():
                 raise Unrecordable("it writes to an input that needs a gradient", self.line())
+            dims = zip(storage.outer.shape, storage.outer.stride(), strict=True)
+            if any(size > 1 and stride == 0 for size, stride in dims):
+                raise Unrecordable("it writes to an input that overlaps itself", self.line())
             storage.backup = backup_of(storage.outer)
 
     def write(self, tensor: Tensor, node: fx.Node) -> None:

@@ -28,11 +28,11 @@ pub const OPS: &[Entry] = &[
     ("aten.new_ones", |cx, args| full(cx, args, &ONE)),
     ("aten.new_full", |cx, args| full(cx, args, &args["fill_value"])),
     ("aten.empty", |cx, args| match args["memory_format"].text() {
-        None | Some("contiguous_format") => full(cx, args, &ZERO),
+        None | Some("contiguous_format") => full(cx, args, anything(cx)?),
         Some(_) => decline("only a row-major one is fused"),
     }),
-    ("aten.empty_like", |cx, args| like(cx, args, &ZERO)),
-    ("aten.new_empty", |cx, args| full(cx, args, &ZERO)),
+    ("aten.empty_like", |cx, args| like(cx, args, anything(cx)?)),
+    ("aten.new_empty", |cx, args| full(cx, args, anything(cx)?)),
     ("aten.scalar_tensor", |cx, args| {
         filled(
             cx,
@@ -45,6 +45,14 @@ pub const OPS: &[Entry] = &[
     ("aten.linspace", linspace),
     ("aten.repeat", repeat),
 ];
+
+/// What an `empty` tensor holds.
+fn anything(cx: &Lowering) -> Result<&'static Value> {
+    if cx.dialect.is_deterministic {
+        return decline("with deterministic algorithms, eager fills an empty tensor");
+    }
+    Ok(&ZERO)
+}
 
 fn filled(cx: &mut Lowering, value: &Value, dtype: DType, layout: Layout) -> Result<Value> {
     must_fit(value, dtype)?;

@@ -153,6 +153,13 @@ fn spread(cx: &mut Lowering, values: &Tensor, shape: &[i64]) -> Result<NodeId> {
     cx.broadcast(node, shape)
 }
 
+fn goes_by_rows(x: &Tensor) -> bool {
+    let dims = x.shape().iter().zip(&x.layout.strides);
+    dims.filter(|&(&size, &stride)| size > 1 && stride > 0)
+        .map(|dim| dim.1)
+        .is_sorted_by(|a, b| a > b)
+}
+
 fn index_put(cx: &mut Lowering, args: &Args) -> Result<Value> {
     let (this, values) = (args.this()?, args["values"].tensor()?);
     if args["accumulate"].is_true() || values.dtype != this.dtype {
@@ -167,6 +174,13 @@ fn index_put(cx: &mut Lowering, args: &Args) -> Result<Value> {
     };
     let (before, indexed) = this.shape()[..first + indices.len()].split_at(first);
     let shape = broadcast_shape(&indices)?;
+    let tensors = indices.iter().filter_map(|index| index.tensor().ok());
+    if !cx.on_cuda()
+        && shape.iter().filter(|&&size| size > 1).count() > 1
+        && !tensors.chain([values]).all(goes_by_rows)
+    {
+        return decline("eager takes repeated indices in the order of their memory");
+    }
     let mut positions = cx.graph.constant(DType::I32, 0.0, &shape)?;
     for (&index, &size) in indices.iter().zip(indexed) {
         let along = checked(cx, index, size, true)?;

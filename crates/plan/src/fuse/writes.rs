@@ -56,6 +56,14 @@ fn staged(kernel: &Kernel, temps: &mut Vec<i64>) -> Vec<Kernel> {
         let mut images: Vec<ValueId> = vec![effect.value; kernel.values.len()];
         for id in effect.operands() {
             let (axes, dtype) = (kernel[id].axes, kernel[id].dtype);
+            // Positions stay in their own order, which decides among repeats.
+            let kept = kernel[id]
+                .access()
+                .filter(|access| id != effect.value && matches!(access.buffer, Buffer::Temp(_)));
+            if let Some(access) = kept {
+                images[id.index()] = copy.load(access.clone(), dtype);
+                continue;
+            }
             let at = Affine::dense(axes, &kernel.extents, dtype.size());
             let access = Access { buffer: Buffer::Temp(temps.len()), at };
             temps.push(axes.volume(&kernel.extents) * dtype.size());

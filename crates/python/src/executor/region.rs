@@ -89,8 +89,8 @@ pub struct Region {
     target: Target,
     /// Whether it may have a call that eager hands to oneDNN.
     minds_onednn: bool,
-    /// Whether it has a write through indices, and whether it draws from a generator.
-    scatters: bool,
+    /// Whether deterministic algorithms change one of its ops, and whether it draws from a generator.
+    minds_determinism: bool,
     pub draws: bool,
     plans: Mutex<FxHashMap<Settings, FxHashMap<Vec<Fact>, Plan>>>,
 }
@@ -135,7 +135,7 @@ impl Region {
             dialect: dialect.0.clone(),
             target: dialect::target(target)?,
             minds_onednn: false,
-            scatters: false,
+            minds_determinism: false,
             draws: false,
             plans: Mutex::default(),
         };
@@ -152,7 +152,11 @@ impl Region {
         let target = host.call_method1("target", (write::device(host.py(), calls.device)?,))?;
         let calls_of = || calls.nodes.iter().filter_map(|&id| schedule.graph[id].call());
         Ok(Region {
-            scatters: calls.nodes.iter().any(|&id| schedule.graph[id].scatters()),
+            minds_determinism: calls
+                .nodes
+                .iter()
+                .map(|&id| &schedule.graph[id])
+                .any(|node| node.scatters() || node.name().contains("empty")),
             draws: calls_of().any(|call| call.op.traits.draws),
             minds_onednn: calls_of()
                 .any(|call| call.op.name == "aten.gelu" || call.op.traits.is_defined),
@@ -177,14 +181,15 @@ impl Region {
 
     pub fn settings(&self, py: Python) -> PyResult<Settings> {
         let torch = Torch::get(py)?;
+        let is_deterministic = self.minds_determinism && torch.is_deterministic(py)?;
         if self.dialect.device != qfuse_aten::Device::Cpu {
-            let is_deterministic = self.scatters && torch.is_deterministic(py)?;
             let is_capturing = self.draws && torch.is_capturing(py)?;
             return Ok(Settings { is_deterministic, is_capturing, ..Settings::default() });
         }
         Ok(Settings {
             threads: torch.thread_count(py)?,
             uses_onednn: self.minds_onednn && torch.uses_onednn(py)?,
+            is_deterministic,
             ..Settings::default()
         })
     }
