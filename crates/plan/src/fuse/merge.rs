@@ -36,6 +36,9 @@ fn depths(kernels: &[Kernel]) -> Vec<usize> {
         let mut depth: usize = needs.copied().max().unwrap_or(0);
         for buffer in kernel.stores().map(|(_, access)| access.buffer) {
             let earlier = writers.entry(buffer).or_default();
+            if earlier.last() == Some(&n) {
+                continue;
+            }
             let under = earlier.iter().filter(|&&other| kernel.overwrites(&kernels[other]));
             depth = under.fold(depth, |depth, &other| depth.max(depths[other] + 1));
             earlier.push(n);
