@@ -76,6 +76,12 @@ def test_the_code_does_not_grow_with_the_steps(device, route):
     assert sizes[1] < 2 * sizes[0]
 
 
+def test_a_block_of_a_wider_matrix(target):
+    w, factor, scale = operands(target, 64, 96)
+    report = observed("jit", error_feedback, w[:, 32:64], factor[32:64, 32:64], scale)
+    assert (len(report.kernels), report.fallbacks) == (1, [])
+
+
 def test_special_values_stay_in_their_own_rows_and_columns(target):
     w, factor, scale = operands(target, 64, 32)
     w[1, 5], w[2, 9], w[3], scale[4] = torch.inf, torch.nan, -0.0, 0

@@ -196,6 +196,56 @@ def test_deterministic_algorithms_fill_what_is_empty(device, route):
         torch.use_deterministic_algorithms(False)
 
 
+@by_both_routes
+@pytest.mark.parametrize(
+    "fn", [lambda x, y: torch._foreach_mul_([x, y], 2), lambda x, y: x.data.mul_(y)]
+)
+def test_a_write_counts_if_eager_counts_it(device, route, fn):
+    compiled = ROUTES[route](fn)
+    for _ in range(3):
+        ours, theirs = operands(device)[:2], operands(device)[:2]
+        compiled(*ours), fn(*theirs)
+        assert [x._version > 0 for x in ours] == [x._version > 0 for x in theirs]
+
+
+@by_both_routes
+def test_an_inference_tensor_is_written_only_in_inference_mode(device, route):
+    compiled = ROUTES[route](lambda x: x.add_(1) * 2)
+    compiled(operands(device)[0])
+    with torch.inference_mode():
+        x = operands(device)[0]
+        compiled(x)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        compiled(x)
+
+
+@by_both_routes
+@pytest.mark.filterwarnings("ignore:qfuse")
+def test_a_write_to_a_saved_tensor_stops_only_the_backward_pass(route):
+    def fn(x, y):
+        product = x * y
+        y.add_(1)
+        return product
+
+    x, y = torch.randn(64, 64, requires_grad=True), torch.ones(64, 64)
+    product = ROUTES[route](fn)(x, y)
+    assert torch.equal(product, x) and (y == 2).all()
+    with pytest.raises(RuntimeError, match="inplace"):
+        product.sum().backward()
+
+
+@by_both_routes
+def test_a_write_to_a_tensor_with_gaps_that_is_then_read(target, route):
+    def fn(x, y):
+        x[3] = y[3, :48] * 2
+        return x[:4] + 1
+
+    x, y, _ = operands(target)
+    report = observed(route, fn, x[:, :48], y)
+    assert not report.fallbacks
+    assert sum(kernel.bytes_written for kernel in report.kernels) == 5 * 48 * 4
+
+
 def attend(query, key, at, cache):
     cache.index_copy_(2, at, key * 0.5)
     return F.scaled_dot_product_attention(query, cache, cache)

@@ -6,8 +6,10 @@ use qfuse_aten::{self as aten, Described, Number};
 use rustc_hash::FxHashSet;
 
 use crate::hazards::aliases;
-use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Region, Stop, offsets};
+use crate::{Arg, Call, Device, Graph, Host, HostError, Id, Node, Region, Stop, offsets};
 
+/// These give an element the same bits in whichever of eager's loops it falls.
+const BLIND_TO_GAPS: &str = "add sub mul div neg abs sign round floor ceil trunc clamp clamp_min clamp_max where eq ne lt le gt ge _to_copy clone";
 const ALLOCATIONS: [&str; 3] = ["aten.empty", "aten.empty_like", "aten.new_empty"];
 
 /// Calls, each with the reason why it isn't fused.
@@ -96,20 +98,38 @@ fn why_unsupported(call: &Call) -> Option<&'static str> {
     })
 }
 
-/// Whether a value is put to any use but being written into another tensor or made contiguous.
+/// Whether a value's gaps could make a difference to what comes of it.
 fn strides_are_seen(graph: &Graph, root: Id) -> bool {
     let (mut waiting, mut found) = (vec![root], FxHashSet::from_iter([root]));
     while let Some(id) = waiting.pop() {
         for &user in &graph[id].users {
-            let is_write = graph[user].is_write();
-            if graph.viewed(user) == Some(id) || (is_write && graph[user].sources[0] == id) {
+            let (node, is_write) = (&graph[user], graph[user].is_write());
+            let is_blind = node
+                .name()
+                .strip_prefix("aten.")
+                .is_some_and(|op| BLIND_TO_GAPS.split(' ').any(|blind| blind == op));
+            // Gaps may still decide the stride of a dimension of size 1, or those of an empty result.
+            let is_loose = || node.tensors().iter().flat_map(|x| &x.shape).any(|&size| size <= 1);
+            if graph.viewed(user) == Some(id)
+                || (is_write && node.sources[0] == id)
+                || (is_blind && is_loose())
+            {
                 waiting.extend(found.insert(user).then_some(user));
-            } else if !is_write && !graph[user].call().is_some_and(packs) {
+            } else if !is_write
+                && !is_blind
+                && !node.call().is_some_and(packs)
+                && !reduces_exactly(node)
+            {
                 return true;
             }
         }
     }
     false
+}
+
+/// Its result is row-major, and has the same bits in any order.
+fn reduces_exactly(node: &Node) -> bool {
+    matches!(node.name(), "aten.amax" | "aten.amin")
 }
 
 fn packs(call: &Call) -> bool {

@@ -47,7 +47,13 @@ def compile_graph(
     if routing.needs_recorder(module):
         return recorded()
     counts = routing.written_inputs(module)
-    compiled, writes = _through_aot(module, example_inputs, mode, breaks)
+    try:
+        compiled, writes = _through_aot(module, example_inputs, mode, breaks)
+    except RuntimeError as error:
+        # Eager minds a write to a saved tensor only if the backward pass is run.
+        if "modified by an inplace operation" not in str(error):
+            raise
+        return recorded()
     if routing.has_fixed_zero(module):
         return recorded()
     tensors = [n for n, x in enumerate(example_inputs) if _has_memory(x)]

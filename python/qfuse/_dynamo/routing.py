@@ -36,7 +36,7 @@ _IN_PLACE_OPERATORS = frozenset(
 # A write through one of these has an exact inverse, which keeps the strides of what it views.
 _PLAIN_VIEWS = frozenset(
     "getitem view view_as reshape flatten unflatten squeeze unsqueeze select narrow detach "
-    "contiguous to float _get_data_attr".split()
+    "contiguous to float".split()
 )
 # These never fail for the dtype of their result.
 _STORES = frozenset("setitem copy_ fill_ zero_ masked_fill_ index_put_ index_copy_".split())

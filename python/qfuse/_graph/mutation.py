@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qfuse._graph.nodes import Traced
 from qfuse._torch.ops import named_arguments, overloads_of, schema_of, written_parameters
+from qfuse._torch.tensors import version_of
 from qfuse._torch.trees import tensors_in, tree_leaves, tree_map_only
 
 aten = torch.ops.aten
@@ -34,10 +35,28 @@ def write(target: Tensor, value: Tensor, versions: int) -> Tensor:
     """Puts an input's last value in its memory, and counts as many writes as eager would have."""
     target.data.copy_(value)
     torch.autograd.graph.increment_version([target] * versions)
+    if versions and target.is_inference():
+        require_inference_mode()
     return target
 
 
 write.__name__ = "qfuse.write"
+
+
+def require_inference_mode() -> None:
+    """Eager, too, refuses a write to an inference tensor only when it has made it."""
+    if not torch.is_inference_mode_enabled():
+        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
+
+
+def run_counted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Runs an op beneath a dispatch mode, where one on lists may not count its writes."""
+    if not (op.__name__.startswith("_foreach_") and written_by(op) == ("self",)):
+        return op(*args, **kwargs)
+    before = [(x, version_of(x)) for x in args[0] if not x.is_inference()]
+    result = op(*args, **kwargs)
+    torch.autograd.graph.increment_version([x for x, old in before if version_of(x) == old])
+    return result
 
 
 @functools.cache

@@ -180,7 +180,7 @@ class Recorder:
         return result
 
     def execute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return op(*args, **kwargs)
+        return mutation.run_counted(op, args, kwargs)
 
     def _before(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         nodes, written = self.tape.nodes_for((args, kwargs)), []

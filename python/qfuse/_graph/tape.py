@@ -196,6 +196,8 @@ class Tape:
             if storage.backup and storage.entry and storage.outer is not None:
                 target, like = storage.entry, storage.node.meta["val"]
                 versions = _version(storage.outer) - storage.backup[1]
+                # A later call's tensor may have the counter that an inference tensor lacks.
+                versions += storage.outer.is_inference()
                 if like.shape != target.meta["val"].shape:
                     target = self.emit(aten.resize_.default, (target, like.shape), result=like)
                     versions = max(0, versions - 1)

@@ -1,6 +1,7 @@
 //! A region compiled for one signature: it allocates, launches and hands back tensors.
 
 use pyo3::exceptions::PyRuntimeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use qfuse::{Error, Memory, Program, Queue, Stream, Target};
@@ -187,10 +188,18 @@ impl Compiled {
 
     fn count_writes(&self, py: Python, operands: Operands) -> PyResult<()> {
         let counted = PyList::empty(py);
-        for update in &self.written {
-            (0..update.versions).try_for_each(|_| counted.append(operands(update.operand)?))?;
+        let mut has_no_counter = false;
+        for update in self.written.iter().filter(|update| update.versions > 0) {
+            let tensor = operands(update.operand)?;
+            has_no_counter |= tensor.call_method0(intern!(py, "is_inference"))?.is_truthy()?;
+            (0..update.versions).try_for_each(|_| counted.append(&tensor))?;
         }
-        Torch::get(py)?.count_writes(counted)
+        Torch::get(py)?.count_writes(counted)?;
+        if has_no_counter {
+            py.import(intern!(py, "qfuse._graph.mutation"))?
+                .call_method0(intern!(py, "require_inference_mode"))?;
+        }
+        Ok(())
     }
 }
 
