@@ -22,6 +22,11 @@ aten = torch.ops.aten
 # The rest of what is lowered gives no tensor: sizes and checks.
 LOWERED = [op[5:] for op in _native.supported_ops() if op.startswith("aten.")]
 LOWERED = [op for op in LOWERED if op not in ("sym_size", "sym_numel", "_assert_async")]
+# These have no samples that give a new tensor with known values. test_writes.py and test_draws.py
+# have them.
+UNSAMPLED = "copy_ empty empty_like new_empty normal_functional random uniform".split()
+LOWERED = [op for op in LOWERED if op not in UNSAMPLED and not op.startswith("_philox")]
+ONLY_ON_A_GPU = "bernoulli rand rand_like randint randint_like randn randn_like".split()
 QUICK_DTYPES = "bool int8 int64 bfloat16 float32".split()
 DTYPES = [*QUICK_DTYPES, *"uint8 int16 int32 float16 float64".split()]
 QUICK_SAMPLES = 4
@@ -45,7 +50,11 @@ DECLINED = {
     "a whole power of bools": "pow",
     "a write with a step": "slice_backward slice_scatter",
     "there is nothing to join": "cat",
-    "there is no dimension 0": "gather index_select scatter scatter_add",
+    "there is no dimension 0": "gather index_copy index_fill index_select scatter scatter_add",
+    "eager refuses these indices, or reads the value": "index_fill",
+    "only a plain write": "index_put",
+    "the number of values depends on the mask": "index_put",
+    "normal numbers are fused for floats": "randn randn_like",
     "the indices aren't integers": "gather",
     "the indices don't fit": "gather",
     "the indexed dimensions aren't neighbours": "index",
@@ -105,8 +114,6 @@ BORROWED |= {
     op: (f"nn.functional.{op}", None)
     for op in ("relu", "hardtanh", "silu", "gelu", "softplus", "embedding")
 }
-# Only this form is fused, and PyTorch has no sample of it.
-BORROWED["index_put"] = ("clone", _only_first(lambda x: x.index_put([x > 0], x.new_ones(()))))
 # Few of its samples have a form that is fused, so each is also called in one.
 BORROWED["ldexp"] = ("ldexp", lambda info: lambda x, n: (info(x, n), info(x, n.int())))
 BORROWED["fill"] = ("fill", lambda _info: lambda x, value: aten.fill(x, value))
@@ -155,7 +162,9 @@ def _some(samples, chooser):
 def run(op, args, kwargs):
     """qfuse's results and eager's, and why PyTorch ran the call, or None if it was fused."""
     args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.detach, (args, kwargs))
+    torch.default_generator.manual_seed(0), torch.cuda.manual_seed(0)
     program, inputs, expected = one_op(op, args, kwargs, op(*args, **kwargs))
+    torch.default_generator.manual_seed(0), torch.cuda.manual_seed(0)
     with Tally() as tally:
         actual = program(inputs)
     if tally.fallbacks:
@@ -195,6 +204,8 @@ def compare(name, device, long):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", LOWERED)
 def test_samples(name, target, long, record_property):
+    if name in ONLY_ON_A_GPU and target == "cpu":
+        pytest.skip("a CPU's draws aren't fused")
     fused, reasons = compare(name, target, long=False)
     assert fused, f"no sample was fused: {set(reasons)}"
     known = [part for part, ops in DECLINED.items() if name in ops.split()]

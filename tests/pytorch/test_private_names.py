@@ -373,7 +373,11 @@ CHECKS = {
     ),
     "torch._C:_disabled_torch_function_impl": lambda f: f is torch.nn.Parameter.__torch_function__,
     "torch.cuda:_sleep": takes("cycles"),
+    "torch:ops.aten._scaled_dot_product_efficient_attention.default._schema": lambda schema: (
+        [each.name for each in schema.returns[2:]] == ["philox_seed", "philox_offset"]
+    ),
     # The extension's.
+    "torch._C:_increment_version": lambda f: (f([x := one(), x]), x._version)[1] == 2,
     "torch._C:_data_address": lambda f: f(x := one()) == x.data_ptr(),
     "torch._C:_dynamo.guards._empty_strided_cpu": lambda f: (
         f((2, 3), (1, 2), torch.int8).stride() == (1, 2)

@@ -21,7 +21,7 @@ GROUPS = {
     "f64": ["float64"],
 }
 # Operands by position: a 4 x 4 matrix, a vector and a 0-d tensor of the dtype, then others.
-OPERANDS = MATRIX, VECTOR, SINGLE, MASK, INDICES, ROWS = [object() for _ in range(6)]
+OPERANDS = MATRIX, VECTOR, SINGLE, MASK, INDICES, ROWS, KEY = [object() for _ in range(7)]
 # An argument for each name that a lowering may ask for. One that it doesn't ask for does no harm.
 USUAL = {
     "self": MATRIX,
@@ -48,6 +48,16 @@ UNUSUAL = {
     "hardtanh": {"min_val": -1, "max_val": 1},
     "index": {"indices": [INDICES]},
     "index_put": {"indices": [MASK], "values": SINGLE},
+    "index_copy index_fill": {"index": ROWS, "source": MATRIX},
+    "randint randint_like random": {"low": 0, "from": 0, "high": 2, "to": 2},
+    "uniform normal_functional": {"from": 0, "to": 1, "mean": 0, "std": 1},
+    "_philox_uniform _philox_normal _philox_randint": {
+        "key": KEY,
+        "low": 0,
+        "high": 2,
+        "mean": 0,
+        "std": 1,
+    },
     "index_select": {"index": ROWS},
     "ldexp": {"other": INDICES},
     "lerp": {"end": MATRIX, "weight": 0.5},
@@ -74,7 +84,7 @@ UNUSUAL = {
     "transpose": {"dim0": 0, "dim1": 1},
     "_assert_async": {"self": SINGLE, "assert_msg": "failed"},
 }
-MAKERS = "arange full linspace ones scalar_tensor zeros".split()
+MAKERS = "arange empty full linspace ones rand randint randn scalar_tensor zeros".split()
 
 INTRODUCTION = """\
 # Ops
@@ -99,12 +109,13 @@ def is_lowered(op, dtype, cuda, fast):
     other = torch.device("cpu" if cuda else "cuda:0")
     args |= {"dtype": dtype, "self": None} if op in MAKERS else {}
     kinds = [(dtype, [4, 4]), (dtype, [4]), (dtype, []), (torch.bool, [4, 4])]
-    kinds += [(torch.int64, [4, 4]), (torch.int64, [4])]
+    kinds += [(torch.int64, [4, 4]), (torch.int64, [4]), (torch.uint64, [2])]
     nodes = [
         (name, (kind, other, shape, [4, 1][2 - len(shape) :]), ("input",))
         for name, (kind, shape) in zip(OPERANDS, kinds, strict=True)
     ]
     traits = "is_defined is_higher_order is_view may_alias mutates has_effects".split()
+    traits += "may_raise draws is_pointwise".split()
     parameters = [(name, None) for name in args]
     called = _native.Op(None, None, f"aten.{op}", "", parameters, **dict.fromkeys(traits, False))
     graph = _native.Graph(
@@ -130,7 +141,11 @@ def cell(op, cuda):
 
 def page():
     ops = sorted(op[5:] for op in _native.supported_ops() if op.startswith("aten."))
-    cells = {op: (cell(op, False), cell(op, True)) for op in ops if not op.startswith("sym_")}
+    cells = {
+        op: (cell(op, False), cell(op, True))
+        for op in ops
+        if not op.startswith(("sym_", "_philox_key"))
+    }
     rows = itertools.groupby(sorted(cells, key=cells.get), key=cells.get)
     lines = sorted(f"| `{' '.join(ops)}` | {cpu} | {cuda} |\n" for (cpu, cuda), ops in rows)
     return INTRODUCTION + "".join(lines)

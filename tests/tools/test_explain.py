@@ -100,7 +100,7 @@ def test_arguments_are_left_as_they_were():
     x = torch.ones(4)
     report = qfuse.explain(lambda x, *, by: x.mul_(by), x, by=2)
     assert x.tolist() == [1, 1, 1, 1]
-    assert [fallback.op for fallback in report.fallbacks] == ["aten.copy_"]
+    assert [kernel.bytes_written for kernel in report.kernels] == [x.nbytes]
 
 
 def test_graph_breaks_are_counted():

@@ -46,7 +46,9 @@ write.__name__ = "qfuse.write"
 def require_inference_mode() -> None:
     """Eager, too, refuses a write to an inference tensor only when it has made it."""
     if not torch.is_inference_mode_enabled():
-        raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")
+        raise RuntimeError(
+            "Inplace update to inference tensor outside InferenceMode is not allowed."
+        )
 
 
 def run_counted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
