@@ -54,7 +54,7 @@ def column_loop(x: Tensor, ops: int) -> list[Tensor]:
     w, factor = x.view(-1, 1).repeat(1, steps), x.view(-1).repeat(2)[:steps]
     for i in range(steps):
         error = w[:, i] - w[:, i].round()
-        w[:, i:] -= error[:, None] * factor[: steps - i]
+        w[:, i:] -= error[:, None] * factor[i:]
     return [w]
 
 

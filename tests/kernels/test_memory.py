@@ -16,6 +16,7 @@ from test_writes import TANGLED, WRITES, operands
 import qfuse
 from benchmarks.algorithms import COLUMN_LOOPS, UPDATES
 from benchmarks.workloads import WORKLOADS
+from qfuse._jit import costs
 from qfuse._torch.compare import RAW
 from qfuse._torch.copies import copied
 
@@ -141,6 +142,7 @@ if __name__ == "__main__":
         compiled = torch.compile(workload.fn, backend="qfuse", mode="fast", dynamic=False)
         for size in (size_for(name), (3, 40_001) if name in RAGGED else (384, 1152)):
             call_fused(compiled, *workload.inputs(*size, "cuda"))
+    costs.HOST_BOUND.clear()
     for fn, args in updates("cuda").values():
         jitted = qfuse.jit(fn)
         jitted(*copied(args))

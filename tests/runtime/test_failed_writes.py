@@ -6,9 +6,10 @@ import pytest
 import torch
 from conformance import assert_identical, call_fused
 from processes import run_python
-from routes import ROUTES, by_both_routes, observed
+from routes import ROUTES, by_both_routes
 
 from qfuse import _native
+from qfuse._runtime.observer import Observer
 from qfuse._torch.copies import copied
 
 pytestmark = pytest.mark.usefixtures("fuse_at_any_size")
@@ -157,9 +158,14 @@ def test_a_write_needs_no_memory_and_survives_a_result_that_gets_none(route):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 def test_repeated_indices_when_pytorch_is_told_to_be_deterministic(route, device):
     *args, at = operands(device)
+    compiled, ours, theirs = ROUTES[route](scatters), copied(args), copied(args)
     torch.use_deterministic_algorithms(True)
     try:
-        report = observed(route, scatters, *args, at % 2)
+        compiled(*copied(args), at)
+        with Observer() as observer:
+            compiled(*ours, at % 2)
+        scatters(*theirs, at % 2)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert any("deterministic" in each.reason for each in report.fallbacks)
+    assert_identical(ours, theirs)
+    assert any("deterministic" in each.reason for each in observer.fallbacks)

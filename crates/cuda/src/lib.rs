@@ -112,14 +112,12 @@ pub fn emit(graph: &Graph, plan: &Plan, architecture: Architecture) -> Result<Ve
     let kernels = || plan.kernels.iter().enumerate();
     let last_reader: FxHashMap<Buffer, usize> =
         kernels().flat_map(|(n, kernel)| kernel.sources().map(move |buffer| (buffer, n))).collect();
-    // The kernels that may still be running when the next one starts.
-    let mut running: &[Kernel] = &[];
+    let beside: Vec<bool> =
+        plan.batches().iter().flat_map(|batch| (0..batch.len()).map(|n| n > 0)).collect();
     let emit = |(position, kernel): (usize, &Kernel)| {
         let read_later = |buffer| last_reader.get(&buffer).is_some_and(|&n| n > position);
-        let is_independent = position > 0 && running.iter().all(|other| !kernel.must_follow(other));
-        let first = if is_independent { position - running.len() } else { position };
-        running = &plan.kernels[first..=position];
-        let turn = Turn { is_independent, has_next: position + 1 < plan.kernels.len() };
+        let turn =
+            Turn { is_independent: beside[position], has_next: position + 1 < plan.kernels.len() };
         emit::emit(graph, kernel, &streams::streams(graph, kernel, read_later), turn, architecture)
     };
     kernels().map(emit).collect()

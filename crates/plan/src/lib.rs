@@ -21,6 +21,7 @@ mod steps;
 mod switches;
 mod text;
 mod verify;
+mod workspace;
 
 pub use affine::{Affine, Axis, AxisSet};
 pub use builder::Builder;
@@ -30,3 +31,4 @@ pub use kernel::{Access, Buffer, Effect, Expr, Fold, Kernel, Plan, Sink, Table, 
 pub use loops::{Carry, Section};
 pub use switches::{Rewrite, Switches, UnknownRewrite};
 pub use verify::Fault;
+pub use workspace::Workspace;

@@ -1,6 +1,6 @@
 //! A compiled graph, and how it runs.
 
-use qfuse_plan::{Buffer, Plan};
+use qfuse_plan::{Buffer, Plan, Workspace};
 
 use crate::{Error, Graph, Origin, Stream, Target};
 
@@ -19,8 +19,7 @@ pub struct Program {
     kernels: Kernels,
     input_bytes: Vec<usize>,
     output_bytes: Vec<usize>,
-    /// Where each temporary starts in the workspace, and then where the last one ends.
-    temp_offsets: Vec<usize>,
+    workspace: Workspace,
     check_messages: Vec<String>,
     /// The position of the first kernel that writes to an input, or the number of kernels.
     first_writer: usize,
@@ -66,10 +65,6 @@ impl Program {
     pub(crate) fn new(graph: &Graph, target: Target, plan: Plan, kernels: Kernels) -> Program {
         let bytes =
             |node, layout: &qfuse_ir::Layout| (layout.span() * graph[node].dtype.size()) as usize;
-        let ends = plan.temps.iter().scan(0, |end, &bytes| {
-            *end += (bytes as usize).next_multiple_of(TEMP_ALIGN);
-            Some(*end)
-        });
         Program {
             target,
             kernels,
@@ -83,7 +78,7 @@ impl Program {
                 .iter()
                 .map(|output| bytes(output.node, &output.layout))
                 .collect(),
-            temp_offsets: [0].into_iter().chain(ends).collect(),
+            workspace: plan.workspace(TEMP_ALIGN),
             check_messages: graph.checks().iter().map(|check| check.message.clone()).collect(),
             first_writer: plan.kernels.iter().take_while(|kernel| !kernel.writes_inputs()).count(),
             plan,
@@ -97,7 +92,7 @@ impl Program {
 
     /// The bytes that a run needs for temporaries.
     pub fn workspace_bytes(&self) -> usize {
-        self.temp_offsets[self.temp_offsets.len() - 1]
+        self.workspace.bytes
     }
 
     /// For each input, the bytes from its first element to the end of its last.
@@ -170,7 +165,7 @@ impl Program {
         let address = |buffer| match buffer {
             Buffer::Input(position) => memory.inputs[position],
             Buffer::Output(position) => memory.outputs[position],
-            Buffer::Temp(position) => memory.workspace + self.temp_offsets[position],
+            Buffer::Temp(position) => memory.workspace + self.workspace.offsets[position],
         };
         match (&self.kernels, queue) {
             (Kernels::Cpu(kernels), Queue::Threads(threads)) => {

@@ -17,6 +17,7 @@ use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 use pyo3::{PyTraverseError, PyVisit};
+use qfuse::Target;
 use qfuse::log::{self, Stage};
 use qfuse_calls::{self as calls, Arg, Id, Kind, Schedule};
 use region::Settings;
@@ -345,7 +346,7 @@ impl Executor {
                     let on_gpu = signature
                         .addresses()
                         .into_iter()
-                        .filter(|_| region.calls.device != calls::Device::Cpu);
+                        .filter(|_| matches!(region.target, Target::Cuda(_)));
                     let skews = on_gpu.map(skew).collect();
                     known.get_or_init(|| Known {
                         plan: found.clone(),

@@ -86,7 +86,7 @@ pub struct Region {
     schedule: Arc<Schedule>,
     host: Py<PyAny>,
     dialect: qfuse_aten::Dialect,
-    target: Target,
+    pub target: Target,
     /// Whether it may have a call that eager hands to oneDNN.
     minds_onednn: bool,
     /// Whether deterministic algorithms change one of its ops, and whether it draws from a generator.
