@@ -7,6 +7,7 @@ import torch
 from conformance import assert_identical, call_fused
 from cuda_without_gpu import Regions
 from direct import traced
+from routes import observed
 
 
 def transposed(x):
@@ -73,3 +74,16 @@ def test_only_scattered_stores_are_gathered(fn):
     with Regions() as seen:
         traced(fn, x)(x)
     assert any("stage" in code for code in seen.compile_for(90)) == (fn is not torch.neg)
+
+
+@pytest.mark.usefixtures("fuse_at_any_size")
+@pytest.mark.parametrize("offset", [0, 1, 2, 4])
+def test_a_transposed_write_to_an_input_that_is_not_aligned(target, offset):
+    def fn(x, y):
+        x.copy_(y * 2), y.neg_()
+
+    memory = torch.zeros(offset + 67 * 6 * 256, dtype=torch.float16, device=target)
+    x = memory[offset:].view(6, 67, 256).transpose(0, 1)
+    y = torch.randn(67, 256, 6, device=target).half().mT
+    assert not observed("jit", fn, x, y).fallbacks
+    assert not observed("jit", fn, memory[offset:].view(256, -1).t(), y.reshape(-1, 256)).fallbacks

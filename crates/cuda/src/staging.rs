@@ -71,7 +71,8 @@ fn lay_out(kernel: &Kernel, stream: &Stream, splits: &[Split]) -> Option<(Stage,
     terms.sort_by_key(|term| term.1);
     let (mut steps, mut bytes) = (Vec::new(), stream.unit());
     // Every piece that is copied starts and ends at a multiple of the lowest of these bits.
-    let (mut run, mut bits, mut goes_on) = (bytes, WIDEST | stream.access.at.offset, true);
+    let (mut run, mut bits, mut goes_on) =
+        (bytes, stream.base_align | stream.access.at.offset, true);
     for (axis, step) in terms {
         let (span, extent) = (splits[axis].span(), kernel.extents[axis]);
         steps.push((axis, bytes));

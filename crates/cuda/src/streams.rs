@@ -40,7 +40,7 @@ pub struct Stream {
     /// Whether a later kernel of the plan reads the buffer.
     pub read_later: bool,
     /// The alignment of the buffer.
-    base_align: i64,
+    pub base_align: i64,
     /// The axes along which the row changes.
     across_rows: AxisSet,
 }
@@ -136,7 +136,7 @@ pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bo
         }
         let (direction, base_align) = match access.buffer {
             Buffer::Input(position) => match graph.inputs()[position].residence {
-                Residence::Device { align } => (direction, align),
+                Residence::Device { align } => (direction, align.min(WIDEST)),
                 Residence::Host => (Direction::Host, WIDEST),
             },
             _ => (direction, WIDEST),
