@@ -24,7 +24,8 @@ LOWERED = [op[5:] for op in _native.supported_ops() if op.startswith("aten.")]
 LOWERED = [op for op in LOWERED if op not in ("sym_size", "sym_numel", "_assert_async")]
 # These have no samples that give a new tensor with known values. test_writes.py and test_draws.py
 # have them.
-UNSAMPLED = (
+UNSAMPLED = "copy_ empty empty_like new_empty".split()
+UNSAMPLED += "normal_functional rand rand_like random uniform".split()
     "copy_ empty empty_like new_empty normal_functional rand rand_like random uniform".split()
 )
 LOWERED = [op for op in LOWERED if op not in UNSAMPLED and not op.startswith("_philox")]
