@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 SIMULATED := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto -p simulator --gpu
 
-.PHONY: demo test test-gpu test-simulated exhaustive opinfo reciprocals fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
+.PHONY: demo test test-gpu test-simulated test-libraries exhaustive opinfo reciprocals fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
 
 demo: develop
 	$(BIN)/python -m benchmarks.demo
@@ -30,6 +30,13 @@ test-gpu: develop
 test-simulated: develop
 	$(SIMULATED) $(ARGS) $(foreach suite,simulator transposes workloads rewrites random_graphs \
 		reciprocals lookups rows edge_cases exhaustive functions gpu_orders,tests/*/test_$(suite).py)
+
+# `qfuse.patch` with llm-compressor, HQQ and bitsandbytes.
+test-libraries: .venv-libraries/installed
+	env -u CONDA_PREFIX VIRTUAL_ENV=$(CURDIR)/.venv-libraries PYO3_PYTHON=$(CURDIR)/.venv-libraries/bin/python \
+		.venv-libraries/bin/maturin develop --release --locked --features test-hooks
+	.venv-libraries/bin/pytest tests/libraries/test_patch.py $(ARGS)
+	.venv-libraries/bin/pytest tests/package/test_package.py -k patch.md
 
 # The long forms of the checks in docs/testing.md.
 exhaustive opinfo reciprocals: develop
@@ -71,4 +78,9 @@ wheel: .venv/installed
 .venv/installed: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements-dev.txt
+	touch $@
+
+.venv-libraries/installed: requirements-libraries.txt
+	test -x .venv-libraries/bin/python || $(PYTHON) -m venv .venv-libraries
+	.venv-libraries/bin/python -m pip install --quiet --no-compile --requirement requirements-libraries.txt
 	touch $@

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from qfuse._definitions import define
     from qfuse._jit import jit
     from qfuse._libraries.accelerate import accelerate
+    from qfuse._libraries.patch import patch
     from qfuse._tools.explain import explain
     from qfuse._tools.measure.models import bench_all, benchmark_compile
     from qfuse._tools.verify import verify
@@ -34,6 +35,7 @@ __all__ = [
     "define",
     "explain",
     "jit",
+    "patch",
     "verify",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "define": "_definitions",
     "explain": "_tools.explain",
     "jit": "_jit",
+    "patch": "_libraries.patch",
     "verify": "_tools.verify",
 }
 

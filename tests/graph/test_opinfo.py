@@ -26,8 +26,6 @@ LOWERED = [op for op in LOWERED if op not in ("sym_size", "sym_numel", "_assert_
 # have them.
 UNSAMPLED = "copy_ empty empty_like new_empty".split()
 UNSAMPLED += "normal_functional rand rand_like random uniform".split()
-    "copy_ empty empty_like new_empty normal_functional rand rand_like random uniform".split()
-)
 LOWERED = [op for op in LOWERED if op not in UNSAMPLED and not op.startswith("_philox")]
 ONLY_ON_A_GPU = "bernoulli randint randint_like randn randn_like".split()
 QUICK_DTYPES = "bool int8 int64 bfloat16 float32".split()

@@ -104,7 +104,7 @@ SNIPPETS = {
     for number, snippet in enumerate(page.read_text().split("```python\n")[1:])
 }
 # The manual shows these libraries, which qfuse doesn't depend on.
-OPTIONAL = ("brevitas", "compressed_tensors", "quark", "torchao")
+OPTIONAL = "bitsandbytes brevitas compressed_tensors hqq llmcompressor quark torchao".split()
 
 
 def test_the_manuals_snippets_are_found():

@@ -1,0 +1,107 @@
+"""Times whole jobs of other libraries, as shipped and under `qfuse.patch`, first calls included."""
+
+import argparse
+import importlib.util
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qfuse
+from qfuse._torch.compare import count_differing
+
+
+def _int4_groups() -> Any:
+    from compressed_tensors.quantization import QuantizationArgs
+
+    return QuantizationArgs(num_bits=4, strategy="group", group_size=64)
+
+
+def mse_search(weight: Tensor) -> Any:
+    from llmcompressor.observers.grid_search import _grid_search_observer
+
+    return _grid_search_observer(
+        weight.view(1, len(weight), -1, 64), _int4_groups(), 0.2, 5, 100, 2.4, 0
+    )
+
+
+def gptq(weight: Tensor) -> Any:
+    from llmcompressor.modifiers.gptq.gptq_quantize import quantize_weight
+
+    scale = weight.view(1, len(weight), -1, 64).abs().amax(-1) / 7.5
+    hessian = torch.eye(weight.shape[1], device=weight.device)[None] + 0.1
+    zero_point = torch.zeros_like(scale, dtype=torch.int8)
+    return quantize_weight(weight[None].clone(), hessian, scale, zero_point, None, _int4_groups())
+
+
+def hqq(weight: Tensor) -> Any:
+    from hqq.core.quantize import Quantizer
+
+    codes, meta = Quantizer.quantize(weight, axis=1, device=str(weight.device))
+    return codes, meta["scale"], meta["zero"]
+
+
+def nf4(weight: Tensor) -> Any:
+    from bitsandbytes.functional import quantize_4bit
+
+    codes, state = quantize_4bit(weight, quant_type="nf4")
+    return codes, state.absmax
+
+
+def mxfp4(weight: Tensor) -> Any:
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+
+    cast = MXTensor.to_mx(weight, torch.float4_e2m1fn_x2, 32)
+    return cast.qdata, cast.scale
+
+
+# Each with the library that runs it.
+JOBS: dict[Callable[[Tensor], Any], str] = {
+    mse_search: "llmcompressor",
+    gptq: "llmcompressor",
+    hqq: "hqq",
+    nf4: "bitsandbytes",
+    mxfp4: "torchao",
+}
+
+
+def weights(layers: int, width: int, device: str) -> list[Tensor]:
+    """With the proportions of SmolLM2's, which has a width of 576."""
+    narrow, wide = width // 3, width * 8 // 3
+    shapes = 2 * [(width, width), (narrow, width), (wide, width)] + [(width, wide)]
+    return [(torch.randn(shape, device=device) / 8).bfloat16() for shape in layers * shapes]
+
+
+def timed(job: Callable[[Tensor], Any], tensors: list[Tensor]) -> tuple[float, list[Any]]:
+    start = time.perf_counter()
+    results = [job(weight) for weight in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.synchronize()
+    return time.perf_counter() - start, results
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--width", type=int, default=576, help="a multiple of 192")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    options = parser.parse_args()
+    tensors = weights(options.layers, options.width, options.device)
+    print(f"{'job':12}{'shipped s':>11}{'patched s':>11}{'ratio':>8}{'again':>8}{'differ':>8}")
+    for job, library in JOBS.items():
+        if importlib.util.find_spec(library) is None:
+            print(f"{job.__name__:12}{library} isn't installed")
+            continue
+        job(tensors[1])
+        shipped, expected = timed(job, tensors)
+        with qfuse.patch(library):
+            (first, results), (again, _) = timed(job, tensors), timed(job, tensors)
+        ratios = f"{shipped / first:7.1f}x{shipped / again:7.1f}x"
+        differing = count_differing(results, expected)
+        print(f"{job.__name__:12}{shipped:11.2f}{first:11.2f}{ratios}{differing:8}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
