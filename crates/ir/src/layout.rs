@@ -80,6 +80,13 @@ impl Layout {
             })
     }
 
+    /// The order that undoes a [permutation](Layout::permute).
+    pub fn undoing(order: &[usize]) -> Vec<usize> {
+        let mut inverse: Vec<usize> = (0..order.len()).collect();
+        inverse.sort_by_key(|&dim| order[dim]);
+        inverse
+    }
+
     /// The dimensions in `order`.
     pub fn permute(&self, order: &[usize]) -> Layout {
         let pick = |values: &[i64]| order.iter().map(|&dim| values[dim]).collect();

@@ -90,9 +90,7 @@ fn laid_out(cx: &mut Lowering, values: NodeId, dtype: DType, layout: Layout) -> 
     order.sort_by_key(|&dim| std::cmp::Reverse(layout.strides[dim]));
     let node = cx.convert(values, dtype)?;
     let node = cx.reshape(node, &layout.permute(&order).shape)?;
-    let mut inverse: Vec<usize> = (0..order.len()).collect();
-    inverse.sort_by_key(|&dim| order[dim]);
-    let node = cx.permute(node, inverse)?;
+    let node = cx.permute(node, Layout::undoing(&order))?;
     Ok(cx.fresh(node, layout))
 }
 

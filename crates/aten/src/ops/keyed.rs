@@ -1,6 +1,6 @@
 //! PyTorch's stateless random numbers. A key is a tensor of two words: Philox's key and first counter.
 
-use qfuse_ir::{DType, Kind, Layout, Library, Math, NodeId, Op};
+use qfuse_ir::{DType, Kind, Library, Math, NodeId, Op};
 
 use super::Entry;
 use super::draws::{digits, interval, normals, shifted};
@@ -119,7 +119,7 @@ fn derived(cx: &mut Lowering, [seed, counter]: [NodeId; 2], steps: NodeId) -> Re
     };
     let halves = [0, 2].into_iter().map(half).collect::<Result<_>>()?;
     let keys = cx.concat(halves, shape.len())?;
-    Ok(cx.fresh(keys, Layout::contiguous(&cx.graph[keys].shape)))
+    Ok(cx.fresh_contiguous(keys))
 }
 
 fn split(cx: &mut Lowering, args: &Args) -> Result<Value> {

@@ -1,6 +1,6 @@
 //! Narrows a write of a whole input to the parts of it that change.
 
-use qfuse_ir::{Graph, Kind, NodeId, Origin, Write};
+use qfuse_ir::{Graph, Kind, Layout, NodeId, Origin, Write};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::storage::Place;
@@ -70,9 +70,7 @@ impl Changes<'_> {
             Kind::Put([whole, ..], _) => (*whole, place.layout.clone()),
             Kind::Reshape(source) => (*source, place.layout.reshape(&self.graph[*source].shape)?),
             Kind::Permute(source, order) => {
-                let mut inverse: Vec<usize> = (0..order.len()).collect();
-                inverse.sort_by_key(|&dim| order[dim]);
-                (*source, place.layout.permute(&inverse))
+                (*source, place.layout.permute(&Layout::undoing(order)))
             }
             _ => return None,
         };
