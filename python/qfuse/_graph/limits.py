@@ -1,5 +1,6 @@
 """What keeps a call from being replayed, and where in the user's code that is."""
 
+import functools
 import linecache
 import os
 import sys
@@ -26,6 +27,7 @@ def is_platform(path: str) -> bool:
     return is_standard or path.startswith((TORCH_FOLDER, QFUSE_FOLDER, "<frozen"))
 
 
+@functools.lru_cache(maxsize=1024)
 def is_infrastructure(path: str) -> bool:
     return is_platform(path) and not path.startswith(_TORCH_AO)
 

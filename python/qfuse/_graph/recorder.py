@@ -150,6 +150,9 @@ class Recorder:
         if self.is_speculative:
             raise Unrecordable(obstacle.reason, obstacle.line)
 
+    def step(self, what: Any) -> None:
+        """Hears of each function of PyTorch's before it runs."""
+
     def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         try:
             return work(*args)
@@ -237,7 +240,7 @@ class Recorder:
     def _take(self, op: Any, node: fx.Node, result: Any, given: Sequence[Any]) -> None:
         if isinstance(result, Tensor):
             self.tape.own(result, node)
-            if _has_data_dependent_shape(op, given):
+            if has_data_dependent_shape(op, given):
                 size = self.tape.emit(shape, [node])
                 checks = [size, self.expect(size, result.shape)]
                 if op is aten.index.Tensor and self.function == "__getitem__":
@@ -338,6 +341,7 @@ class Recorder:
         self.tape.bind(tensor, self.tape.value(new))
 
 
+@functools.cache
 def _acts_beyond_tensors(op: Any) -> bool:
     """An op that neither returns nor writes anything is there to check a value, or for an
     effect."""
@@ -355,13 +359,13 @@ def _is_unknown(op: Any) -> bool:
     return op.namespace not in ("aten", "prims") and not is_defined(op)
 
 
-def _has_data_dependent_shape(op: Any, args: Sequence[Any]) -> bool:
+def has_data_dependent_shape(op: Any, args: Sequence[Any]) -> bool:
     if op is aten.index.Tensor:
         return any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
     return _is_unknown(op) or torch.Tag.dynamic_output_shape in op.tags
 
 
-def _untraced(work: Callable[..., Any], *args: Any) -> Any:
+def untraced(work: Callable[..., Any], *args: Any) -> Any:
     """What runs in here isn't the user's Python, so the state that it reads doesn't matter."""
     tracer = sys.gettrace()
     try:
@@ -395,7 +399,7 @@ class _Ops(TorchDispatchMode):
         if isinstance(op, OpOverload) and all(_is_composite(op, d) for d in devices):
             with self:
                 return composite_kernel(op)(*args, **(kwargs or {}))
-        return _untraced(self.recorder.run, op, args, kwargs or {})
+        return untraced(self.recorder.run, op, args, kwargs or {})
 
 
 class _Functions(TorchFunctionMode):
@@ -410,16 +414,17 @@ class _Functions(TorchFunctionMode):
         for arg in (*args, *kwargs.values()):
             recorder.touched.update(map(id, arg) if type(arg) in (list, tuple) else [id(arg)])
         name = recorder.function = _name_of(function)
+        recorder.step(name)
         if recorder.picks.checks:
-            _untraced(recorder.picks.see_function, name, [*args, *kwargs.values()])
+            untraced(recorder.picks.see_function, name, [*args, *kwargs.values()])
         is_setter = getattr(function, "__name__", "") == "__set__"
         if name in _WATCHED or is_setter:
-            _untraced(self._see, function, args, kwargs)
+            untraced(self._see, function, args, kwargs)
         ops = recorder.ops
         result = function(*args, **kwargs)
         is_explained = recorder.ops > ops or is_setter or name in TENSOR_METADATA
         if not is_explained and not _passes_through(result, [*args, *kwargs.values()]):
-            _untraced(self._refuse, name, args)
+            untraced(self._refuse, name, args)
         return result
 
     def _see(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:

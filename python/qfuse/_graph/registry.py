@@ -1,6 +1,7 @@
 """Which ops have definitions, and `define`, which adds one."""
 
 import inspect
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
@@ -41,8 +42,14 @@ def register(
 def definition_of(op: Any) -> Definition | None:
     if not isinstance(op, OpOverload):
         return None
+    overload, packet = _names_of(op)
+    return _DEFINITIONS.get(overload) or _DEFINITIONS.get(packet)
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_of(op: OpOverload) -> tuple[str, str]:
     name = f"{op.namespace}.{op.__name__}"
-    return _DEFINITIONS.get(name) or _DEFINITIONS.get(name.rpartition(".")[0])
+    return name, name.rpartition(".")[0]
 
 
 def is_defined(op: Any) -> bool:

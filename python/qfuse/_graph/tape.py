@@ -18,6 +18,7 @@ from qfuse._base.report import SourceLine
 from qfuse._graph import mutation
 from qfuse._graph.limits import Unrecordable, current_line
 from qfuse._graph.nodes import PLAIN, Traced, traced
+from qfuse._torch.graphs import add_node
 from qfuse._torch.tensors import set_versions, version_of
 
 aten = torch.ops.aten
@@ -64,7 +65,7 @@ class Tape:
     def emit(self, op: Any, args: Sequence[Any], kwargs: Any = None, result: Any = None) -> fx.Node:
         """Adds a call. `result` is what it gave, or a description of that."""
         name = getattr(op, "overloadpacket", op).__name__.rpartition(".")[2].strip("_")
-        node = self.graph.create_node("call_function", op, tuple(args), kwargs or {}, name)
+        node = add_node(self.graph, "call_function", op, tuple(args), kwargs or {}, name)
         is_many = isinstance(result, tuple | list) and not isinstance(result, Traced)
         node.meta["val"] = [*map(_described, result)] if is_many else _described(result)
         node.meta["source_line"] = self.line()

@@ -11,6 +11,7 @@ import torch
 from qfuse import _native, _pickled
 from qfuse._base.report import Fallback, SourceLine
 from qfuse._graph.limits import Obstacle, current_line
+from qfuse._jit.costs import is_worth_recording
 from qfuse._jit.interrupts import note_thread
 from qfuse._jit.replay import Replay
 from qfuse._jit.switches import CONTEXT, is_checkpointed
@@ -80,8 +81,12 @@ class Cache:
         self.allowance: Allowance | None = None
         self.line: Callable[[], SourceLine | None] = current_line
         self.warns = True
+        # If this is a dict, a key is recorded only once that is likely to pay. It has the time that
+        # eager has taken for each.
+        self.waited: dict[int, float] | None = None
         self.traces = _native.Traces(fn, self._miss, CONTEXT)
         self._histories: dict[int, _History] = {}
+        self._routes: set[int] = parent._routes if parent else set()
         self._is_recording = False
         # Why calls that need gradients run eagerly, once a backward pass has found that they must.
         self._refusal: Obstacle | None = None
@@ -109,6 +114,14 @@ class Cache:
             or (self.allowance and not self.allowance.admits(hash((self, key.digest))))
         ):
             return self.fn(*args, **kwargs)
+        if self.waited is not None and not must_record:
+            if len(self.waited) >= _REMEMBERED_CALLS:
+                self.waited.clear()
+            seconds, start = self.waited.get(key.digest, 0.0), time.perf_counter()
+            if not is_worth_recording(key.tensors, seconds):
+                result = self.fn(*args, **kwargs)
+                self.waited[key.digest] = seconds + time.perf_counter() - start
+                return result
         history = self._history_of(key)
         if self._should_record(key, history, must_record):
             return self._record(key, history, args, kwargs)
@@ -172,9 +185,8 @@ class Cache:
         try:
             # Around a graph break, Dynamo would go on to compile this code.
             self._is_recording = True
-            recorded = Session(self.fn, key, self.fast, self._refuse, self.line).record(
-                args, kwargs
-            )
+            session = Session(self.fn, key, self.fast, self._refuse, self._routes, self.line)
+            recorded = session.record(args, kwargs)
         except BaseException as error:
             if not isinstance(error, Exception):
                 put_back()
@@ -185,7 +197,8 @@ class Cache:
         seconds = time.perf_counter() - start
         history.retries += history.misses > _ATTEMPTS
         self._wait_ends = start + seconds * _WAIT * 2 ** min(history.retries, 6)
-        self._unused += 1
+        # One that was quicker than eager has paid for itself.
+        self._unused += seconds > recorded.spared_seconds
         self.traces.bypass(0)
         if self.allowance:
             self.allowance.left -= seconds

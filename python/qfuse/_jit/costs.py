@@ -1,6 +1,7 @@
 """What eager would take for a recorded call, as far as its ops tell."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -12,6 +13,10 @@ from qfuse._graph.tape import Tape
 HOST_BOUND = {"cuda": 2**24}
 # Eager seldom beats these: the time of an op, and the bytes that a core writes in a second.
 _OP_SECONDS, _CORE_BYTES = 1.5e-6, 20e9
+# A few times what a recording takes, with its kernels' compilation.
+_WORTH_SECONDS = {"cpu": 0.05, "cuda": 0.25}
+# On a CPU, eager takes about as long over this many elements as a recording does.
+_WORTH_ELEMENTS = 2**20
 _BOOKKEEPING = "aten.copy qfuse.write aten.detach resized data itself".split()
 
 
@@ -44,3 +49,11 @@ def least_eager_seconds(tape: Tape) -> float:
         return math.inf
     written = sum(math.prod(t.shape) * t.dtype.itemsize for t in results if t.device.type == "cpu")
     return len(ops) * _OP_SECONDS + written / (_CORE_BYTES * torch.get_num_threads())
+
+
+def is_worth_recording(tensors: Sequence[torch.Tensor], eager_seconds: float) -> bool:
+    """For a call with these arguments, when calls like it have taken eager this long so far."""
+    if any(tensor.is_cuda for tensor in tensors):
+        return eager_seconds >= _WORTH_SECONDS["cuda"]
+    is_large = any(tensor.numel() >= _WORTH_ELEMENTS for tensor in tensors)
+    return is_large or eager_seconds >= _WORTH_SECONDS["cpu"]

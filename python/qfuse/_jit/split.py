@@ -9,6 +9,7 @@ from torch import fx
 from qfuse._graph.harmless import is_harmless
 from qfuse._graph.nodes import ancestors, is_op, is_tensor, op_name, tensors_of
 from qfuse._graph.recorder import Expectation
+from qfuse._torch.graphs import add_node
 from qfuse._torch.ops import OpOverload, schema_of
 
 
@@ -39,7 +40,9 @@ def extract(
         images[node].meta.update(node.meta)
     for node in whole.nodes:
         if node in needed and node not in images:
-            images[node] = graph.node_copy(node, images.__getitem__)
+            args, kwargs = fx.map_arg((node.args, node.kwargs), images.__getitem__)
+            images[node] = add_node(graph, node.op, node.target, args, kwargs, node.name)
+            images[node].meta.update(node.meta)
     graph.output([node and images[node] for node in outputs])
     return graph
 

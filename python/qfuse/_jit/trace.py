@@ -14,9 +14,10 @@ from qfuse._base.errors import describe
 from qfuse._base.report import SourceLine
 from qfuse._graph.limits import Obstacle, Unrecordable, current_line
 from qfuse._graph.nodes import PLAIN
-from qfuse._graph.recorder import Mismatch, Recorder
+from qfuse._graph.recorder import Mismatch
 from qfuse._graph.tape import restore
 from qfuse._jit import costs, switches
+from qfuse._jit.deferral import DeferringRecorder, Restart
 from qfuse._jit.gradient import BackwardGuards, Interrupted
 from qfuse._jit.passes import Joint, Passes
 from qfuse._jit.replay import Replay
@@ -56,6 +57,8 @@ class Recorded:
     trace: _native.Trace | None = None
     replay: Replay | None = None
     obstacle: Obstacle | None = None
+    # The least time that eager would have taken, if the call hasn't been run eagerly.
+    spared_seconds: float = 0.0
 
 
 class Session:
@@ -65,11 +68,12 @@ class Session:
         key: _native.Key,
         fast: bool,
         on_refusal: Callable[[str], None],
+        routes: set[int],
         line: Callable[[], SourceLine | None] = current_line,
     ) -> None:
-        """`on_refusal` is as for `BackwardGuards`."""
+        """`on_refusal` is as for `BackwardGuards`, and `routes` as for `DeferringRecorder`."""
         self.fn, self.key, self.fast, self.on_refusal = fn, key, fast, on_refusal
-        self.recorder = Recorder(self._admit)
+        self.recorder = DeferringRecorder(self._admit, routes)
         self.tape = self.recorder.tape
         self.tape.line = line
         self.must_replay = switches.is_checkpointed() or OBSERVER.get() is not None
@@ -79,13 +83,30 @@ class Session:
         self.state = State([args, kwargs], self._refuse)
         self.watcher = Watcher(self.state)
         try:
-            return self._record(args, kwargs)
+            return self._record_or_restart(args, kwargs)
         finally:
             # They refer back to this, and the cycles would keep the call's tensors alive.
             self.watcher.stop()
             vars(self.state).clear()
             vars(self.recorder).clear()
             vars(self).clear()
+
+    def _record_or_restart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
+        recorded = None
+        try:
+            try:
+                return (recorded := self._record(args, kwargs))
+            finally:
+                if recorded is None or recorded.trace is None:
+                    self.recorder.catch_up()
+        except Restart:
+            for change in self.state.snapshots.changes():
+                change.undo()
+            self.tape.undo()
+            for generator, state in self.recorder.rewinds.values():
+                generator.set_state(state)
+        obstacle = Obstacle("one of its ops raises", passing=True)
+        return Recorded(self.fn(*args, **kwargs), obstacle=obstacle)
 
     def _refuse(self, reason: str) -> None:
         self.watcher.stop()
@@ -149,6 +170,9 @@ class Session:
         outputs = [*rebuilder.tensors.values()]
         self.recorder.touched.update(rebuilder.tensors)
         self._check_tensors(outputs)
+        # Another thread could find an empty tensor in Python's state.
+        may_defer = not (changes or any(x.requires_grad for x in outputs))
+        self.recorder.step(may_defer)
         rebound = [tensor for tensor, _ in self.recorder.rebound.values()]
         passes, speculation = self._passes(outputs + rebound, first_node)
         self._guard_switches(passes)
@@ -197,10 +221,13 @@ class Session:
             if not runs_again:
                 return Recorded(result, trace, replay)
             values = replay.run(inputs)
-            self._check(
-                [*zip(values, outputs, strict=False), *((x, copy) for x, (copy, _) in held)]
-            )
-        return Recorded(replay.finish(inputs + values), trace, replay)
+            if not self.recorder.is_behind:
+                states = [(x, copy) for x, (copy, _) in held]
+                self._check([*zip(values, outputs, strict=False), *states])
+        if may_defer and not self.recorder.calls_libraries:
+            self.recorder.approve_route()
+        spared = eager_seconds if self.recorder.is_behind else 0.0
+        return Recorded(replay.finish(inputs + values), trace, replay, spared_seconds=spared)
 
     def _check_tensors(self, outputs: list[Tensor]) -> None:
         recorder = self.recorder
@@ -286,6 +313,8 @@ class Session:
             redo()
             if isinstance(error, Unrecordable | Interrupted):
                 raise
+            # An error that eager raises too is the program's.
+            self.recorder.catch_up()
             if isinstance(error, Mismatch):
                 raise Unrecordable("it reads a value that isn't repeatable", error.line) from None
             if _native.is_strict() and not isinstance(error, ValueError):

@@ -11,9 +11,10 @@ from qfuse._jit.functions import jitted_callable
 
 
 def fused(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit`, for code that isn't the user's: a call that runs eagerly shows in `explain` alone."""
+    """`jit`, for code that isn't the user's: a call that runs eagerly shows in `explain` alone, and
+    a short job isn't recorded."""
     jitted = jitted_callable(fn, fast=False)
-    jitted._qfuse_cache.warns = False
+    jitted._qfuse_cache.warns, jitted._qfuse_cache.waited = False, {}
     return jitted
 
 

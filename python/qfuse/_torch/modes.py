@@ -17,6 +17,7 @@ pop_dispatch_mode = torch._C._pop_torch_dispatch_stack
 without_top_dispatch_mode = _python_dispatch._pop_mode_temporarily
 without_dispatch_modes = _python_dispatch._disable_current_modes
 without_torch_dispatch = torch._C._DisableTorchDispatch
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 without_python_dispatcher = torch._C._DisablePythonDispatcher
 # Among these are the flags that entering a dispatch mode sets.
 DISPATCH_GLOBALS = vars(_python_dispatch)

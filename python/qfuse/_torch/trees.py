@@ -1,5 +1,6 @@
 """Nested tuples, lists and dicts, taken apart as PyTorch does it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
@@ -13,3 +14,9 @@ tree_unflatten = _pytree.tree_unflatten
 
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
+    """As `tensors_in`, and quicker, for an op's arguments: these nest no deeper than a list."""
+    lists = (each if isinstance(each, list | tuple) else (each,) for each in arguments)
+    return [x for each in lists for x in each if isinstance(x, Tensor)]
