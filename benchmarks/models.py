@@ -81,7 +81,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--against", default="aot_eager,inductor", help="back ends beside eager")
-    parser.add_argument("--random", action="store_true", help="the model's shape, with no download")
+    parser.add_argument("--width", type=int, help="of random weights, a multiple of 256")
     options = parser.parse_args()
     device, backends = (
         torch.device(options.device),
@@ -89,7 +89,7 @@ def main() -> None:
     )
     if unknown := [name for name in options.recipes if name not in RECIPES]:
         parser.error(f"there is no recipe {unknown[0]!r}")
-    base = quantized.llama(options.layers, pretrained=not options.random).to(device)
+    base = quantized.llama(options.layers, options.width).to(device)
     tokens = torch.randint(quantized.VOCABULARY, (1, options.tokens), device=device)
     for backend in backends:
         warm_up(backend, device)

@@ -57,13 +57,59 @@ def mxfp4(weight: Tensor) -> Any:
     return cast.qdata, cast.scale
 
 
-# Each with the library that runs it.
-JOBS: dict[Callable[[Tensor], Any], str] = {
-    mse_search: "llmcompressor",
-    gptq: "llmcompressor",
-    hqq: "hqq",
-    nf4: "bitsandbytes",
-    mxfp4: "torchao",
+def nvfp4(weight: Tensor) -> Any:
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+
+    cast = NVFP4Tensor.to_nvfp4(weight)
+    return cast.qdata, cast.scale
+
+
+def mxfp8(weight: Tensor) -> Any:
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+
+    cast = MXTensor.to_mx(weight, torch.float8_e4m3fn, 32)
+    return cast.qdata, cast.scale
+
+
+def int8_rows(weight: Tensor) -> Any:
+    from torchao.quantization import Int8Tensor, PerRow
+
+    cast = Int8Tensor.from_hp(weight, PerRow())
+    return cast.qdata, cast.scale
+
+
+def _scales(weight: Tensor, group: int) -> Tensor:
+    return weight.new_full((len(weight), weight.shape[1] // group), 0.06)
+
+
+def fake_int4(weight: Tensor) -> Any:
+    from compressed_tensors.quantization import fake_quantize
+
+    return fake_quantize(weight, _scales(weight, 64), None, _int4_groups())
+
+
+def packed_int4(weight: Tensor) -> Any:
+    from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
+    from compressed_tensors.quantization import quantize
+
+    return pack_to_int32(quantize(weight, _scales(weight, 64), None, _int4_groups(), torch.int8), 4)
+
+
+def packed_fp4(weight: Tensor) -> Any:
+    from compressed_tensors.compressors.nvfp4.helpers import pack_fp4_to_uint8
+    from compressed_tensors.quantization import QuantizationArgs, quantize
+
+    args = QuantizationArgs(num_bits=4, type="float", strategy="tensor_group", group_size=16)
+    return pack_fp4_to_uint8(quantize(weight, _scales(weight, 16), None, args))
+
+
+# Each with the name that patches it, and the package that it needs.
+JOBS: dict[Callable[[Tensor], Any], tuple[str, str]] = {
+    **dict.fromkeys([mse_search, gptq], ("llmcompressor", "llmcompressor")),
+    hqq: ("hqq", "hqq"),
+    nf4: ("bitsandbytes", "bitsandbytes"),
+    **dict.fromkeys([mxfp4, nvfp4, mxfp8, int8_rows], ("torchao", "torchao")),
+    **dict.fromkeys([fake_int4, packed_int4, packed_fp4], ("llmcompressor", "compressed_tensors")),
 }
 
 
@@ -84,15 +130,18 @@ def timed(job: Callable[[Tensor], Any], tensors: list[Tensor]) -> tuple[float, l
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(job.__name__ for job in JOBS)}")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=576, help="a multiple of 192")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
     tensors = weights(options.layers, options.width, options.device)
     print(f"{'job':12}{'shipped s':>11}{'patched s':>11}{'ratio':>8}{'again':>8}{'differ':>8}")
-    for job, library in JOBS.items():
-        if importlib.util.find_spec(library) is None:
-            print(f"{job.__name__:12}{library} isn't installed")
+    for job, (library, package) in JOBS.items():
+        if options.jobs and job.__name__ not in options.jobs:
+            continue
+        if importlib.util.find_spec(package) is None:
+            print(f"{job.__name__:12}{package} isn't installed")
             continue
         job(tensors[1])
         shipped, expected = timed(job, tensors)

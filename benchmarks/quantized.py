@@ -1,8 +1,8 @@
 """A small Llama, quantized by each library in the way that its own documentation shows."""
 
+import dataclasses
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,21 +24,20 @@ class Decoder(nn.Module):
         return self.model(tokens, use_cache=False).last_hidden_state  # type: ignore[no-any-return]
 
 
-def llama(layers: int, pretrained: bool = True) -> nn.Module:
-    """SmolLM2 in f32, cut to its first layers and tokens."""
+def llama(layers: int, width: int | None = None) -> nn.Module:
+    """SmolLM2 in f32, cut to its first layers and tokens. With a width, random weights in bf16."""
     from transformers import AutoModel, LlamaConfig, logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    if pretrained:
+    if width is None:
         model = AutoModel.from_pretrained(MODEL, num_hidden_layers=layers, dtype=torch.float32)
         model.resize_token_embeddings(VOCABULARY)
     else:
-        widths = {"hidden_size": 576, "intermediate_size": 1536, "vocab_size": VOCABULARY}
-        heads = {"num_attention_heads": 9, "num_key_value_heads": 3}
-        model = AutoModel.from_config(
-            LlamaConfig(num_hidden_layers=layers, **widths, **heads)
-        ).eval()
+        widths = {"hidden_size": width, "intermediate_size": 4 * width, "vocab_size": VOCABULARY}
+        heads = {"num_attention_heads": width // 64, "num_key_value_heads": width // 256}
+        config = LlamaConfig(num_hidden_layers=layers, **widths, **heads)
+        model = AutoModel.from_config(config, dtype=torch.bfloat16).eval()
     return Decoder(model)
 
 
@@ -87,16 +86,31 @@ def _compressed_tensors(preset: str) -> Callable[[nn.Module], nn.Module]:
     return prepare
 
 
-def _quark(model: nn.Module) -> nn.Module:
-    # Otherwise Quark's own "eager" code calls Inductor.
-    os.environ["QUARK_DISABLE_COMPILE"] = "1"
-    os.environ.setdefault("QUARK_LOG_LEVEL", "error")
-    from quark.torch import ModelQuantizer
-    from quark.torch.quantization.config import config
+def _quark(weights: str, inputs: str = "", **options: Any) -> Callable[[nn.Module], nn.Module]:
+    def prepare(model: nn.Module) -> nn.Module:
+        # Otherwise Quark's own "eager" code calls Inductor.
+        os.environ["QUARK_DISABLE_COMPILE"] = "1"
+        os.environ.setdefault("QUARK_LOG_LEVEL", "error")
+        from quark.torch import ModelQuantizer
+        from quark.torch.quantization.config import config
 
-    weights = config.Int4PerChannelSpec(ch_axis=0, is_dynamic=False).to_quantization_spec()
-    settings = config.QConfig(global_quant_config=config.QLayerConfig(weight=weights))
-    return ModelQuantizer(settings).quantize_model(model)  # type: ignore[no-any-return]
+        def spec(name: str, **own: Any) -> Any:
+            return getattr(config, name)(**options | own).to_quantization_spec() if name else None
+
+        dynamic = spec(inputs, is_dynamic=True, ch_axis=options["ch_axis"] or 1)
+        layer = config.QLayerConfig(weight=spec(weights, is_dynamic=False), input_tensors=dynamic)
+        quantizer = ModelQuantizer(config.QConfig(global_quant_config=layer))
+        return quantizer.quantize_model(model)  # type: ignore[no-any-return]
+
+    return prepare
+
+
+def _float8_training(model: nn.Module) -> nn.Module:
+    from torchao import float8
+
+    config = float8.Float8LinearConfig.from_recipe_name("rowwise")
+    config = dataclasses.replace(config, emulate=next(model.parameters()).is_cpu)
+    return float8.convert_to_float8_training(model.bfloat16(), config=config)  # type: ignore[no-any-return]
 
 
 def _torch_ao(version: int) -> Callable[[nn.Module], nn.Module]:
@@ -123,7 +137,7 @@ def _brevitas(model: nn.Module) -> nn.Module:
     return model
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Recipe:
     package: str
     prepare: Callable[[nn.Module], nn.Module]
@@ -141,9 +155,12 @@ RECIPES = {
     "torchao_fp8_weights": Recipe("torchao", _torchao(lambda ao: ao.Float8WeightOnlyConfig())),
     "torchao_fp8_qat": Recipe("torchao", _torchao(_torchao_fp8_qat), trains=True),
     "torchao_qat": Recipe("torchao", _torchao(_torchao_qat), trains=True),
+    "torchao_float8": Recipe("torchao", _float8_training, trains=True),
     "compressed_w8a8": Recipe("compressed_tensors", _compressed_tensors("W8A8")),
     "compressed_w4a16": Recipe("compressed_tensors", _compressed_tensors("W4A16")),
-    "quark_int4": Recipe("quark", _quark),
+    "quark_int4": Recipe("quark", _quark("Int4PerChannelSpec", ch_axis=0)),
+    "quark_w8a8": Recipe("quark", _quark("Int8PerChannelSpec", "Int8PerChannelSpec", ch_axis=0)),
+    "quark_mx": Recipe("quark", _quark("OCP_MXFP4Spec", "OCP_MXFP6E2M3Spec", ch_axis=-1)),
     "torch_ao_qat": Recipe("torch", _torch_ao(1), trains=True),
     "torch_ao_qat_unfused": Recipe("torch", _torch_ao(0), trains=True),
     "brevitas": Recipe("brevitas", _brevitas, trains=True),

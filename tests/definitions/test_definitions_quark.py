@@ -25,6 +25,7 @@ INTEGERS = {
     "int32": (-(2**31), 2**31 - 1),
 }
 FP8 = {"fp8_e4m3": (-448, 448), "fp8_e5m2": (-57344, 57344)}
+SMALL_FLOATS = {"fp4": (-6, 6), "fp6_e2m3": (-7.5, 7.5), "fp6_e3m2": (-28, 28)}
 SCHEMES = ["per_tensor", "per_channel", "per_group"]
 
 
@@ -45,7 +46,7 @@ def quantizer(op, kinds, scheme, axis=None, mode=8):
     axis = (-1 if scheme == "per_group" else 0) if axis is None else axis
 
     def fn(x, scale, zero):
-        ranges = [(kind, *map(float, (INTEGERS | FP8)[kind])) for kind in kinds]
+        ranges = [(kind, *map(float, (INTEGERS | FP8 | SMALL_FLOATS)[kind])) for kind in kinds]
         return [
             op(kind, x, scale, zero, axis, 32, low, high, mode, scheme, "None")
             for kind, low, high in ranges
@@ -94,9 +95,22 @@ def test_fp8_pads_the_last_group_of_changing_sizes(quark, device):
         assert fallbacks_of(compiled, fn, x[:, :columns].clone(), *rest) == []
 
 
-def test_fp4_runs_in_pytorch(quark):
+@pytest.mark.parametrize(
+    ("scheme", "dtype"), [*(("per_group", dtype) for dtype in DTYPES), ("per_channel", DTYPES[0])]
+)
+def test_fp4_and_fp6(quark, device, scheme, dtype):
+    check_hard(quantizer(quark, SMALL_FLOATS, scheme), *quark_operands(scheme, device, dtype))
+
+
+def test_fp4_and_fp6_on_every_bf16(quark):
+    x = torch.arange(2**16).to(torch.int16).view(torch.bfloat16).float().view(-1, 32)
+    fn, scale = quantizer(quark, SMALL_FLOATS, "per_group"), torch.ones(len(x), 1)
+    assert fallbacks_of(torch.compile(fn, backend="qfuse"), fn, x, scale, scale) == []
+
+
+def test_another_type_runs_in_pytorch(quark):
     def fn(x, scale, zero):
-        return quark("fp4", x, scale, zero, -1, 32, -6.0, 6.0, 8, "per_group", "None") * 2
+        return quark("float16", x, scale, zero, -1, 32, -6.0, 6.0, 8, "per_group", "None") * 2
 
     compiled = torch.compile(fn, backend="qfuse")
     (fallback,) = fallbacks_of(compiled, fn, *quark_operands("per_group", "cpu"))

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("error:qfuse")
 # What a quantizer may leave to PyTorch: matrix products, state that is written or read by Python,
 # and ops whose bits can't be matched.
 UNMATCHED = {"mm", "_int_mm", "copy_", "resize_", "_local_scalar_dense", "sum", "pow", "kthvalue"}
+UNMATCHED |= {"resized", "qfuse.write", "_scaled_mm"}
 
 
 def needs(package):
@@ -89,6 +90,17 @@ def test_a_compiled_model_is_identical(name):
             assert_identical(call_fused(compiled, tokens(step)), eager(tokens(step)))
     if RECIPES[name].trains:
         assert_identical(dict(model.state_dict()), dict(eager.state_dict()))
+
+
+@torch.no_grad()
+def test_quarks_observers_count_the_same_tokens():
+    models, counts = [qfuse.accelerate(prepared("quark_w8a8")), prepared("quark_w8a8")], []
+    for model in models:
+        for step in range(4):
+            x = torch.randn(8, 576) * (torch.arange(8) > step)[:, None]
+            model.model.layers[0].mlp(x[None])
+        counts.append([vars(each).get("_num_observed_tokens") for each in model.modules()])
+    assert counts[0] == counts[1] and 7 + 6 + 5 + 4 in counts[0]
 
 
 def test_twenty_qat_steps_are_those_of_aot_eager():

@@ -14,6 +14,11 @@ from qfuse import _native
 pytestmark = pytest.mark.filterwarnings("error:qfuse")
 
 
+@pytest.fixture(autouse=True)
+def short_jobs_are_recorded_too(monkeypatch):
+    monkeypatch.setattr("qfuse._jit.costs._WORTH_ELEMENTS", 0)
+
+
 def unfused(fn, *args):
     launches, result = _native.kernels_run(), fn(*args)
     assert _native.kernels_run() == launches
@@ -22,13 +27,23 @@ def unfused(fn, *args):
 
 @pytest.mark.parametrize("job", patched.JOBS)
 def test_a_job_is_fused_with_the_same_bits_until_that_is_undone(job):
-    pytest.importorskip(patched.JOBS[job])
+    library, package = patched.JOBS[job]
+    pytest.importorskip(package)
     first, second = (torch.randn(2, 200, 320) / 8).bfloat16()
     expected = unfused(job, second)
-    with qfuse.patch(patched.JOBS[job]):
+    with qfuse.patch(library):
         job(first)
         assert_identical(call_fused(job, second), expected)
     assert_identical(unfused(job, second), expected)
+
+
+def test_a_small_job_is_recorded_once_eager_has_taken_long_enough(monkeypatch):
+    pytest.importorskip("torchao")
+    monkeypatch.setattr("qfuse._jit.costs._WORTH_ELEMENTS", 2**20)
+    monkeypatch.setattr("qfuse._jit.costs._WORTH_SECONDS", {"cpu": 1e-9})
+    with qfuse.patch("torchao"):
+        expected = unfused(patched.mxfp4, x := torch.randn(64, 64))
+        assert_identical(call_fused(patched.mxfp4, x), expected)
 
 
 def test_a_library_stays_patched_until_the_last_patch_is_undone():

@@ -1,4 +1,4 @@
-"""AMD Quark's `scaled_fake_quantize`, to integers and FP8."""
+"""AMD Quark's `scaled_fake_quantize`, to integers, FP8, FP6 and FP4."""
 
 import functools
 import math
@@ -25,6 +25,8 @@ aten = torch.ops.aten
 STAND_IN = "quark::replayed_fake_quantize"
 _INTEGERS = frozenset("int2 uint2 int3 int4 uint4 int8 uint8 int16 uint16 int32".split())
 _FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# The bits of the exponent and of the mantissa. These have no infinity.
+_SMALL_FLOATS = {"fp4": (2, 1), "fp6_e2m3": (2, 3), "fp6_e3m2": (3, 2)}
 # What Quark's GPU kernel does for each `round_mode`. In f64, adding a half is exact.
 _GPU_ROUNDINGS: dict[int, Callable[[Tensor], Tensor]] = {
     2: lambda steps: (steps.double() + 0.5).floor(),
@@ -65,6 +67,8 @@ def scaled_fake_quantize(
         return NotImplemented
     if kind in _FP8:
         return _to_fp8(x, scale, axis, group, scheme, _FP8[kind])
+    if kind in _SMALL_FLOATS:
+        return _to_small_float(x, scale, axis, group, scheme, *_SMALL_FLOATS[kind])
     if kind not in _INTEGERS or zero is None:
         return NotImplemented
     scale, bounds = scale.float(), (int(low), int(high))
@@ -115,12 +119,45 @@ def _to_fp8(
         return _through(x, scale.to(x.dtype).reshape(shape), dtype)
     if scheme != "per_group" or group <= 0:
         return NotImplemented
-    shape = sizes(scale) + [1] * (scale.ndim < 3)
-    scale = scale.masked_fill(mask=scale.eq(0), value=torch.finfo(torch.float32).eps)
+    return _in_groups(x, scale, axis, group, functools.partial(_through, dtype=dtype))
+
+
+def _through_small_float(x: Tensor, scale: Tensor, exponent: int, mantissa: int) -> Tensor:
+    """Ties go to even, a zero is positive, and what isn't finite stays as it is."""
+    steps, bias = x / scale, 2 ** (exponent - 1) - 1
+    size = steps.abs().clamp(max=2.0 ** (bias + 1) * (2 - 2.0**-mantissa))
+    binade = (size.view(torch.int32) & 0x7F800000).clamp(min=(128 - bias) << 23)
+    # A sum with this has no bits below the format's last.
+    offset = (binade + ((23 - mantissa) << 23)).view(torch.float32)
+    rounded = torch.copysign(size + offset - offset, steps) + 0.0
+    return torch.where(steps.abs() < math.inf, rounded, steps) * scale
+
+
+def _to_small_float(
+    x: Tensor, scale: Tensor, axis: int, group: int, scheme: str, exponent: int, mantissa: int
+) -> Any:
+    through = functools.partial(_through_small_float, exponent=exponent, mantissa=mantissa)
+    if scheme == "per_group" and group > 0:
+        return _in_groups(x, scale, axis, group, through)
+    # Per channel, Quark's kernel takes any dtype for f32.
+    if scheme != "per_channel" or x.dtype != torch.float32 or not x.is_contiguous():
+        return NotImplemented
+    shape = sizes(scale) + [1] * (x.ndim - 1 - axis % x.ndim)
+    return through(x, _without_zeros(scale).float().reshape(shape))
+
+
+def _without_zeros(scale: Tensor) -> Tensor:
+    return scale.masked_fill(mask=scale.eq(0), value=torch.finfo(torch.float32).eps)
+
+
+def _in_groups(
+    x: Tensor, scale: Tensor, axis: int, group: int, through: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    scale = _without_zeros(scale).float().reshape(sizes(scale) + [1] * (scale.ndim < 3))
     rows = x.float().transpose(axis, -1).reshape([-1, x.size(axis)])
     if missing := int(-x.shape[axis] % group):
         rows = torch.constant_pad_nd(rows, [0, missing], 0)
-    values = _through(rows.reshape([rows.size(0), -1, group]), scale.float().reshape(shape), dtype)
+    values = through(rows.reshape([rows.size(0), -1, group]), scale)
     values = aten.slice(values.reshape([rows.size(0), -1]), 1, 0, x.size(axis), 1)
     values = values.reshape(_swapped(x, axis))
     # Without a conversion, the result is a view with the padding between its rows.
@@ -133,6 +170,9 @@ def _samples(
     low, high, _, scheme, _ = rest
     bounds = (int(low), int(high)) if kind in _INTEGERS and math.isfinite(high - low) else (0, 0)
     rows = samples.rows(x, scale, zero, *bounds)
+    if kind in _SMALL_FLOATS:
+        # Their ties are closer together than an integer's.
+        rows = rows._replace(x=rows.x / 8)
     if scheme == "per_tensor":
         for row, step, offset in rows.each():
             step = step if scale is None else samples.shaped(step, scale)

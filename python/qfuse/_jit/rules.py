@@ -79,7 +79,7 @@ _TRUST_BY_NAME = {
     ),
 }
 # These take one attribute from `__dict__`, by the name that their caller gave.
-BY_NAME = ("Module.__setattr__", "Module.__delattr__")
+BY_NAME = ("Module.__setattr__", "Module.register_buffer", "Module.__delattr__")
 # These are trusted, but read every attribute of what they are given.
 TAKES_OBJECTS_APART = ("copy", "torch.utils._pytree")
 # Logging is no effect to repeat, but a program may steer by these.

@@ -21,7 +21,7 @@ from qfuse._jit.state import State
 _UNKNOWN = object()
 _UNNAMED = "it takes an attribute by a name that qfuse can't work out"
 # qfuse's own code isn't the program's, apart from what calls the program's functions.
-_WRAPPERS = ("qfuse._jit.functions", "qfuse._jit.modules", "qfuse._libraries.forwards")
+_WRAPPERS = ("qfuse._jit.functions", "qfuse._jit.modules", "qfuse._libraries.")
 
 
 class Watcher:
@@ -81,7 +81,7 @@ class Watcher:
     def _trust_in(self, frame: types.FrameType) -> Trust:
         code, module = frame.f_code, frame.f_globals.get("__name__")
         if id(code) not in self._trust:
-            is_own = f"{module}".startswith("qfuse.") and module not in _WRAPPERS
+            is_own = f"{module}".startswith("qfuse.") and not f"{module}".startswith(_WRAPPERS)
             is_own |= self._only_users and is_infrastructure(code.co_filename)
             trust = Trust.FRAME if is_own else rules.trust_in(module, code.co_qualname)
             self._trust[id(code)] = code, trust

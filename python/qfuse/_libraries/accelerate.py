@@ -18,10 +18,10 @@ from qfuse._runtime.program import check_mode
 
 _Model = TypeVar("_Model", bound=Module)
 
-# By package, the base classes whose whole `forward` is quantization.
+# By package, the base classes whose `forward` is quantization, or a product of quantized operands.
 _QUANTIZERS = {
     "torch": re.compile(r"FakeQuantizeBase|.*MinMaxObserver"),
-    "torchao": re.compile(r"FakeQuantizerBase|FakeQuantizeBase|.*MinMaxObserver"),
+    "torchao": re.compile(r"FakeQuantizerBase|FakeQuantizeBase|.*MinMaxObserver|Float8Linear"),
     "quark": re.compile(r"FakeQuantizeBase|FrozenScaledFakeQuantize"),
     "brevitas": re.compile(r"QuantProxyFromInjector"),
 }

@@ -12,6 +12,7 @@ from torch.nn import Module
 from qfuse import _pickled
 from qfuse._jit.cache import Allowance
 from qfuse._jit.functions import jitted_callable
+from qfuse._libraries import ways
 from qfuse._torch.modes import dispatch_depth
 
 # The `forward` that compressed-tensors gives a layer quantizes through this global.
@@ -35,15 +36,12 @@ class Accelerated:
         raise AttributeError(name)
 
 
-def _class_forward(module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    return type(module).forward(module, *args, **kwargs)
-
-
 class ClassForward(Accelerated):
     """Runs the `forward` of the module's class. A copy of the module gets one of its own."""
 
     def __init__(self, module: Module, mode: str, allowance: Allowance) -> None:
-        super().__init__(_class_forward, mode, allowance)
+        self.way = ways.way_of(type(module))
+        super().__init__(self.way.recorded, mode, allowance)
         self.module, self.cache.defined = module, type(module).forward
         self.cache.name = f"{type(module).__name__}.forward"
 
@@ -53,14 +51,15 @@ class ClassForward(Accelerated):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
-        if not (is_dynamo_compiling() or dispatch_depth()):
-            # Code that copies a module's `__dict__` by hand gives the copy this very object.
-            caller = sys._getframe(1)
-            if caller.f_code.co_qualname.startswith("Module._call_impl"):
-                called = caller.f_locals["self"]
-                if vars(called) is not vars(module) and vars(called).get("forward") is self:
-                    module = called
-        return self.jitted(module, *args, **kwargs)
+        if is_dynamo_compiling() or dispatch_depth():
+            return ways.whole(module, *args, **kwargs)
+        # Code that copies a module's `__dict__` by hand gives the copy this very object.
+        caller = sys._getframe(1)
+        if caller.f_code.co_qualname.startswith("Module._call_impl"):
+            called = caller.f_locals["self"]
+            if vars(called) is not vars(module) and vars(called).get("forward") is self:
+                module = called
+        return self.way.call(self.jitted, module, *args, **kwargs)
 
     def __reduce__(self) -> Any:
         return _pickled.class_forward, (self.module, self.mode, self.allowance)
