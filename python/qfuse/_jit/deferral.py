@@ -128,6 +128,10 @@ class DeferringRecorder(Recorder):
         if mutation.written_by(op):
             self._check_write(op, args, kwargs, given)
             result, empties, stale = args[0], [], [args[0]]
+        elif _is_map(op, args, given):
+            # This serves the functions that are compiled only once they have been tabulated.
+            dtype = op(args[0].new_ones(1), *args[1:], **kwargs).dtype
+            empties = stale = [result := args[0].new_empty(args[0].shape, dtype=dtype)]
         else:
             likes = [each.like for each in self._results(op, args, kwargs)]
             empties = stale = [
@@ -165,3 +169,11 @@ class DeferringRecorder(Recorder):
             result.like.dtype, target.dtype
         ):
             raise ValueError
+
+
+def _is_map(op: Any, args: Sequence[Any], given: list[Tensor]) -> bool:
+    """Whether an op gives a contiguous tensor of its one operand's shape."""
+    is_unary = len(given) == len(schema_of(op).returns) == 1 and given[0] is args[0]
+    if not (is_unary and torch.Tag.pointwise in op.tags and op is not aten.clone.default):
+        return False
+    return given[0].dim() > 0 and given[0].is_contiguous()

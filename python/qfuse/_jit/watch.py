@@ -20,8 +20,9 @@ from qfuse._jit.state import State
 
 _UNKNOWN = object()
 _UNNAMED = "it takes an attribute by a name that qfuse can't work out"
+_JITTED = "qfuse._jit.functions"
 # qfuse's own code isn't the program's, apart from what calls the program's functions.
-_WRAPPERS = ("qfuse._jit.functions", "qfuse._jit.modules", "qfuse._libraries.")
+_WRAPPERS = (_JITTED, "qfuse._jit.modules", "qfuse._libraries.")
 
 
 class Watcher:
@@ -74,6 +75,9 @@ class Watcher:
             return None
         for state in self._states:
             state.start(frame.f_code)
+            if frame.f_globals.get("__name__") == _JITTED:
+                # Rust calls this, and `start` would have to search the heap for it.
+                state.mention(["__wrapped__"])
         frame.f_trace = tracer = self._tracer(bytecode.listing_of(frame.f_code))
         frame.f_trace_opcodes = True
         return tracer

@@ -10,11 +10,14 @@ from typing import Any
 from qfuse._jit.functions import jitted_callable
 
 
-def fused(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`jit`, for code that isn't the user's: a call that runs eagerly shows in `explain` alone, and
-    a short job isn't recorded."""
+def fused(fn: Callable[..., Any], is_step: bool = False) -> Callable[..., Any]:
+    """`jit`, for code that isn't the user's: a call that runs eagerly shows in `explain` alone.
+
+    A short job isn't recorded, unless this is a step of a loop and so sure to come again.
+    """
     jitted = jitted_callable(fn, fast=False)
-    jitted._qfuse_cache.warns, jitted._qfuse_cache.waited = False, {}
+    jitted._qfuse_cache.warns = False
+    jitted._qfuse_cache.waited = None if is_step else {}
     return jitted
 
 
@@ -23,14 +26,14 @@ class Edits(contextlib.ExitStack):
         self.callback(setattr, holder, name, vars(holder)[name])
         setattr(holder, name, value)
 
-    def fuse(self, module: str, *names: str, importers: tuple[str, ...] = ()) -> None:
+    def fuse(self, module: str, *names: str, importers: tuple[str, ...] = (), is_step: bool = False) -> None:
         """Fuses functions, under every name that their package and these others have for them."""
         packages = module.partition(".")[0], *importers
         for name in names:
             shipped = getattr(importlib.import_module(module), name)
             if not isinstance(shipped, types.FunctionType):
                 raise TypeError(f"{module}.{name} is no plain function")
-            ours = fused(shipped)
+            ours = fused(shipped, is_step)
             self.callback(_rebind, packages, ours, shipped)
             _rebind(packages, shipped, ours)
 

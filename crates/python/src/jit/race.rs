@@ -14,6 +14,10 @@ const TIMED: u64 = 8;
 const MARGIN: f64 = 0.9;
 /// An eager call this long isn't slow for being the first, so one is enough if it loses clearly.
 const LONG: Duration = Duration::from_millis(1);
+/// Eager seldom gets within this factor of its least time. A replay that does is compared with it
+/// only after this many more calls, which a short job never makes.
+const NEAR: u32 = 4;
+const PATIENCE: u64 = 256;
 
 /// How the next call runs.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,13 +33,14 @@ pub enum Turn {
 pub struct Race {
     floor: Duration,
     calls: AtomicU64,
+    waited: AtomicU64,
     replay: AtomicU64,
     eager: AtomicU64,
 }
 
 impl Race {
     pub fn new(floor: Duration) -> Race {
-        Race { floor, calls: 0.into(), replay: u64::MAX.into(), eager: u64::MAX.into() }
+        Race { floor, calls: 0.into(), waited: 0.into(), replay: u64::MAX.into(), eager: u64::MAX.into() }
     }
 
     /// A call that `explain` observes isn't timed, and one under a checkpoint is always replayed.
@@ -52,6 +57,7 @@ impl Race {
             None => Turn::Replay,
             Some(0) => Turn::TimedReplay,
             _ if replay <= self.floor || is_clear => Turn::Replay,
+            Some(1) if replay / NEAR <= self.floor && self.waited.fetch_add(1, Relaxed) < PATIENCE => Turn::Replay,
             Some(1) => Turn::TimedEager,
             _ if eager < replay.mul_f64(MARGIN) => Turn::Lost,
             _ => Turn::Replay,

@@ -24,12 +24,12 @@ _update: Callable[..., None] | None = None
 
 def adapt(edits: Edits) -> None:
     search = "llmcompressor.observers.grid_search"
-    edits.fuse(search, "_calculate_mse_error", "_calculate_imatrix_error")
+    edits.fuse(search, "_calculate_mse_error", "_calculate_imatrix_error", is_step=True)
     shipped = gptq_quantize.gptq_block_update.__wrapped__
     if not all(_agrees(shipped, strategy) for strategy in ("group", "channel")):
         raise ValueError("its GPTQ loop has other bits than qfuse's")
     _register()
-    update = functools.partial(_by_panels, fused(_run_panel), fused(_correct))
+    update = functools.partial(_by_panels, *(fused(fn, is_step=True) for fn in (_run_panel, _correct)))
     edits.callback(globals().update, _update=None)
     globals().update(_update=update)
 
