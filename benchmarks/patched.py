@@ -1,15 +1,20 @@
 """Times whole jobs of other libraries, as shipped and under `qfuse.patch`, first calls included."""
 
 import argparse
+import contextlib
 import importlib.util
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 import qfuse
+from qfuse._tools.measure.backends import warm_up
+from qfuse._tools.measure.caches import empty_caches
 from qfuse._torch.compare import count_differing
 
 
@@ -128,15 +133,38 @@ def timed(job: Callable[[Tensor], Any], tensors: list[Tensor]) -> tuple[float, l
     return time.perf_counter() - start, results
 
 
+@contextlib.contextmanager
+def with_inductor(library: str) -> Iterator[None]:
+    """As `patch`, with `torch.compile` at the same places."""
+    qfuse.patch(library).undo()
+    with contextlib.ExitStack() as stack:
+        for name, module in [*sys.modules.items()]:
+            if name.startswith("qfuse._libraries.") and hasattr(module, "fused"):
+                stack.enter_context(mock.patch.object(module, "fused", _compiled))
+        with qfuse.patch(library):
+            yield
+
+
+def _compiled(fn: Callable[..., Any], is_step: bool = False) -> Callable[..., Any]:
+    return torch.compile(fn, dynamic=False)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(job.__name__ for job in JOBS)}")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--width", type=int, default=576, help="a multiple of 192")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--inductor", action="store_true", help="also compile the same places")
     options = parser.parse_args()
     tensors = weights(options.layers, options.width, options.device)
-    print(f"{'job':12}{'shipped s':>11}{'patched s':>11}{'ratio':>8}{'again':>8}{'differ':>8}")
+    ways: dict[str, Any] = {"qfuse": qfuse.patch}
+    if options.inductor:
+        warm_up("inductor", tensors[0].device)
+        ways["inductor"] = with_inductor
+    print(
+        f"{'job':12}{'':9}{'shipped s':>11}{'patched s':>11}{'ratio':>8}{'again':>8}{'differ':>12}"
+    )
     for job, (library, package) in JOBS.items():
         if options.jobs and job.__name__ not in options.jobs:
             continue
@@ -145,12 +173,14 @@ def main() -> None:
             continue
         job(tensors[1])
         shipped, expected = timed(job, tensors)
-        with qfuse.patch(library):
-            (first, results), (again, _) = timed(job, tensors), timed(job, tensors)
-        ratios = f"{shipped / first:7.1f}x{shipped / again:7.1f}x"
-        differing = count_differing(results, expected)
-        print(f"{job.__name__:12}{shipped:11.2f}{first:11.2f}{ratios}{differing:8}", flush=True)
+        for name, way in ways.items():
+            with way(library):
+                (first, results), (again, _) = timed(job, tensors), timed(job, tensors)
+            figures = f"{shipped:11.2f}{first:11.2f}{shipped / first:7.1f}x{shipped / again:7.1f}x"
+            differing = count_differing(results, expected)
+            print(f"{job.__name__:12}{name:9}{figures}{differing:12,}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    with empty_caches():
+        main()

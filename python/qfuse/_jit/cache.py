@@ -11,7 +11,7 @@ import torch
 from qfuse import _native, _pickled
 from qfuse._base.report import Fallback, SourceLine
 from qfuse._graph.limits import Obstacle, current_line
-from qfuse._jit.costs import is_worth_recording
+from qfuse._jit.costs import Thrift
 from qfuse._jit.interrupts import note_thread
 from qfuse._jit.replay import Replay
 from qfuse._jit.switches import CONTEXT, is_checkpointed
@@ -81,9 +81,7 @@ class Cache:
         self.allowance: Allowance | None = None
         self.line: Callable[[], SourceLine | None] = current_line
         self.warns = True
-        # If this is a dict, a key is recorded only once that is likely to pay. It has the time that
-        # eager has taken for each.
-        self.waited: dict[int, float] | None = None
+        self.thrift: Thrift | None = None
         self.traces = _native.Traces(fn, self._miss, CONTEXT)
         self._histories: dict[int, _History] = {}
         self._routes: set[int] = parent._routes if parent else set()
@@ -114,14 +112,8 @@ class Cache:
             or (self.allowance and not self.allowance.admits(hash((self, key.digest))))
         ):
             return self.fn(*args, **kwargs)
-        if self.waited is not None and not must_record:
-            if len(self.waited) >= _REMEMBERED_CALLS:
-                self.waited.clear()
-            seconds, start = self.waited.get(key.digest, 0.0), time.perf_counter()
-            if not is_worth_recording(key.tensors, seconds):
-                result = self.fn(*args, **kwargs)
-                self.waited[key.digest] = seconds + time.perf_counter() - start
-                return result
+        if self.thrift and not must_record and not self.thrift.admits(key):
+            return self.thrift.run(key, lambda: self.fn(*args, **kwargs))
         history = self._history_of(key)
         if self._should_record(key, history, must_record):
             return self._record(key, history, args, kwargs)

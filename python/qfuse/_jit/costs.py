@@ -1,11 +1,15 @@
-"""What eager would take for a recorded call, as far as its ops tell."""
+"""What eager would take for a recorded call, as far as its ops tell, and whether recording pays."""
 
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
 
+from qfuse import _native
 from qfuse._graph.nodes import is_op, op_name, tensors_of, viewed
 from qfuse._graph.tape import Tape
 
@@ -17,6 +21,7 @@ _OP_SECONDS, _CORE_BYTES = 1.5e-6, 20e9
 _WORTH_SECONDS = {"cpu": 0.05, "cuda": 0.25}
 # On a CPU, eager takes about as long over this many elements as a recording does.
 _WORTH_ELEMENTS = 2**20
+_MOST_KEYS = 4096
 _BOOKKEEPING = "aten.copy qfuse.write aten.detach resized data itself".split()
 
 
@@ -51,9 +56,25 @@ def least_eager_seconds(tape: Tape) -> float:
     return len(ops) * _OP_SECONDS + written / (_CORE_BYTES * torch.get_num_threads())
 
 
-def is_worth_recording(tensors: Sequence[torch.Tensor], eager_seconds: float) -> bool:
-    """For a call with these arguments, when calls like it have taken eager this long so far."""
-    if any(tensor.is_cuda for tensor in tensors):
-        return eager_seconds >= _WORTH_SECONDS["cuda"]
-    is_large = any(tensor.numel() >= _WORTH_ELEMENTS for tensor in tensors)
-    return is_large or eager_seconds >= _WORTH_SECONDS["cpu"]
+@dataclass
+class Thrift:
+    """Keeps a call from being recorded until that is likely to pay."""
+
+    # Whether the function is a step of a loop, and so sure to come again.
+    is_step: bool
+    # For each key, the time that eager has taken.
+    _seconds: dict[int, float] = field(default_factory=dict)
+
+    def admits(self, key: _native.Key) -> bool:
+        seconds = self._seconds.get(key.digest, 0.0)
+        if any(tensor.is_cuda for tensor in key.tensors):
+            return seconds >= _WORTH_SECONDS["cuda"]
+        is_large = any(tensor.numel() >= _WORTH_ELEMENTS for tensor in key.tensors)
+        return self.is_step or is_large or seconds >= _WORTH_SECONDS["cpu"]
+
+    def run(self, key: _native.Key, call: Callable[[], Any]) -> Any:
+        if len(self._seconds) >= _MOST_KEYS:
+            self._seconds.clear()
+        start, result = time.perf_counter(), call()
+        self._seconds[key.digest] = self._seconds.get(key.digest, 0.0) + time.perf_counter() - start
+        return result

@@ -7,17 +7,18 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from qfuse._jit.costs import Thrift
 from qfuse._jit.functions import jitted_callable
 
 
 def fused(fn: Callable[..., Any], is_step: bool = False) -> Callable[..., Any]:
     """`jit`, for code that isn't the user's: a call that runs eagerly shows in `explain` alone.
 
-    A short job isn't recorded, unless this is a step of a loop and so sure to come again.
+    A short job isn't recorded. `is_step` is as for `Thrift`.
     """
     jitted = jitted_callable(fn, fast=False)
     jitted._qfuse_cache.warns = False
-    jitted._qfuse_cache.waited = None if is_step else {}
+    jitted._qfuse_cache.thrift = Thrift(is_step)
     return jitted
 
 
@@ -26,7 +27,9 @@ class Edits(contextlib.ExitStack):
         self.callback(setattr, holder, name, vars(holder)[name])
         setattr(holder, name, value)
 
-    def fuse(self, module: str, *names: str, importers: tuple[str, ...] = (), is_step: bool = False) -> None:
+    def fuse(
+        self, module: str, *names: str, importers: tuple[str, ...] = (), is_step: bool = False
+    ) -> None:
         """Fuses functions, under every name that their package and these others have for them."""
         packages = module.partition(".")[0], *importers
         for name in names:

@@ -40,7 +40,13 @@ pub struct Race {
 
 impl Race {
     pub fn new(floor: Duration) -> Race {
-        Race { floor, calls: 0.into(), waited: 0.into(), replay: u64::MAX.into(), eager: u64::MAX.into() }
+        Race {
+            floor,
+            calls: 0.into(),
+            waited: 0.into(),
+            replay: u64::MAX.into(),
+            eager: u64::MAX.into(),
+        }
     }
 
     /// A call that `explain` observes isn't timed, and one under a checkpoint is always replayed.
@@ -57,7 +63,11 @@ impl Race {
             None => Turn::Replay,
             Some(0) => Turn::TimedReplay,
             _ if replay <= self.floor || is_clear => Turn::Replay,
-            Some(1) if replay / NEAR <= self.floor && self.waited.fetch_add(1, Relaxed) < PATIENCE => Turn::Replay,
+            Some(1)
+                if replay / NEAR <= self.floor && self.waited.fetch_add(1, Relaxed) < PATIENCE =>
+            {
+                Turn::Replay
+            }
             Some(1) => Turn::TimedEager,
             _ if eager < replay.mul_f64(MARGIN) => Turn::Lost,
             _ => Turn::Replay,
