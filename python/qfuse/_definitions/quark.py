@@ -152,7 +152,7 @@ def _without_zeros(scale: Tensor) -> Tensor:
 
 def _in_groups(
     x: Tensor, scale: Tensor, axis: int, group: int, through: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor:
+) -> Any:
     scale = _without_zeros(scale).float().reshape(sizes(scale) + [1] * (scale.ndim < 3))
     rows = x.float().transpose(axis, -1).reshape([-1, x.size(axis)])
     if missing := int(-x.shape[axis] % group):

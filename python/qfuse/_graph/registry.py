@@ -1,7 +1,7 @@
 """Which ops have definitions, and `define`, which adds one."""
 
-import inspect
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload

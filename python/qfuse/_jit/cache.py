@@ -84,7 +84,7 @@ class Cache:
         self.thrift: Thrift | None = None
         self.traces = _native.Traces(fn, self._miss, CONTEXT)
         self._histories: dict[int, _History] = {}
-        self._routes: set[int] = parent._routes if parent else set()
+        self.routes: set[int] = parent.routes if parent else set()
         self._is_recording = False
         # Why calls that need gradients run eagerly, once a backward pass has found that they must.
         self._refusal: Obstacle | None = None
@@ -177,7 +177,7 @@ class Cache:
         try:
             # Around a graph break, Dynamo would go on to compile this code.
             self._is_recording = True
-            session = Session(self.fn, key, self.fast, self._refuse, self._routes, self.line)
+            session = Session(self.fn, key, self.fast, self._refuse, self.routes, self.line)
             recorded = session.record(args, kwargs)
         except BaseException as error:
             if not isinstance(error, Exception):

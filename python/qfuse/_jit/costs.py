@@ -19,8 +19,8 @@ HOST_BOUND = {"cuda": 2**24}
 _OP_SECONDS, _CORE_BYTES = 1.5e-6, 20e9
 # A few times what a recording takes, with its kernels' compilation.
 _WORTH_SECONDS = {"cpu": 0.05, "cuda": 0.25}
-# On a CPU, eager takes about as long over this many elements as a recording does.
-_WORTH_ELEMENTS = 2**20
+# On a CPU, a call is recorded at once if it has this many elements, or would take eager this long.
+_WORTH_ELEMENTS, _LONG_SECONDS = 2**20, 0.012
 _MOST_KEYS = 4096
 _BOOKKEEPING = "aten.copy qfuse.write aten.detach resized data itself".split()
 
@@ -64,17 +64,26 @@ class Thrift:
     is_step: bool
     # For each key, the time that eager has taken.
     _seconds: dict[int, float] = field(default_factory=dict)
+    # The least time that it has taken for an element.
+    _pace: float | None = None
 
     def admits(self, key: _native.Key) -> bool:
         seconds = self._seconds.get(key.digest, 0.0)
         if any(tensor.is_cuda for tensor in key.tensors):
             return seconds >= _WORTH_SECONDS["cuda"]
-        is_large = any(tensor.numel() >= _WORTH_ELEMENTS for tensor in key.tensors)
+        size = _size(key)
+        is_large = size >= _WORTH_ELEMENTS or size * (self._pace or 0) >= _LONG_SECONDS
         return self.is_step or is_large or seconds >= _WORTH_SECONDS["cpu"]
 
     def run(self, key: _native.Key, call: Callable[[], Any]) -> Any:
         if len(self._seconds) >= _MOST_KEYS:
             self._seconds.clear()
         start, result = time.perf_counter(), call()
-        self._seconds[key.digest] = self._seconds.get(key.digest, 0.0) + time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        self._seconds[key.digest] = self._seconds.get(key.digest, 0.0) + seconds
+        self._pace = min(self._pace or math.inf, seconds / _size(key))
         return result
+
+
+def _size(key: _native.Key) -> int:
+    return max([1, *(tensor.numel() for tensor in key.tensors)])

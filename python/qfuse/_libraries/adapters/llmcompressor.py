@@ -29,9 +29,8 @@ def adapt(edits: Edits) -> None:
     if not all(_agrees(shipped, strategy) for strategy in ("group", "channel")):
         raise ValueError("its GPTQ loop has other bits than qfuse's")
     _register()
-    update = functools.partial(
-        _by_panels, *(fused(fn, is_step=True) for fn in (_run_panel, _correct))
-    )
+    run_panel, correct = (fused(fn, is_step=True) for fn in (_run_panel, _correct))
+    update = functools.partial(_by_panels, run_panel, correct)
     edits.callback(globals().update, _update=None)
     globals().update(_update=update)
 
