@@ -1,5 +1,7 @@
 """A call at a new size, whose large ops are recorded without being run."""
 
+import logging.handlers
+
 import pytest
 import torch
 from conformance import assert_identical
@@ -129,3 +131,51 @@ def test_gradients_at_a_new_size():
         assert_identical(*(y.detach() for y in results))
         if trains:
             assert_identical(*(torch.autograd.grad(y, x, y.detach()) for y in results))
+
+
+def test_a_bare_except_does_not_hide_a_deferred_error():
+    def fn(x, y):
+        z = x // y
+        try:
+            return z * z.sum().item() if len(x) > 8 else z
+        except BaseException:
+            return z
+
+    jitted, ones = qfuse.jit(fn), torch.ones(9, 64, dtype=torch.int32)
+    jitted(ones[:8], ones[:8] * 2)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        jitted(ones, ones * 0)
+
+
+def test_a_log_record_keeps_a_tensor_with_its_values():
+    log, handler = logging.Logger("held"), logging.handlers.BufferingHandler(9)
+    log.addHandler(handler)
+    jitted = qfuse.jit(lambda x: log.warning("%s", y := x.amax()) or y + 1)
+    for rows in (8, 9):
+        jitted(torch.full((rows, 64), float(rows)))
+    assert [record.args[0].item() for record in handler.buffer] == [8, 9]
+
+
+def test_strides_along_dimensions_of_size_one():
+    def fn(x):
+        return torch.nn.functional.interpolate(x * 2, scale_factor=2), x / 3
+
+    jitted = qfuse.jit(fn)
+    for rows in (8, 9):
+        x = torch.randn(rows, 1, 1, 16).permute(0, 3, 1, 2)
+        assert [y.stride() for y in jitted(x)] == [y.stride() for y in fn(x)]
+
+
+@pytest.mark.parametrize(
+    ("fn", "valid", "invalid"),
+    [
+        (lambda x, v: x.masked_fill(x > 0, v), torch.tensor(1), torch.ones(64)),
+        (lambda x, alpha: torch.add(x, x, alpha=alpha), 2, 0.5),
+        (lambda x, dims: x.amax(dims), (0, -1), (1, -1)),
+    ],
+)
+def test_what_eager_refuses_is_refused_after_a_valid_call(fn, valid, invalid):
+    jitted = qfuse.jit(fn)
+    jitted(torch.ones(8, 64, dtype=torch.int32), valid)
+    with pytest.raises(RuntimeError):
+        jitted(torch.ones(9, 64, dtype=torch.int32), invalid)

@@ -254,3 +254,26 @@ def test_an_input_whose_graph_another_thread_has_made():
     assert_identical(
         *(torch.autograd.grad(f(x.exp()).sum(), x) for f in (fused_on_a_new_thread, dynamic))
     )
+
+
+@pytest.mark.filterwarnings("ignore:qfuse.jit runs")
+def test_a_first_call_inside_a_backward_pass_that_builds_a_graph():
+    def penalty(slope_of):
+        class Cube(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.save_for_backward(x)
+                return x * x * x
+
+            @staticmethod
+            def backward(ctx, grad):
+                return slope_of(grad, *ctx.saved_tensors)
+
+        x = torch.arange(4.0, requires_grad=True)
+        (slope,) = torch.autograd.grad(Cube.apply(x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum() + x.sum(), x)
+
+    def slope_of(grad, x):
+        return grad * 3 * x * x
+
+    assert_identical(penalty(qfuse.jit(slope_of)), penalty(slope_of))

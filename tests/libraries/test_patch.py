@@ -109,6 +109,30 @@ def test_torchaos_float8_training(recipe):
         assert_identical([step(), call_fused(step)], [expected] * 2)
 
 
+def test_a_second_derivative_through_a_float8_layer():
+    float8 = pytest.importorskip("torchao.float8")
+    off = float8.CastConfig(scaling_type=float8.ScalingType.DISABLED)
+    casts = {f"cast_config_{name}": off for name in ("input", "weight", "grad_output")}
+    config = float8.Float8LinearConfig(emulate=True, **casts)
+    model = float8.convert_to_float8_training(torch.nn.Linear(32, 16), config=config)
+    x = torch.randn(16, 32, requires_grad=True)
+
+    def penalty(layer):
+        (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), layer.weight)
+
+    assert_identical(penalty(qfuse.accelerate(copy.deepcopy(model))), penalty(model))
+
+
+def test_gptq_runs_as_shipped_if_its_loop_has_other_bits(monkeypatch):
+    pytest.importorskip("llmcompressor")
+    expected = patched.gptq(weight := torch.randn(64, 256).bfloat16())
+    qfuse.patch("llmcompressor").undo()
+    monkeypatch.setattr("qfuse._libraries.adapters.llmcompressor._correct", lambda *_: None)
+    with pytest.warns(UserWarning, match="runs as shipped"), qfuse.patch("llmcompressor"):
+        assert_identical(patched.gptq(weight), expected)
+
+
 @pytest.mark.parametrize("scheme", ["W4A16", "W4A16_ASYM", "W8A8", "FP8", "FP8_BLOCK", "NVFP4"])
 @pytest.mark.parametrize("blocksize", [128, 100])
 def test_gptq_with_each_kind_of_scale(scheme, blocksize):

@@ -151,7 +151,7 @@ class Recorder:
             raise Unrecordable(obstacle.reason, obstacle.line)
 
     def step(self, what: Any) -> None:
-        """Hears of each function of PyTorch's before it runs."""
+        """Hears of what the call is about to do, such as a function of PyTorch's."""
 
     def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
         try:

@@ -11,7 +11,7 @@ import torch
 from qfuse import _native, _pickled
 from qfuse._base.report import Fallback, SourceLine
 from qfuse._graph.limits import Obstacle, current_line
-from qfuse._jit.costs import Thrift
+from qfuse._jit.costs import RecordingDelay
 from qfuse._jit.interrupts import note_thread
 from qfuse._jit.replay import Replay
 from qfuse._jit.switches import CONTEXT, is_checkpointed
@@ -81,7 +81,7 @@ class Cache:
         self.allowance: Allowance | None = None
         self.line: Callable[[], SourceLine | None] = current_line
         self.warns = True
-        self.thrift: Thrift | None = None
+        self.delay: RecordingDelay | None = None
         self.traces = _native.Traces(fn, self._miss, CONTEXT)
         self._histories: dict[int, _History] = {}
         self.routes: set[int] = parent.routes if parent else set()
@@ -112,8 +112,8 @@ class Cache:
             or (self.allowance and not self.allowance.admits(hash((self, key.digest))))
         ):
             return self.fn(*args, **kwargs)
-        if self.thrift and not must_record and not self.thrift.admits(key):
-            return self.thrift.run(key, lambda: self.fn(*args, **kwargs))
+        if self.delay and not must_record and not self.delay.admits(key):
+            return self.delay.run(key, lambda: self.fn(*args, **kwargs))
         history = self._history_of(key)
         if self._should_record(key, history, must_record):
             return self._record(key, history, args, kwargs)

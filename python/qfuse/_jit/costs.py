@@ -57,7 +57,7 @@ def least_eager_seconds(tape: Tape) -> float:
 
 
 @dataclass
-class Thrift:
+class RecordingDelay:
     """Keeps a call from being recorded until that is likely to pay."""
 
     # Whether the function is a step of a loop, and so sure to come again.

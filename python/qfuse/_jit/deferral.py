@@ -2,7 +2,7 @@
 
 Such an op is *deferred*: it gives empty tensors of the right layouts. That lasts only while the
 call takes a *route*, a sequence of functions and ops, on which an earlier call was run in full and
-matched its replay. Before anything could read an empty tensor, the deferred ops are run after all.
+its replay accepted. Before anything could read an empty tensor, the deferred ops are run after all.
 """
 
 import collections
@@ -37,8 +37,12 @@ _UNTIMELY = {
 }
 
 
-class Restart(BaseException):
+class DeferredOpFailed(BaseException):
     """A deferred op has raised, too late for the program to catch that where it would have."""
+
+
+class _Declined(Exception):
+    """An op can't be deferred."""
 
 
 class DeferringRecorder(Recorder):
@@ -48,7 +52,7 @@ class DeferringRecorder(Recorder):
         """`checked` has a hash of each beginning of each route that has been checked."""
         super().__init__(admit)
         self._checked, self._route = checked, [0]
-        self._may_defer = True
+        self._may_defer, self._has_failed = True, False
         # Each op with its arguments and its empty results, and the storages that they will write.
         self._deferred: collections.deque[tuple[Any, Any, Any, list[Tensor]]] = collections.deque()
         self._stale: set[Any] = set()
@@ -65,26 +69,31 @@ class DeferringRecorder(Recorder):
 
     def step(self, what: Any) -> None:
         self._route.append(hash((self._route[-1], what)))
-        if self._route[-1] not in self._checked:
+        if self._has_failed or self._route[-1] not in self._checked:
             self.catch_up()
 
     def catch_up(self) -> None:
         self._may_defer = False
         if self._deferred:
             untraced(self._run_deferred)
+        # The program may have caught this the first time.
+        if self._has_failed:
+            raise DeferredOpFailed
 
     def _run_deferred(self) -> None:
-        self._stale.clear()
         with without_dispatch_modes(), without_autocast(), below_autograd():
             while self._deferred:
-                op, args, kwargs, empties = self._deferred.popleft()
+                op, args, kwargs, empties = self._deferred[0]
                 try:
                     results = tensors_among([op(*args, **kwargs)])
                 except Exception:
                     self._deferred.clear()
-                    raise Restart from None
+                    self._has_failed = True
+                    break
                 for empty, result in zip(empties, results, strict=False):
                     empty.copy_(result)
+                self._deferred.popleft()
+        self._stale.clear()
 
     def refuse(self, obstacle: Obstacle) -> None:
         self.catch_up()
@@ -98,13 +107,13 @@ class DeferringRecorder(Recorder):
 
     def execute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given = tensors_among([*args, *kwargs.values()])
-        self.step((op, *(tensor.dtype for tensor in given)))
-        if self._may_defer and not (op.is_view or op is aten._unsafe_view.default):
+        is_view = op.is_view or op is aten._unsafe_view.default
+        self.step(op if is_view else _apart_from_sizes(op, args, kwargs, given))
+        if self._may_defer and not is_view:
             writes = bool(mutation.written_by(op))
             must_wait = self._reads_stale(given) or (writes and self.is_behind)
             if must_wait or any(tensor.numel() >= _LARGE for tensor in given):
-                # The compiler gives its reason to decline an op as this error.
-                with contextlib.suppress(ValueError):
+                with contextlib.suppress(_Declined):
                     return self._defer(op, args, kwargs, given)
             if must_wait:
                 self.catch_up()
@@ -124,7 +133,7 @@ class DeferringRecorder(Recorder):
             or torch.device(kwargs.get("device") or _CPU) != _CPU
             or not all(type(x) in PLAIN and x.is_cpu for x in given)
         ):
-            raise ValueError
+            raise _Declined
         if mutation.written_by(op):
             self._check_write(op, args, kwargs, given)
             result, empties, stale = args[0], [], [args[0]]
@@ -145,12 +154,15 @@ class DeferringRecorder(Recorder):
 
     def _results(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[Operand]:
         graph = one_call(op, *self.tape.nodes_for((args, kwargs)))
-        result = graph.last_result(_CPU, self._host)
+        try:
+            result = graph.last_result(_CPU, self._host)
+        except ValueError:
+            raise _Declined from None
         results = result if isinstance(result, list) else [result]
         if len(results) != len(schema_of(op).returns) or not all(
             isinstance(each, Operand) for each in results
         ):
-            raise ValueError
+            raise _Declined
         return results
 
     def _check_write(self, op: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> None:
@@ -163,12 +175,12 @@ class DeferringRecorder(Recorder):
             or 0 in target.stride()
             or any(x.untyped_storage() is target.untyped_storage() for x in given[1:])
         ):
-            raise ValueError
+            raise _Declined
         (result,) = self._results(twin, args, kwargs)
         if result.like.shape != [*target.shape] or not torch.can_cast(
             result.like.dtype, target.dtype
         ):
-            raise ValueError
+            raise _Declined
 
 
 def _is_map(op: Any, args: Sequence[Any], given: list[Tensor]) -> bool:
@@ -176,4 +188,19 @@ def _is_map(op: Any, args: Sequence[Any], given: list[Tensor]) -> bool:
     is_unary = len(given) == len(schema_of(op).returns) == 1 and given[0] is args[0]
     if not (is_unary and torch.Tag.pointwise in op.tags and op is not aten.clone.default):
         return False
-    return given[0].dim() > 0 and given[0].is_contiguous()
+    # Eager may keep other strides along dimensions of size 1.
+    shape = given[0].shape
+    usual = tuple(shape[dim + 1 :].numel() for dim in range(len(shape)))
+    return len(shape) > 0 and given[0].stride() == usual
+
+
+def _apart_from_sizes(op: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
+    """A call, in enough detail that eager accepts two alike if their sizes fit together."""
+    names = (parameter.name for parameter in schema_of(op).arguments)
+    plain = [
+        repr(arg)
+        for name, arg in (*zip(names, args, strict=False), *kwargs.items())
+        if name != "size" and not tensors_among([arg])
+    ]
+    kinds = [(x.dtype, *(min(size, 2) for size in x.shape)) for x in given if not x.is_nested]
+    return op, *plain, *kinds

@@ -21,6 +21,7 @@ from qfuse._jit.passes import Backward, RecordedStage
 from qfuse._jit.split import has_effect
 from qfuse._jit.state import State
 from qfuse._jit.watch import Watcher, run_watched
+from qfuse._torch.autograd import skips_gradients
 from qfuse._torch.modes import without_autocast
 
 # A custom backward that names one of these may build another graph than its ops would.
@@ -57,6 +58,8 @@ class Speculation:
         storages = [tape.value(x).storage for x in self._outputs.values()]
         if len({*storages}) < len(storages):
             raise Unrecordable("it returns views of one tensor that need gradients")
+        if skips_gradients():
+            raise Unrecordable("it is first called inside `autograd.grad`", passing=True)
         aliases = tape.alias_inputs()
         forward.update(aliases)
         stages = self._stages(add_up)

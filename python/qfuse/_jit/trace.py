@@ -17,7 +17,7 @@ from qfuse._graph.nodes import PLAIN
 from qfuse._graph.recorder import Mismatch
 from qfuse._graph.tape import restore
 from qfuse._jit import costs, switches
-from qfuse._jit.deferral import DeferringRecorder, Restart
+from qfuse._jit.deferral import DeferredOpFailed, DeferringRecorder
 from qfuse._jit.gradient import BackwardGuards, Interrupted
 from qfuse._jit.passes import Joint, Passes
 from qfuse._jit.replay import Replay
@@ -31,8 +31,8 @@ from qfuse._torch.compare import differs, is_alike, is_identical
 from qfuse._torch.modes import BACKEND_SWITCHES, is_autocasting, is_torch_function_off
 from qfuse._torch.tensors import base_of
 
-# No key says where tensors lie, so the next call with the same one may be recordable.
 DIFFERS = "its ops alone don't give its result"
+# No key says where tensors lie, so the next call with the same one may be recordable.
 OVERLAP = "it writes to a tensor that shares memory with another input"
 _CACHED_CAST = (
     "autocast keeps its cast of a weight from call to call; `cache_enabled=False` turns that off"
@@ -81,7 +81,7 @@ class Session:
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
         self.watcher = Watcher()
         self.state = State([args, kwargs], self._refuse)
-        self.watcher = Watcher(self.state)
+        self.watcher = Watcher(self.state, on_report=self.recorder.catch_up)
         try:
             return self._record_or_restart(args, kwargs)
         finally:
@@ -92,21 +92,30 @@ class Session:
             vars(self).clear()
 
     def _record_or_restart(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recorded:
-        recorded = None
+        interrupt = None
         try:
             try:
-                return (recorded := self._record(args, kwargs))
-            finally:
-                if recorded is None or recorded.trace is None:
-                    self.recorder.catch_up()
-        except Restart:
+                recorded = self._record(args, kwargs)
+            except BaseException as error:
+                interrupt = None if isinstance(error, Exception | DeferredOpFailed) else error
+                self.recorder.catch_up()
+                raise
+            if recorded.trace is None:
+                self.recorder.catch_up()
+            return recorded
+        except DeferredOpFailed:
             for change in self.state.snapshots.changes():
                 change.undo()
             self.tape.undo()
             for generator, state in self.recorder.rewinds.values():
                 generator.set_state(state)
-        obstacle = Obstacle("one of its ops raises", passing=True)
-        return Recorded(self.fn(*args, **kwargs), obstacle=obstacle)
+        if interrupt:
+            raise interrupt
+        return self._eagerly(args, kwargs, Obstacle("one of its ops raises", passing=True))
+
+    def _eagerly(self, args: Any, kwargs: dict[str, Any], obstacle: Obstacle) -> Recorded:
+        with saving_privately(switches.is_checkpointed()):
+            return Recorded(self.fn(*args, **kwargs), obstacle=obstacle)
 
     def _refuse(self, reason: str) -> None:
         self.watcher.stop()
@@ -133,8 +142,7 @@ class Session:
         if is_torch_function_off():
             self._refuse("`__torch_function__` is switched off")
         if obstacle := self.recorder.obstacle:
-            with saving_privately(switches.is_checkpointed()):
-                return Recorded(self.fn(*args, **kwargs), obstacle=obstacle)
+            return self._eagerly(args, kwargs, obstacle)
         with (
             saving_privately(saving_hooks() is not None),
             self.recorder.recording(),
@@ -172,6 +180,7 @@ class Session:
         self._check_tensors(outputs)
         # Another thread could find an empty tensor in Python's state.
         may_defer = not (changes or any(x.requires_grad for x in outputs))
+        may_defer &= not self._leaves_memory_empty()
         self.recorder.step(may_defer)
         rebound = [tensor for tensor, _ in self.recorder.rebound.values()]
         passes, speculation = self._passes(outputs + rebound, first_node)
@@ -321,10 +330,13 @@ class Session:
                 raise
             raise Unrecordable(f"its replay fails ({describe(error)})") from None
 
+    def _leaves_memory_empty(self) -> bool:
+        return any("empty" in node.name for node in self.tape.graph.nodes)
+
     def _check(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
         """Code outside the dispatcher, such as a C++ extension, leaves no op to record."""
         # The fast mode's results may differ. Such code then shows by the memory left empty for it.
-        if self.fast and not any("empty" in node.name for node in self.tape.graph.nodes):
+        if self.fast and not self._leaves_memory_empty():
             return
         if not all(_agrees(*pair) for pair in pairs):
             raise Unrecordable(DIFFERS)

@@ -20,14 +20,21 @@ from qfuse._jit.state import State
 
 _UNKNOWN = object()
 _UNNAMED = "it takes an attribute by a name that qfuse can't work out"
+_REPORTERS = ("logging", "loguru", "warnings", "_py_warnings")
 _JITTED = "qfuse._jit.functions"
 # qfuse's own code isn't the program's, apart from what calls the program's functions.
 _WRAPPERS = (_JITTED, "qfuse._jit.modules", "qfuse._libraries.")
 
 
 class Watcher:
-    def __init__(self, *states: State, only_users: bool = False) -> None:
-        """`only_users` leaves out Python's code and PyTorch's, and so gives no complete guards."""
+    def __init__(
+        self, *states: State, only_users: bool = False, on_report: Callable[[], None] = lambda: None
+    ) -> None:
+        """`only_users` leaves out Python's code and PyTorch's, and so gives no complete guards.
+
+        `on_report` is called before logging or a warning, which may keep what it is given.
+        """
+        self._on_report = on_report
         self._states, self._only_users = states, only_users
         self._thread, self._is_watching = threading.get_ident(), False
         # The frames below which nothing is followed, and the garbage collector's turn.
@@ -69,6 +76,8 @@ class Watcher:
             for state in self._states:
                 _on_trusted(state, frame)
         if trust is Trust.SUBTREE:
+            if f"{frame.f_globals.get('__name__')}".startswith(_REPORTERS):
+                self._on_report()
             self._skipping = frame
             return self._on_skipped
         if trust is Trust.FRAME:

@@ -7,18 +7,18 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from qfuse._jit.costs import Thrift
+from qfuse._jit.costs import RecordingDelay
 from qfuse._jit.functions import jitted_callable
 
 
 def fused(fn: Callable[..., Any], is_step: bool = False) -> Callable[..., Any]:
     """`jit`, for code that isn't the user's: a call that runs eagerly shows in `explain` alone.
 
-    A short job isn't recorded. `is_step` is as for `Thrift`.
+    A short job isn't recorded. `is_step` is as for `RecordingDelay`.
     """
     jitted = jitted_callable(fn, fast=False)
     jitted._qfuse_cache.warns = False
-    jitted._qfuse_cache.thrift = Thrift(is_step)
+    jitted._qfuse_cache.delay = RecordingDelay(is_step)
     return jitted
 
 

@@ -1,9 +1,8 @@
 """What `accelerate` puts on a quantizer instance in place of its `forward`."""
 
-import dis
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -13,6 +12,7 @@ from qfuse import _pickled
 from qfuse._jit.cache import Allowance
 from qfuse._jit.functions import jitted_callable
 from qfuse._libraries import ways
+from qfuse._libraries.overrides import Override, can_override
 from qfuse._torch.modes import dispatch_depth
 
 # The `forward` that compressed-tensors gives a layer quantizes through this global.
@@ -40,7 +40,7 @@ class ClassForward(Accelerated):
     """Runs the `forward` of the module's class. A copy of the module gets one of its own."""
 
     def __init__(self, module: Module, mode: str, allowance: Allowance) -> None:
-        self.way = ways.way_of(type(module))
+        self.way = ways.way_of(type(module), mode, allowance)
         super().__init__(self.way.recorded, mode, allowance)
         self.module, self.cache.defined = module, type(module).forward
         self.cache.name = f"{type(module).__name__}.forward"
@@ -98,30 +98,18 @@ class OwnForward(Accelerated):
 
     def __init__(self, own: Any, mode: str, allowance: Allowance) -> None:
         self.__wrapped__ = own
-        self.globals = own.__func__.__globals__ if calls_helper(own) else None
-        super().__init__(own if self.globals is None else _helper_in(self.globals), mode, allowance)
-        self.call: Callable[..., Any] = self.jitted
-        if self.globals is not None:
-            # The same code with globals of its own, so that no other model is touched.
-            function, self.names = own.__func__, self.globals | {_HELPER: self.jitted}
-            twin = types.FunctionType(
-                function.__code__, self.names, None, function.__defaults__, function.__closure__
-            )
-            twin.__kwdefaults__, self.cache.name = function.__kwdefaults__, _HELPER
-            self.call = types.MethodType(twin, own.__self__)
-            self.shared = {each.argval for each in _uses_of_globals(function.__code__)} - {_HELPER}
+        self.override = Override(own.__func__, _HELPER) if calls_helper(own) else None
+        fn = _helper_in(own.__func__.__globals__) if self.override else own
+        super().__init__(fn, mode, allowance)
+        if self.override:
+            self.cache.name = _HELPER
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.globals is None:
-            return self.call(*args, **kwargs)
+        if self.override is None:
+            return self.jitted(*args, **kwargs)
         if is_dynamo_compiling() or dispatch_depth():
             return self.__wrapped__(*args, **kwargs)
-        for name in self.shared:
-            if name in self.globals:
-                self.names[name] = self.globals[name]
-            else:
-                self.names.pop(name, None)
-        return self.call(*args, **kwargs)
+        return self.override.with_value(self.jitted)(self.__wrapped__.__self__, *args, **kwargs)
 
     def __reduce__(self) -> Any:
         return _pickled.accelerated_forward, (self.__wrapped__, self.mode, self.allowance)
@@ -137,20 +125,7 @@ def install(module: Module, mode: str, allowance: Allowance) -> None:
 
 
 def calls_helper(forward: Any) -> bool:
-    function = getattr(forward, "__func__", None)
-    if not isinstance(function, types.FunctionType) or _HELPER not in function.__globals__:
-        return False
-    uses = [*_uses_of_globals(function.__code__)]
-    # A copy of the globals serves only code that reads them.
-    only_reads = all(each.opname == "LOAD_GLOBAL" and each.argval != "globals" for each in uses)
-    return only_reads and any(each.argval == _HELPER for each in uses)
-
-
-def _uses_of_globals(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from (each for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _uses_of_globals(inner)
+    return can_override(getattr(forward, "__func__", None), _HELPER)
 
 
 def _helper_in(names: dict[str, Any]) -> Callable[..., Any]:

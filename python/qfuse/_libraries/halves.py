@@ -27,6 +27,7 @@ def _forward(function: Any, *args: Any) -> Any:
 
 
 def by_halves(function: Any, jit: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Any:
+    function = vars(function).get("unsplit", function)
     if not all(map(_is_covered, (function.forward, function.backward))):
         raise TypeError(f"{function.__name__} uses more of its `ctx` than qfuse stands in for")
     first, second = jit(functools.partial(_forward, function)), jit(function.backward)
@@ -40,12 +41,11 @@ def by_halves(function: Any, jit: Callable[[Callable[..., Any]], Callable[..., A
     def backward(ctx: Any, *grads: Tensor) -> Any:
         context = Context()
         vars(context).update(ctx.attributes, saved_tensors=ctx.saved_tensors)
-        return second(context, *grads)
+        # A second derivative is left to eager.
+        return (function.backward if torch.is_grad_enabled() else second)(context, *grads)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return torch.compiler.allow_in_graph(
-        type(function.__name__, (torch.autograd.Function,), methods)
-    )
+    return type(function.__name__, (torch.autograd.Function,), {**methods, "unsplit": function})
 
 
 def _is_covered(half: Callable[..., Any]) -> bool:

@@ -44,8 +44,9 @@ class Patch:
 
 
 def patch(*libraries: str) -> Patch:
-    """Fuses the hot spots of these libraries, or of all that are installed. Results don't change.
+    """Fuses the hot spots of these libraries, or of all that are installed.
 
+    Results are those of their plain-PyTorch code, also where that is compiled as shipped.
     The names are `"llmcompressor"` (with compressed-tensors), `"hqq"`, `"bitsandbytes"` and
     `"torchao"`. It acts at once. What it returns undoes it, at the end of a `with` or by `undo()`.
     """

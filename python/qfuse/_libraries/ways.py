@@ -2,14 +2,16 @@
 
 import contextlib
 import functools
-import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.nn import Module
 
+from qfuse._jit.cache import Allowance
 from qfuse._jit.functions import Jitted, jitted_callable
 from qfuse._libraries.halves import by_halves
+from qfuse._libraries.overrides import Override, can_override
 
 FLOAT8_PRODUCT = "matmul_with_hp_or_float8_args"
 
@@ -25,14 +27,13 @@ class Way(NamedTuple):
     call: Callable[..., Any] = Jitted.__call__
 
 
-def way_of(kind: type[Module]) -> Way:
+def way_of(kind: type[Module], mode: str, allowance: Allowance) -> Way:
     names = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
     if ("quark", "ScaledFakeQuantize") in names:
         return Way(_without_counting, _count_afterwards)
-    if ("torchao", "Float8Linear") in names and FLOAT8_PRODUCT in kind.forward.__code__.co_names:
+    if ("torchao", "Float8Linear") in names and can_override(kind.forward, FLOAT8_PRODUCT):
         with contextlib.suppress(TypeError):
-            _halves(kind.forward.__globals__[FLOAT8_PRODUCT], False)
-            return Way(call=_with_fused_product)
+            return _with_fused_product(kind.forward, mode, allowance)
     return Way()
 
 
@@ -51,21 +52,22 @@ def _without_counting(module: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _count_afterwards(jitted: Jitted, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if "record_observed_tokens" in vars(module.observer):
+        # It is the user's own, or another thread is in the midst of a call.
+        return whole(module, *args, **kwargs)
     result, counted = jitted(module, *args, **kwargs)
     for tensor in counted:
         module.observer.record_observed_tokens(tensor)
     return result
 
 
-@functools.cache
-def _halves(function: Any, fast: bool) -> Any:
-    return by_halves(function, functools.partial(jitted_callable, fast=fast))
+# The layers of one model share their recordings.
+_products: weakref.WeakKeyDictionary[Allowance, Any] = weakref.WeakKeyDictionary()
 
 
-def _with_fused_product(jitted: Jitted, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Runs the same code with globals of its own, so that no other model is touched."""
-    forward = type(module).forward
-    product = _halves(forward.__globals__[FLOAT8_PRODUCT], jitted._qfuse_cache.fast)
-    names = forward.__globals__ | {FLOAT8_PRODUCT: product}
-    twin = types.FunctionType(forward.__code__, names, None, forward.__defaults__)
-    return twin(module, *args, **kwargs)
+def _with_fused_product(forward: Any, mode: str, allowance: Allowance) -> Way:
+    if allowance not in _products:
+        jit = functools.partial(jitted_callable, fast=mode == "fast")
+        _products[allowance] = by_halves(forward.__globals__[FLOAT8_PRODUCT], jit)
+    override, product = Override(forward, FLOAT8_PRODUCT), _products[allowance]
+    return Way(call=lambda _, *args, **kwargs: override.with_value(product)(*args, **kwargs))

@@ -20,3 +20,12 @@ pop_saving_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
 # Where forward mode keeps its level, which is negative while it is off.
 DUAL_LEVEL = (vars(forward_ad), "_current_level")
 dual_level: Callable[[], int] = functools.partial(dict.__getitem__, *DUAL_LEVEL)
+
+
+def skips_gradients() -> bool:
+    """Whether this thread is in a backward pass to chosen inputs. Nodes then give no others."""
+    if torch._C._current_graph_task_id() < 0:
+        return False
+    with torch.enable_grad():
+        node: Any = torch.ones((), device="cpu", requires_grad=True).neg().grad_fn
+    return node(torch.ones((), device="cpu")) is None

@@ -1,11 +1,13 @@
 """llm-compressor: the error of a search's candidate, and GPTQ's loop over a block's columns."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from compressed_tensors.quantization import QuantizationArgs, QuantizationStrategy
+from compressed_tensors.quantization import QuantizationStrategy
 from compressed_tensors.utils.impl_backend import ImplBackend
 from llmcompressor.modifiers.gptq import gptq_quantize
 from torch import Tensor
@@ -25,12 +27,12 @@ _update: Callable[..., None] | None = None
 def adapt(edits: Edits) -> None:
     search = "llmcompressor.observers.grid_search"
     edits.fuse(search, "_calculate_mse_error", "_calculate_imatrix_error", is_step=True)
-    shipped = gptq_quantize.gptq_block_update.__wrapped__
-    if not all(_agrees(shipped, strategy) for strategy in ("group", "channel")):
-        raise ValueError("its GPTQ loop has other bits than qfuse's")
     _register()
     run_panel, correct = (fused(fn, is_step=True) for fn in (_run_panel, _correct))
-    update = functools.partial(_by_panels, run_panel, correct)
+    update = _Checked(
+        gptq_quantize.gptq_block_update.__wrapped__,
+        functools.partial(_by_panels, run_panel, correct),
+    )
     edits.callback(globals().update, _update=None)
     globals().update(_update=update)
 
@@ -97,25 +99,26 @@ def _by_panels(
         tensor.copy_(done)
 
 
-def _agrees(shipped: Callable[..., None], strategy: str) -> bool:
-    """Whether the panels give the bits of the installed loop."""
-    with torch.device("cpu"):
-        rand = functools.partial(torch.rand, generator=torch.Generator(), dtype=torch.float32)
-        width, is_grouped = 2 * _PANEL + 3, strategy == "group"
-        args = QuantizationArgs(
-            num_bits=4, symmetric=False, strategy=strategy, group_size=5 if is_grouped else None
-        )
-        scale = rand(2, 3, 8 if is_grouped else 1) / 9 + 0.01
-        settings = {
-            "scale": scale,
-            "zero_point": (scale * 40).to(torch.int8),
-            "global_scale": None,
-            "g_idx": torch.arange(40, dtype=torch.int32) // 5 if is_grouped else None,
-            "quant_args": args,
-            "i1": 7,
-        }
-        theirs = [rand(2, 3, width), rand(2, width, width) + 1, *rand(3, 2, 3, width) * 0]
-    ours = [x.clone() for x in theirs]
-    shipped(*theirs, **settings)
-    _by_panels(_run_panel, _correct, *ours, **settings)
-    return all(map(is_identical, ours, theirs))
+@dataclass
+class _Checked:
+    """For each kind of call, the first block goes through both loops, which must agree."""
+
+    shipped: Callable[..., None]
+    ours: Callable[..., None]
+    _agrees: dict[str, bool] = field(default_factory=dict)
+
+    def __call__(self, *tensors: Tensor, **given: Any) -> None:
+        kind = repr([getattr(x, "dtype", type(x) if type(x) is int else x) for x in given.values()])
+        if kind in self._agrees:
+            (self.ours if self._agrees[kind] else self.shipped)(*tensors, **given)
+            return
+        copies = [tensor.clone() for tensor in tensors]
+        self.shipped(*tensors, **given)
+        agrees = False
+        with contextlib.suppress(Exception):
+            self.ours(*copies, **given)
+            agrees = all(map(is_identical, copies, tensors))
+        if not agrees and all(self._agrees.values()):
+            message = "qfuse.patch doesn't fit this llmcompressor's GPTQ, which runs as shipped"
+            warnings.warn(message, stacklevel=1)
+        self._agrees[kind] = agrees

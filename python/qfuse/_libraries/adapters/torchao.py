@@ -25,7 +25,8 @@ _CASTS = {
 def adapt(edits: Edits) -> None:
     for module, names in _CASTS.items():
         edits.fuse(module, *names)
-    edits.set(float8_linear, FLOAT8_PRODUCT, by_halves(vars(float8_linear)[FLOAT8_PRODUCT], fused))
+    product = by_halves(vars(float8_linear)[FLOAT8_PRODUCT], fused)
+    edits.set(float8_linear, FLOAT8_PRODUCT, torch.compiler.allow_in_graph(product))
     # Each step calls `torch.compile`, so the optimizers' module gets a `torch` of its own.
     own = types.ModuleType("torch")
     vars(own).update(vars(torch), compile=functools.partial(torch.compile, backend="qfuse"))
