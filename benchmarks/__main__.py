@@ -11,6 +11,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.algorithms import ALGORITHMS, COLUMN_LOOPS, UPDATES
+from benchmarks.generated import generate
+from benchmarks.layouts import LAYOUTS, ON_A_GPU
 from benchmarks.recipes import LOOKUPS, RECIPES
 from benchmarks.workloads import WORKLOADS, Workload
 from qfuse import _native
@@ -21,7 +23,7 @@ from qfuse._tools.measure.contest import machine_of
 from qfuse._torch.compare import count_differing
 from qfuse._torch.copies import copied
 
-KNOWN = WORKLOADS | ALGORITHMS | UPDATES | COLUMN_LOOPS | RECIPES | LOOKUPS
+KNOWN = WORKLOADS | ALGORITHMS | UPDATES | COLUMN_LOOPS | RECIPES | LOOKUPS | LAYOUTS | ON_A_GPU
 RIVALS = ("eager", "aot_eager", "inductor", "qfuse-fast")
 # What `--sweep` changes in each of its runs.
 SWEEP: list[dict[str, int]] = [
@@ -82,7 +84,7 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
 def _columns(row: Row, unit: float) -> dict[str, str]:
     ours = row.results["qfuse"]
     cells = {
-        "workload": row.workload,
+        "workload": row.workload.partition(":")[0],
         "limit": f"{row.limit_seconds / unit:.1f}",
     }
     cells |= {backend: f"{result.seconds / unit:.1f}" for backend, result in row.results.items()}
@@ -94,11 +96,12 @@ def _columns(row: Row, unit: float) -> dict[str, str]:
     return cells | {f"differ: {b}": f"{result.differing:,}" for b, result in compiled.items()}
 
 
-def _print_line(cells: dict[str, str]) -> None:
+def _print_line(cells: dict[str, str], remark: str = "") -> None:
     name, *rest = cells.items()
     print(
         f"{name[1]:22}",
         *(f"{cell:>{max(len(head), 8)}}" for head, cell in rest),
+        remark,
         sep="  ",
         flush=True,
     )
@@ -121,6 +124,9 @@ def _parse() -> argparse.Namespace:
         "--algorithms", action="store_true", help="run the whole algorithms instead"
     )
     parser.add_argument("--updates", action="store_true", help="run the updates instead")
+    parser.add_argument("--layouts", action="store_true", help="run the layouts instead")
+    parser.add_argument("--seed", type=int, help="run recipes made at random from this instead")
+    parser.add_argument("--count", type=int, default=40, help="how many of those")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--cols", type=int, default=8192)
@@ -157,20 +163,25 @@ def run(options: argparse.Namespace) -> list[Row]:
         warm_up(backend, device)
     rows: list[Row] = []
     groups = {"further": RECIPES, "algorithms": ALGORITHMS, "updates": UPDATES}
+    groups["layouts"] = LAYOUTS | (ON_A_GPU if on_gpu else {})
     usual = next((group for flag, group in groups.items() if getattr(options, flag)), WORKLOADS)
-    for name in options.workloads or usual:
+    usual = usual if options.seed is None else generate(options.seed, options.count)
+    for name, workload in ({name: KNOWN[name] for name in options.workloads} or usual).items():
         try:
-            KNOWN[name].fn(*KNOWN[name].inputs(options.rows, options.cols, options.device))
+            workload.fn(*workload.inputs(options.rows, options.cols, options.device))
         except (RuntimeError, ValueError):
             print(f"{name:22}  skipped: eager doesn't accept this size")
             continue
-        rows.append(measure(name, KNOWN[name], options, rate))
+        rows.append(measure(name, workload, options, rate))
         cells = _columns(rows[-1], 1e-6 if small else 1e-3)
         if len(rows) == 1:
             _print_line({head: head for head in cells})
-        _print_line(cells)
+        _print_line(cells, name.partition(":")[2])
     if rows:
         print("\nGeometric mean:", _summary(rows))
+        shares = sorted(row.limit_seconds / row.results["qfuse"].seconds for row in rows)
+        mean, tenth = statistics.mean(shares), shares[len(shares) // 10]
+        print(f"Of the copy rate: mean {mean:.0%}, tenth percentile {tenth:.0%}, worst {shares[0]:.0%}")
     if options.json:
         with open(options.json, "w") as file:
             json.dump({"copy_bytes_per_second": rate, "rows": [*map(asdict, rows)]}, file, indent=1)

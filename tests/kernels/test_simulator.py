@@ -10,7 +10,7 @@ from direct import traced
 
 FAULTS = [
     (r"__syncthreads\(\);\n    FOR\(n, ", "FOR(n, "),
-    (r"swizzled<\d+>\(at\)", "at"),
+    (r"swizzled<\d+>(\(row[^)]*\))", r"\1"),
     (r"FOR\(bit, 5\) \{", "FOR(bit, 1) {"),
     (r"%0, %2, %1, 0;", "%0, %1, %2, 0;"),
 ]

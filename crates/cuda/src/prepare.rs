@@ -2,16 +2,19 @@
 
 use qfuse_ir::{DType, Op};
 use qfuse_plan::expand::{casts, extremes};
+use qfuse_plan::steps::{self, Machine};
 use qfuse_plan::{Builder, Expr, Facts, Kernel, Plan, Rewrite, ValueId};
 
 use crate::Architecture;
 
 /// A number whose last bit is worth 1, for f32 values from 0 up to it.
 const MAGIC: f64 = (1 << 23) as f64;
+/// A warp holds a short list with an entry in each thread, and a shuffle picks from it.
+const MACHINE: Machine = Machine { nan: Some(0x7fff_ffff), entries: 32 };
 
 /// The plan in the ops that the architecture has.
 pub fn prepare(plan: &Plan, architecture: Architecture) -> Plan {
-    let prepare = |kernel: &Kernel| kernel.rewritten(|kernel| expand_values(kernel, architecture));
+    let prepare = |kernel: &Kernel| kernel.rewritten(|kernel| steps::respell(kernel, MACHINE)).rewritten(|kernel| expand_values(kernel, architecture));
     Plan { kernels: plan.kernels.iter().map(prepare).collect(), temps: plan.temps.clone() }
 }
 

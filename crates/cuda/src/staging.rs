@@ -1,118 +1,195 @@
-//! Decides which stores go through shared memory, and how they are laid out there.
+//! Lays out the streams that go through shared memory.
 //!
-//! A warp's store costs about as much for each cache line that it touches. Threads are arranged for
-//! the loads, so they may write a transposed result a few bytes to a line. A block
-//! gathers such a stream in the order that it has in memory, and then writes it out in whole runs.
+//! A warp's access costs about as much for each cache line that it touches. Threads are arranged for
+//! some of a kernel's streams, and may have only a few bytes to a line of another: one that is
+//! transposed, or the fields of records, or rows that start anywhere. Such a stream is *staged*: the
+//! block moves it in whole runs, and the threads meet it in shared memory, in the order that it has in memory.
 
-use qfuse_plan::{Axis, Kernel};
+use qfuse_plan::{Access, Affine, Axis, AxisSet, Kernel};
 
 use crate::schedule::Split;
-use crate::streams::{Direction, LINE, Stream, WIDEST};
+use crate::streams::{Direction, LINE, SECTOR, Stream, WARP, WIDEST, first_warp};
 
 /// The most shared memory that a kernel may declare, and the part of it that reductions may use.
 const SHARED: i64 = 48 << 10;
 pub const FOR_REDUCTIONS: i64 = 16 << 10;
-/// A stage must spare this many lines for each hundred that the block's bytes would fill.
-const LEAST_SAVING: i64 = 40;
-const WARP: i64 = 32;
+const LARGEST_RECORD: i64 = 512;
+/// A shorter run that starts anywhere is copied in narrow pieces.
+const SKEWED_RUN: i64 = 128;
 
-/// A block's part of one stream, in shared memory.
-pub struct Stage {
-    /// The bytes between neighbours along each axis.
+/// Streams that are staged together: one, or all that fill the records of a buffer.
+#[derive(Clone)]
+pub struct Group {
+    pub members: Vec<usize>,
+    pub is_written: bool,
+    pub may_stage: bool,
+    /// Where each record begins, and its bytes. A lone stream's are those of a position.
+    pub access: Access,
+    pub unit: i64,
+    /// The axes that run within a record.
+    pub inner: AxisSet,
+    base_align: i64,
+}
+
+/// A block's part of a group, as rows that are each one run of memory.
+pub struct Footprint {
+    /// The bytes between neighbours along each axis in shared memory, from the fastest on.
     pub steps: Vec<(Axis, i64)>,
-    pub bytes: i64,
-    /// The bytes that a thread copies out at once.
+    /// How many of those axes lie within a row.
+    pub joined: usize,
+    pub rows: i64,
+    pub run: i64,
+    /// The bytes from one row to the next in shared memory.
+    pub pitch: i64,
+    /// The bytes that a thread copies at once.
     pub width: i64,
+    /// Whether those pieces are aligned in memory, though the rows aren't.
+    pub is_skewed: bool,
+    /// Whether the block has whole records, and pieces that are worth copying.
+    pub is_whole: bool,
+    is_aligned: bool,
+}
+
+pub struct Stage {
+    pub group: Group,
+    pub footprint: Footprint,
     /// Three bits of an offset, from this one up, shuffle the 16-byte parts of its line, so that
-    /// threads which write far apart use different banks.
+    /// threads which are far apart use different banks.
     pub swizzle: u32,
 }
 
-impl Stage {
-    /// Its bytes in whole lines, since the swizzle moves bytes within a line.
-    pub fn declared(&self) -> i64 {
-        (self.bytes + LINE - 1) / LINE * LINE
+/// The bytes that a kernel's stages may take.
+pub fn room(kernel: &Kernel, splits: &[Split]) -> i64 {
+    let is_plain = kernel.pieces.is_none() && kernel.folded_bytes() == 0;
+    if is_plain && splits.iter().all(|split| split.apart.is_none()) { SHARED - FOR_REDUCTIONS } else { 0 }
+}
+
+pub fn groups(kernel: &Kernel, streams: &[Stream]) -> Vec<Group> {
+    let mut groups: Vec<Group> = Vec::new();
+    for (number, stream) in streams.iter().enumerate() {
+        if groups.iter().any(|group| group.members.contains(&number)) {
+            continue;
+        }
+        let is_plain = stream.row.is_none() && !stream.access.at.terms().is_empty();
+        let may_stage = is_plain && match stream.direction {
+            Direction::Store => true,
+            Direction::Load => kernel.serial.is_empty() && !kernel.updates(stream.access.buffer),
+            _ => false,
+        };
+        let alone = Group {
+            members: vec![number],
+            is_written: stream.is_written(),
+            may_stage,
+            access: stream.access.clone(),
+            unit: stream.unit(),
+            inner: AxisSet::EMPTY,
+            base_align: stream.base_align,
+        };
+        let sizes = stream.access.at.terms().iter().map(|term| term.1);
+        let records = sizes.filter(|&size| may_stage && size <= LARGEST_RECORD).filter_map(|size| record(kernel, streams, &alone, size));
+        let free = |group: &Group| group.members.iter().all(|n| groups.iter().all(|other| !other.members.contains(n)));
+        groups.push(records.filter(free).min_by_key(|group| group.unit).unwrap_or(alone));
     }
+    groups
 }
 
-/// The stage of each stream that is worth one.
-pub fn stages(kernel: &Kernel, streams: &[Stream], splits: &[Split]) -> Vec<Option<Stage>> {
-    let moved: i64 = streams.iter().map(|stream| bytes_in_block(stream, splits)).sum();
-    let mut room = if kernel.pieces.is_none()
-        && kernel.folded_bytes() == 0
-        && splits.iter().all(|split| split.apart.is_none())
-    {
-        SHARED - FOR_REDUCTIONS
-    } else {
-        0
+/// The streams that fill records of this size together with the first, if it takes several.
+fn record(kernel: &Kernel, streams: &[Stream], first: &Group, size: i64) -> Option<Group> {
+    let own = &streams[first.members[0]];
+    let outer = |stream: &Stream| {
+        let mut at = Affine::default();
+        stream.access.at.terms().iter().filter(|term| term.1 >= size).for_each(|term| at.add_term(term.0, term.1));
+        at
     };
-    let worthwhile = |stream| {
-        let (stage, run) = lay_out(kernel, stream, splits)?;
-        let saved = lines_touched(stream, splits) - stage.bytes / run.min(LINE);
-        let pays = saved * LINE * 100 >= moved * LEAST_SAVING && stage.declared() <= room;
-        pays.then_some(stage).inspect(|stage| room -= stage.declared())
+    let is_alike = |other: &Stream| {
+        (other.access.buffer, other.direction) == (own.access.buffer, own.direction) && other.row.is_none() && outer(other) == outer(own)
     };
-    streams.iter().map(worthwhile).collect()
+    let offsets = streams.iter().filter(|other| is_alike(other)).map(|other| other.access.at.offset);
+    let start = offsets.filter(|offset| own.access.at.offset - offset < size).min()?;
+    let inner = |stream: &Stream| stream.access.at.axes() - outer(own).axes();
+    let is_member = |&number: &usize| {
+        let other = &streams[number];
+        let reach = inner(other).iter().map(|axis| other.access.at.step(axis) * (kernel.extents[axis] - 1));
+        is_alike(other) && other.access.at.offset >= start && other.access.at.offset + reach.sum::<i64>() + other.unit() <= start + size
+    };
+    let members: Vec<usize> = (0..streams.len()).filter(is_member).collect();
+    let all = || members.iter().map(|&number| &streams[number]);
+    let bytes: i64 = all().map(|stream| inner(stream).volume(&kernel.extents) * stream.unit()).sum();
+    let inner = all().fold(AxisSet::EMPTY, |axes, stream| axes | inner(stream));
+    let access = Access { at: outer(own).shifted(start), ..own.access };
+    let fills = members.len() > 1 && members.contains(&first.members[0]) && bytes == size;
+    fills.then(|| Group { members, access, unit: size, inner, ..first.clone() })
 }
 
-fn bytes_in_block(stream: &Stream, splits: &[Split]) -> i64 {
-    stream.axes().iter().map(|axis| splits[axis].span()).product::<i64>() * stream.unit()
-}
-
-/// The stage, and how many of its bytes in a row are next to each other in memory too.
-fn lay_out(kernel: &Kernel, stream: &Stream, splits: &[Split]) -> Option<(Stage, i64)> {
-    let along = stream.contiguous_axis().filter(|_| stream.row.is_none())?;
-    let is_transposed = stream.access.at.axes().iter().next_back() != Some(along);
-    let written = stream.unit() * splits[along].vector;
-    if stream.direction != Direction::Store || !is_transposed || WIDEST % written != 0 {
-        return None;
-    }
-    let mut terms = stream.access.at.terms().to_vec();
+pub fn footprint(kernel: &Kernel, group: &Group, splits: &[Split]) -> Footprint {
+    let mut terms = group.access.at.terms().to_vec();
     terms.sort_by_key(|term| term.1);
-    let (mut steps, mut bytes) = (Vec::new(), stream.unit());
-    // Every piece that is copied starts and ends at a multiple of the lowest of these bits.
-    let (mut run, mut bits, mut goes_on) =
-        (bytes, stream.base_align | stream.access.at.offset, true);
-    for (axis, step) in terms {
-        let (span, extent) = (splits[axis].span(), kernel.extents[axis]);
-        steps.push((axis, bytes));
-        bytes *= span;
-        if goes_on && step == run {
-            (run, goes_on) = (run * span, span == extent);
-            bits |= if goes_on { 0 } else { step * extent };
-        } else {
-            (bits, goes_on) = (bits | step, false);
+    let is_covered = |axis: Axis| !splits[axis].blocked && !splits[axis].ragged;
+    // Every row starts and ends at a multiple of the lowest of these bits.
+    let mut bits = group.base_align | group.access.at.offset | WIDEST;
+    let (mut steps, mut run) = (Vec::new(), group.unit);
+    for &(axis, step) in &terms {
+        if step != run {
+            break;
+        }
+        steps.push((axis, run));
+        run *= splits[axis].span();
+        if !is_covered(axis) {
+            bits |= step * kernel.extents[axis];
+            break;
         }
     }
-    let width = 1 << (bits | run).trailing_zeros();
-    let offsets = first_warp(&steps, splits);
+    let joined = steps.len();
+    bits = terms[joined..].iter().fold(bits | run, |bits, term| bits | term.1);
+    let align = 1 << bits.trailing_zeros();
+    let is_skewed = group.is_written && align < 8 && run >= SKEWED_RUN;
+    let pitch = if is_skewed { (run + WIDEST - 1) / WIDEST * WIDEST } else { run };
+    let mut rows = 1;
+    for &(axis, _) in &terms[joined..] {
+        steps.push((axis, rows * pitch));
+        rows *= splits[axis].span();
+    }
+    let width = if is_skewed { WIDEST } else { align };
+    let is_whole = group.inner.iter().all(|axis| !splits[axis].blocked && splits[axis].tail == 0) && joined > 0;
+    Footprint { steps, joined, rows, run, pitch, width, is_skewed, is_whole, is_aligned: align == WIDEST }
+}
+
+impl Footprint {
+    /// Its shared memory in whole lines, since the swizzle moves bytes within a line. A skewed copy
+    /// reads a word past a row.
+    pub fn bytes(&self) -> i64 {
+        (self.rows * self.pitch + i64::from(self.is_skewed) * 4 + LINE - 1) / LINE * LINE
+    }
+
+    pub fn sectors(&self) -> f64 {
+        self.rows as f64 * (((self.run - 1) / SECTOR + 1) as f64 + if self.is_aligned { 0.0 } else { 0.5 })
+    }
+
+    /// Where a member's elements lie in shared memory, from the block's first position.
+    pub fn place(&self, group: &Group, stream: &Stream) -> Affine {
+        let mut at = Affine::constant(stream.access.at.offset - group.access.at.offset);
+        let within = stream.access.at.terms().iter().filter(|term| group.inner.has(term.0));
+        within.chain(&self.steps).for_each(|term| at.add_term(term.0, term.1));
+        at
+    }
+
+    /// The alignment there of each of a thread's runs.
+    pub fn align(&self, group: &Group, stream: &Stream, splits: &[Split]) -> i64 {
+        stream.align_at(&self.place(group, stream), stream.vector(splits), WIDEST)
+    }
+}
+
+pub fn stage(kernel: &Kernel, group: &Group, streams: &[Stream], splits: &[Split]) -> Option<Stage> {
+    let footprint = footprint(kernel, group, splits);
+    let largest = group.members.iter().map(|&number| &streams[number]).max_by_key(|stream| stream.axes().iter().count())?;
+    let offsets = first_warp(&footprint.place(group, largest), splits);
     let swizzle = (7..14).min_by_key(|&bit| most_in_one_bank(&offsets, bit))?;
-    (width >= stream.unit()).then_some((Stage { steps, bytes, width, swizzle }, run))
+    Some(Stage { group: group.clone(), footprint, swizzle })
 }
 
-/// The offset at which each thread of the first warp starts.
-fn first_warp(steps: &[(Axis, i64)], splits: &[Split]) -> Vec<i64> {
-    let along = |thread: i64, &(axis, step): &(Axis, i64)| {
-        let split: Split = splits[axis];
-        ((thread & split.thread_bits()) >> split.shift) * split.vector * step
-    };
-    (0..WARP).map(|thread| steps.iter().map(|term| along(thread, term)).sum()).collect()
-}
-
-fn distinct(values: impl Iterator<Item = i64>) -> i64 {
-    values.collect::<std::collections::BTreeSet<_>>().len() as i64
-}
-
-fn most_in_one_bank(offsets: &[i64], swizzle: u32) -> i64 {
-    let words = || offsets.iter().map(|at| (at ^ (at >> swizzle & 7) << 4) / 4);
-    (0..WARP).map(|bank| distinct(words().filter(|word| word % WARP == bank))).max().unwrap_or(0)
-}
-
-/// The lines that a block's stores touch without a stage, summed over its warps' instructions.
-fn lines_touched(stream: &Stream, splits: &[Split]) -> i64 {
-    let offsets = first_warp(stream.access.at.terms(), splits);
-    let each_thread = stream.unit() * stream.word_vector(splits).unwrap_or(1);
-    let instructions =
-        bytes_in_block(stream, splits) / (each_thread * distinct(offsets.iter().copied()));
-    instructions * distinct(offsets.iter().map(|at| at / LINE))
+fn most_in_one_bank(offsets: &[i64], swizzle: u32) -> usize {
+    let mut words: Vec<i64> = offsets.iter().map(|at| (at ^ (at >> swizzle & 7) << 4) / 4).collect();
+    words.sort_unstable_by_key(|&word| (word % WARP, word));
+    words.dedup();
+    words.chunk_by(|a, b| a % WARP == b % WARP).map(<[i64]>::len).max().unwrap_or(0)
 }

@@ -1,7 +1,7 @@
 //! Groups a kernel's loads and stores into streams that a thread can move as vectors.
 
 use qfuse_ir::{DType, Graph, Residence};
-use qfuse_plan::{Access, Axis, AxisSet, Buffer, Kernel, Sink, Table, ValueId};
+use qfuse_plan::{Access, Affine, Axis, AxisSet, Buffer, Kernel, Sink, Table, ValueId};
 
 use crate::schedule::Split;
 
@@ -10,6 +10,7 @@ pub const WIDEST: i64 = 16;
 /// The bytes that memory moves at the least, and the bytes in a cache line.
 pub const SECTOR: i64 = 32;
 pub const LINE: i64 = 128;
+pub const WARP: i64 = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Direction {
@@ -26,6 +27,45 @@ pub struct Row {
     pub position: ValueId,
     pub step: i64,
     pub length: i64,
+}
+
+/// How a thread moves one run of a stream: the positions of a vector.
+#[derive(Clone, Copy)]
+pub enum Transfer {
+    /// One position at a time, and each of its elements apart.
+    Elements { vector: i64 },
+    /// As words, in pieces of `align` bytes.
+    Words { vector: i64, align: i64 },
+    /// By loading the aligned chunks that it overlaps, and shifting it out of them. It starts at a
+    /// multiple of `align`, and `skew` bytes into a chunk if that is the same for all.
+    Skewed { vector: i64, chunk: i64, align: i64, skew: Option<i64> },
+}
+
+impl Transfer {
+    /// The positions of a run, if it moves as words.
+    pub fn word_vector(self) -> Option<i64> {
+        match self {
+            Transfer::Elements { .. } => None,
+            Transfer::Words { vector, .. } | Transfer::Skewed { vector, .. } => Some(vector),
+        }
+    }
+
+    /// The accesses to memory that a run takes, and its instructions in all.
+    pub fn accesses(self, stream: &Stream) -> (i64, i64) {
+        match self {
+            Transfer::Elements { vector } => (vector * stream.values.len() as i64, vector * stream.values.len() as i64),
+            Transfer::Words { vector, align } => {
+                let pieces = vector * stream.unit() / align;
+                (pieces, if align < 4 { 2 * pieces } else { pieces })
+            }
+            Transfer::Skewed { vector, chunk, align, skew } => {
+                let bytes = vector * stream.unit();
+                let chunks = (skew.unwrap_or(chunk - align) + bytes - 1) / chunk + 1;
+                let shifts = if skew.is_some() { 1 } else { (chunk / align).ilog2().min(chunk.ilog2() - 1) as i64 };
+                (chunks, chunks + shifts * (bytes + 3) / 4 + if skew.is_some() { 0 } else { 4 })
+            }
+        }
+    }
 }
 
 /// One access, or several whose elements take turns in memory.
@@ -71,10 +111,42 @@ impl Stream {
         matches!(self.direction, Direction::Store | Direction::Partial)
     }
 
-    /// The positions that a thread moves in one statement, if it moves them as whole words.
-    pub fn word_vector(&self, splits: &[Split]) -> Option<i64> {
-        let vector = self.contiguous_axis().map_or(1, |axis| splits[axis].vector);
-        (self.align(vector) >= 4 && self.unit() * vector > self.dtype.size()).then_some(vector)
+    /// The positions of a thread's run.
+    pub fn vector(&self, splits: &[Split]) -> i64 {
+        self.contiguous_axis().map_or(1, |axis| splits[axis].vector)
+    }
+
+    /// `staged` is the alignment of its runs in shared memory, if it goes through that.
+    pub fn transfer(&self, splits: &[Split], staged: Option<i64>) -> Transfer {
+        let (vector, size) = (self.vector(splits), self.dtype.size());
+        let (bytes, align) = (self.unit() * vector, staged.unwrap_or_else(|| self.align(vector)));
+        let has_tail = self.contiguous_axis().is_some_and(|axis| splits[axis].tail > 0);
+        // Bytes are worth computing as words even if they are stored one by one.
+        let is_worth_words = bytes > size && (align > size || (self.is_written() && size == 1));
+        let plain = match is_worth_words && (staged.is_some() || !has_tail) {
+            true => Transfer::Words { vector, align },
+            false => Transfer::Elements { vector },
+        };
+        if self.direction != Direction::Load || staged.is_some() || bytes < 4 || bytes == size {
+            return plain;
+        }
+        let whole = (bytes as u64).next_power_of_two() as i64;
+        let (chunk, align) = (whole.min(WIDEST), self.align_of_start(vector));
+        let unmoved = Affine::clone(&self.access.at).shifted(-self.access.at.offset);
+        let is_regular = self.bits_at(&unmoved, vector, self.base_align) % chunk == 0;
+        let skewed = match is_regular {
+            true => Transfer::Skewed { vector, chunk, align, skew: Some(self.access.at.offset % chunk) },
+            false => Transfer::Skewed { vector, chunk: (whole / 2).clamp(4, WIDEST).max(align), align, skew: None },
+        };
+        let cost = |transfer: Transfer| 3 * transfer.accesses(self).0 + transfer.accesses(self).1;
+        if cost(skewed) < cost(plain) { skewed } else { plain }
+    }
+
+    /// Its place, with a row that is looked up taken to be far from every other.
+    pub fn walk(&self) -> Affine {
+        let mut at = self.access.at.clone();
+        self.across_rows.iter().for_each(|axis| at.add_term(axis, 1 << (24 + axis % 24)));
+        at
     }
 
     /// The axis along which the stream has no gaps.
@@ -87,21 +159,36 @@ impl Stream {
             .filter(|&axis| !self.across_rows.has(axis))
     }
 
-    /// The alignment of each run of `vector` positions along the contiguous axis.
+    /// The alignment of the start and the end of each run of `vector` positions.
     pub fn align(&self, vector: i64) -> i64 {
-        let step = |&(axis, step): &(Axis, i64)| {
-            if Some(axis) == self.contiguous_axis() { step * vector } else { step }
-        };
-        let bits = self
-            .access
-            .at
-            .terms()
-            .iter()
-            .map(step)
-            .fold(self.base_align | self.access.at.offset | WIDEST, |a, b| a | b);
-        let bits = bits | (self.unit() * vector) | self.row.map_or(0, |row| row.step);
-        1 << bits.trailing_zeros()
+        self.align_at(&self.access.at, vector, self.base_align)
     }
+
+    /// The same, if it lay at `at` from an address with this alignment.
+    pub fn align_at(&self, at: &Affine, vector: i64, base_align: i64) -> i64 {
+        1 << (self.bits_at(at, vector, base_align) | (self.unit() * vector)).trailing_zeros()
+    }
+
+    fn align_of_start(&self, vector: i64) -> i64 {
+        1 << self.bits_at(&self.access.at, vector, self.base_align).trailing_zeros()
+    }
+
+    /// Each run starts at a multiple of the lowest of these bits.
+    fn bits_at(&self, at: &Affine, vector: i64, base_align: i64) -> i64 {
+        let along = self.contiguous_axis();
+        let step = |&(axis, step): &(Axis, i64)| if Some(axis) == along { step * vector } else { step };
+        let bits = base_align | at.offset | WIDEST | self.row.map_or(0, |row| row.step);
+        at.terms().iter().map(step).fold(bits, |a, b| a | b)
+    }
+}
+
+/// The offset at which each thread of the first warp starts.
+pub fn first_warp(at: &Affine, splits: &[Split]) -> [i64; WARP as usize] {
+    let along = |thread: i64, &(axis, step): &(Axis, i64)| {
+        let split: Split = splits[axis];
+        ((thread & split.thread_bits()) >> split.shift) * split.vector * step
+    };
+    std::array::from_fn(|thread| at.terms().iter().map(|term| along(thread as i64, term)).sum())
 }
 
 pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bool) -> Vec<Stream> {

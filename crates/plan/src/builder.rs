@@ -121,6 +121,14 @@ impl Builder {
         self.intern(Expr::Constants(bits, at), dtype)
     }
 
+    /// The bits at an `I32` position in a list, which it is inside.
+    pub fn entry(&mut self, dtype: DType, bits: Arc<[u64]>, position: ValueId) -> ValueId {
+        match self.as_bits(position) {
+            Some(known) => self.bits(dtype, bits[(known as usize).min(bits.len() - 1)]),
+            None => self.intern(Expr::Entry(bits, position), dtype),
+        }
+    }
+
     pub(crate) fn fold(&mut self, fold: Fold, operands: Vec<ValueId>, part: usize) -> ValueId {
         let dtype = self[operands[0]].dtype;
         self.intern(Expr::Fold(fold, operands, part), dtype)
@@ -251,6 +259,7 @@ impl Builder {
             }
             Expr::Apply(op, _) => self.apply(*op, &operands()),
             Expr::Constants(bits, at) => self.constants(value.dtype, bits.clone(), moved(at)),
+            Expr::Entry(bits, _) => self.entry(value.dtype, bits.clone(), operands()[0]),
             Expr::Fold(Fold { order, at }, _, part) => {
                 self.fold(Fold { order: order.clone(), at: moved(at) }, operands(), *part)
             }

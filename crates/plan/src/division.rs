@@ -1,15 +1,16 @@
 //! Decides where a division by a shared divisor is done with its reciprocal, and what must be tested.
 //!
 //! With `r` the rounded `1 / s`, `q = x * r` and `fma(-fma(s, q, -x), r, q)` is the correctly
-//! rounded `x / s` (Markstein), for positive `s` and so long as nothing overflows or underflows.
+//! rounded `x / s` (Markstein), so long as nothing overflows or underflows. With a negative `s`, a
+//! zero may get the wrong sign.
 //! That holds for `s` within 2^-60 and 2^60, and `|x|` zero or within the same bounds. A target
 //! tests those that aren't known, and divides truly when a test fails.
 
 use std::cell::Cell;
 
-use qfuse_ir::{DType, Op};
+use qfuse_ir::{DType, Op, scalar};
 
-use crate::{Axis, Expr, Kernel, Rewrite, ValueId};
+use crate::{Axis, Expr, Kernel, Rewrite, Value, ValueId};
 
 /// Ordinary operands lie between this and its reciprocal.
 pub const BOUND: f64 = (1u64 << 60) as f64;
@@ -31,6 +32,8 @@ pub struct Method {
     pub large: Large,
     /// Whether small dividends must be tested for.
     pub small: bool,
+    /// Whether the divisor may be negative, so that its size is tested.
+    pub any_sign: bool,
 }
 
 /// What is known of how large the dividends are.
@@ -62,10 +65,11 @@ pub fn sharers(kernel: &Kernel, quotient: ValueId, extent: impl Fn(Axis) -> i64)
 pub fn method(kernel: &Kernel, quotient: ValueId) -> Option<Method> {
     let Expr::Apply(Op::Div, operands) = &kernel[quotient].expr else { return None };
     let (x, divisor) = (kernel[operands[0]].facts, kernel[operands[1]].facts);
-    if divisor.hi <= 0.0 || !kernel.switches.is_on(Rewrite::DivideByReciprocal) {
+    let corrected = !product_suffices(kernel, quotient);
+    let any_sign = divisor.lo < 0.0 && (!corrected || loses_sign_of_zero(kernel, quotient, &Cell::new(FOLLOWED)));
+    if (divisor.hi <= 0.0 && !any_sign) || !kernel.switches.is_on(Rewrite::DivideByReciprocal) {
         return None;
     }
-    let corrected = !product_suffices(kernel, quotient);
     let forgets = |tested_for_zero| {
         forgets_small(kernel, quotient, SLACK, tested_for_zero, &Cell::new(FOLLOWED))
     };
@@ -84,7 +88,7 @@ pub fn method(kernel: &Kernel, quotient: ValueId) -> Option<Method> {
         extremes(kernel, operands[0], operands[1])
     };
     let large = bounds.map_or(Large::Unknown, Large::BoundedBy);
-    Some(Method { corrected, largest_divisor, large, small })
+    Some(Method { corrected, largest_divisor, large, small, any_sign })
 }
 
 /// Whether operands of a 16-bit type have a quotient that is only rounded to that type. It is then
@@ -114,6 +118,22 @@ fn every_user(
         && users.all(|(user, value)| {
             matches!(&value.expr, Expr::Apply(op, operands) if holds(user, *op, operands))
         })
+}
+
+/// Whether all that the kernel does with a value is the same for -0 as for +0.
+fn loses_sign_of_zero(kernel: &Kernel, id: ValueId, left: &Cell<u32>) -> bool {
+    every_user(kernel, id, |user, op, operands| match op {
+        _ if op.compares() => true,
+        Op::Abs | Op::Cast(DType::I32 | DType::I64) => true,
+        Op::Add if operands.iter().any(|&x| !kernel[x].facts.negative_zero) => true,
+        Op::Fma if !kernel[operands[2]].facts.negative_zero => true,
+        Op::Div if operands[1] == id => false,
+        Op::Div | Op::Cast(DType::F32 | DType::F16 | DType::BF16) | Op::Neg | Op::Round | Op::Floor | Op::Ceil | Op::Trunc
+        | Op::Add | Op::Sub | Op::Mul | Op::Min | Op::Max | Op::Minimum | Op::Maximum | Op::Select => {
+            left.replace(left.get().saturating_sub(1)) > 0 && loses_sign_of_zero(kernel, user, left)
+        }
+        _ => false,
+    })
 }
 
 /// Reductions that bound the dividends and are ready with the divisor, as in most quantizers.
@@ -154,8 +174,9 @@ fn forgets_small(
             && forgets_small(kernel, user, slack, tested_for_zero, left)
     };
     every_user(kernel, id, |user, op, operands| {
-        let other = operands.iter().rev().find(|&&x| x != id).map(|&x| kernel[x].facts);
-        let apart = other.is_some_and(|other| other.lo > 1e-6 || other.hi < -1e-6);
+        let other = operands.iter().rev().find(|&&x| x != id).map(|&x| &kernel[x]);
+        let apart = other.is_some_and(is_far_from_zero);
+        let other = other.map(|other| other.facts);
         let is_zero = other.is_some_and(|other| other.size() == 0.0);
         match op {
             Op::Round
@@ -171,11 +192,9 @@ fn forgets_small(
             {
                 true
             }
-            Op::Bitcast(DType::I32) => every_user(kernel, user, |_, op, operands| {
-                op == Op::And && kernel[operands[1]].expr == Expr::Const(1 << 31)
-            }),
+            Op::Bitcast(DType::I32) => takes_only_sign(kernel, user),
             Op::Min | Op::Max | Op::Minimum | Op::Maximum => {
-                apart && follow(user, slack, tested_for_zero)
+                (apart || is_zero) && follow(user, slack, tested_for_zero)
             }
             Op::Mul => other.is_some_and(|by| {
                 by.size() <= slack && follow(user, slack / by.size().max(1.0), false)
@@ -184,6 +203,20 @@ fn forgets_small(
             _ => false,
         }
     })
+}
+
+fn takes_only_sign(kernel: &Kernel, bits: ValueId) -> bool {
+    every_user(kernel, bits, |_, op, operands| {
+        let by = &kernel[operands[operands.len() - 1]].expr;
+        matches!((op, by), (Op::And, Expr::Const(0x8000_0000)) | (Op::ShrU, Expr::Const(31)))
+    })
+}
+
+fn is_far_from_zero(value: &Value) -> bool {
+    match &value.expr {
+        Expr::Entry(list, _) => list.iter().all(|&bits| scalar::to_f64(value.dtype, bits).abs() > 1e-6),
+        _ => value.facts.lo > 1e-6 || value.facts.hi < -1e-6,
+    }
 }
 
 /// Whether a sum or an FMA adds a tiny value, or a small multiple of it, to a constant of 1 or more, or to

@@ -94,6 +94,8 @@ pub enum Expr {
     Fold(Fold, Vec<ValueId>, usize),
     /// The bits at a position in a list.
     Constants(Arc<[u64]>, Affine),
+    /// The same at an `I32` position, which is inside the list. Only a target's rewrites make one.
+    Entry(Arc<[u64]>, ValueId),
     /// What a loop has at the start of a step. At the first, that is the operand.
     Carried(Carry, ValueId),
     /// Pairs of a carried value and what it is after each step. This is the first of them after
@@ -108,7 +110,7 @@ impl Expr {
             Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => {
                 operands
             }
-            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Carried(_, operand) => {
+            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Entry(_, operand) | Expr::Carried(_, operand) => {
                 std::slice::from_ref(operand)
             }
             _ => &[],
@@ -120,7 +122,7 @@ impl Expr {
             Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => {
                 operands
             }
-            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Carried(_, operand) => {
+            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Entry(_, operand) | Expr::Carried(_, operand) => {
                 std::slice::from_mut(operand)
             }
             _ => &mut [],
@@ -315,7 +317,7 @@ impl Kernel {
                 Facts::between(dtype, at.offset as f64, at.max(&self.extents) as f64)
             }
             Expr::Load(_) | Expr::Lookup(..) | Expr::Carried(..) => Facts::of(dtype),
-            Expr::Constants(bits, _) => Facts::constants(dtype, bits),
+            Expr::Constants(bits, _) | Expr::Entry(bits, _) => Facts::constants(dtype, bits),
             Expr::Last(pairs) => self[pairs[1]].facts,
             Expr::Fold(fold, operands, _) if fold.order.only_adds() => {
                 Facts::reduce(Op::Add, dtype, &self[operands[0]].facts, fold.order.length)

@@ -3,7 +3,8 @@
 //! A [`Kernel`] is a set of axes and scalar values over them. Every value passes through the
 //! [`Builder`], which applies the exact rewrites. The passes in [`fuse`] cover a graph with a
 //! [`Plan`] of kernels, and [`expand`] spells out ops that a target has no instruction for.
-//! [`division`] says where a reciprocal gives a quotient's exact bits.
+//! [`division`] says where a reciprocal gives a quotient's exact bits, and [`steps`] respells
+//! step functions.
 //!
 //! Kernels and plans print as text that parses back, and each has a `verify` method.
 
@@ -17,7 +18,7 @@ mod hazards;
 mod kernel;
 mod loops;
 mod rewrite;
-mod steps;
+pub mod steps;
 mod switches;
 mod text;
 mod verify;

@@ -3,7 +3,8 @@
 
 use qfuse_ir::{DType, Op, scalar};
 
-use crate::{Builder, Expr, Facts, Rewrite, ValueId, steps};
+use crate::steps::choices;
+use crate::{Builder, Expr, Facts, Rewrite, ValueId};
 
 /// An op that is about to be added.
 pub(crate) struct Proposal<'a> {
@@ -24,10 +25,11 @@ const RULES: &[(Rewrite, Rule)] = &[
     (Rewrite::SimplifySelect, simplify_select),
     (Rewrite::ShortenConversions, shorten_conversions),
     (Rewrite::NarrowIntegers, narrow_integers),
+    (Rewrite::NarrowIntegers, narrow_packing),
     (Rewrite::MergeShifts, merge_shifts),
     (Rewrite::DivideByPowerOfTwo, divide_by_power_of_two),
-    (Rewrite::DivideByChoice, steps::divide_by_choice),
-    (Rewrite::RoundToStep, steps::round_to_step),
+    (Rewrite::DivideByChoice, choices::divide_by_choice),
+    (Rewrite::RoundToStep, choices::round_to_step),
     (Rewrite::SaturateInTheCast, saturate_in_the_cast),
     (Rewrite::TestBoolDirectly, test_bool_directly),
     (Rewrite::StraightThrough, straight_through),
@@ -210,6 +212,23 @@ fn narrow_integers(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
     let operands: Vec<ValueId> = p.operands.iter().map(narrow).collect();
     let result = b.apply(p.op, &operands);
     Some(b.cast(result, p.dtype))
+}
+
+/// Only the low half is kept of 64 bits into which narrower fields have been shifted.
+fn narrow_packing(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
+    let (Op::Cast(DType::I32), Expr::Apply(op, operands)) = (p.op, &b[p.operands[0]].expr) else { return None };
+    let is_widened = |id: ValueId| b.as_apply(id, Op::Cast(DType::I64)).is_some();
+    let is_shifted = |id: ValueId| {
+        b.as_apply(id, Op::Shl).is_some_and(|of| is_widened(of[0]) && b.as_bits(of[1]).is_some_and(|by| by < 32))
+    };
+    let is_packing = match op {
+        Op::Add | Op::Or => operands.iter().any(|&id| is_widened(id) || is_shifted(id)),
+        _ => is_shifted(p.operands[0]),
+    };
+    (is_packing && b[p.operands[0]].dtype == DType::I64).then_some((*op, [operands[0], *operands.last()?])).map(|(op, operands)| {
+        let low = operands.map(|id| b.cast(id, DType::I32));
+        b.apply(op, &low)
+    })
 }
 
 /// A left shift by a constant undoes a right shift, or discards what a mask or a cast cleared.

@@ -33,6 +33,7 @@ rewrites! {
     TestBoolDirectly = "test_bool_directly",
     StraightThrough = "straight_through",
     ShiftBoolBySelecting = "shift_bool_by_selecting",
+    RespellSteps = "respell_steps",
     RollLoops = "roll_loops",
     FlattenExtremes = "flatten_extremes",
     CompareF16AsBits = "compare_f16_as_bits",

@@ -22,6 +22,10 @@ template <class T> T __shfl_xor_sync(unsigned active, T value, int lanes) {
     return value;
 }
 
+template <class T> T __shfl_sync(unsigned active, T value, int lane) {
+    return __shfl_xor_sync(active, value, (threadIdx.x ^ lane) % 32);
+}
+
 inline void __assertfail(const char* message, ...) { failed_check = message; }
 
 #define LIBRARY(name) extern "C" double name(double); extern "C" float name##f(float);

@@ -202,6 +202,10 @@ impl Interpreter {
                     );
                 })
             }
+            Expr::Entry(bits, position) => {
+                let entry = |&at: &u32| L::from_bits(bits[(at as usize).min(bits.len() - 1)]);
+                out.extend(u32::of(&arrays[position.index()]).iter().map(entry))
+            }
             Expr::Fold(fold, _, part) => {
                 out = self.fold(arrays, id, fold, shape).swap_remove(*part)
             }

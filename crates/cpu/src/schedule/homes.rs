@@ -74,6 +74,7 @@ pub fn costs(kernel: &Kernel) -> Vec<u32> {
             Expr::Apply(Op::Bitcast(_), _) => inherited,
             Expr::Apply(Op::Div | Op::Rem | Op::Sqrt | Op::Math(_), _)
             | Expr::Reduce(..)
+            | Expr::Entry(..)
             | Expr::Lookup(..) => u32::MAX,
             Expr::Apply(..) => inherited.saturating_add(1),
         });

@@ -22,6 +22,7 @@ mod windows;
 
 use std::cell::RefCell;
 
+use qfuse_plan::steps::{self, Machine};
 use qfuse_plan::{Axis, Kernel};
 
 use crate::chunk::{Chunk, Chunks};
@@ -32,6 +33,7 @@ pub use windows::picks_columns;
 
 /// Generates the code for a kernel.
 pub fn engine(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Box<dyn Engine>, Error> {
+    let kernel = &kernel.rewritten(|kernel| steps::respell(kernel, Machine { nan: None, entries: routine::lanes(isa) as usize }));
     let Some(quick) = reciprocals::with_reciprocals(kernel, isa) else {
         return Ok(Box::new(Schedule::new(kernel, chunks, isa)?));
     };

@@ -24,7 +24,7 @@ pub fn with_reciprocals(kernel: &Kernel, isa: Isa) -> Option<Kernel> {
         let shared = division::sharers(kernel, id, |axis| chunks.shape()[axis]) >= SHARED_BY;
         let method = shared.then(|| division::method(kernel, id))??;
         let Facts { lo, hi, .. } = kernel[divisor].facts;
-        let is_ever_ordinary = hi >= 1.0 / BOUND && lo <= method.largest_divisor;
+        let is_ever_ordinary = method.any_sign || (hi >= 1.0 / BOUND && lo <= method.largest_divisor);
         // Testing every dividend would cost more than is saved.
         let is_usable = is_ever_ordinary && !method.small;
         let is_chosen = is_usable
@@ -88,7 +88,9 @@ fn rewrite(kernel: &Kernel, methods: &[Option<Method>]) -> Kernel {
     for (value, method) in kernel.values.iter().zip(methods) {
         if let (Some(method), Some(&[_, divisor])) = (method, division_of(value)) {
             let bounds: Vec<_> = method.bounds().iter().map(|id| images[id.index()]).collect();
-            check(&mut b, images[divisor.index()], method.largest_divisor, &bounds);
+            let divisor = images[divisor.index()];
+            let size = if method.any_sign { b.apply(Op::Abs, &[divisor]) } else { divisor };
+            check(&mut b, size, method.largest_divisor, &bounds);
         }
     }
     for effect in &kernel.effects {

@@ -322,6 +322,19 @@ impl<'a> Planner<'a> {
                 position: self.node(draft, *position),
                 operand: self.table(draft, table, value.dtype),
             },
+            Expr::Entry(bits, position) if here => {
+                // Whole vectors of it are read.
+                let padded = [&bits[..], &[0; SHORT_TABLE as usize][bits.len()..]].concat();
+                let (memory, role) = (Memory::constants(value.dtype, &padded, Affine::default()), Role::Table(bits.len() as i64));
+                let position = self.node(draft, *position);
+                let ports = &mut draft.stage.ports;
+                let is_same = |port: &Port| port.memory == memory && port.dtype == value.dtype && matches!(port.role, Role::Table(length) if length == bits.len() as i64);
+                let operand = ports.iter().position(is_same).unwrap_or_else(|| {
+                    ports.push(Port { memory, dtype: value.dtype, phases: 1, role });
+                    ports.len() - 1
+                });
+                Node::Lookup { operand, position }
+            }
             Expr::Reduce(_, operand, _) if here => {
                 self.ask(self.homes[operand.index()], Task::Accumulate(id));
                 let memory = Memory::Scratch(Affine::default());

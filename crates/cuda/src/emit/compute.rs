@@ -6,7 +6,7 @@ use qfuse_ir::{Op, Residence};
 use qfuse_plan::{Affine, Axis, Buffer, Expr, ValueId};
 use rustc_hash::FxHashSet;
 
-use super::ops::{c_type, expression, memory_type};
+use super::ops::{c_type, expression};
 use super::positions::Origin;
 use super::text::{sum, times};
 use super::{Emitter, Parameter, When};
@@ -27,7 +27,7 @@ impl Emitter<'_> {
                 || self.divide_together(a, b)
         };
         let groups: Vec<&[ValueId]> = order.chunk_by(alike).collect();
-        // Each reduction is fed as soon as it can be, which frees its operands' registers early.
+        // Each reduction is fed as soon as it can be, and each store made, which frees registers early.
         let mut unfed = self.reductions((when.0, when.1 + 1));
         let mut unread: Vec<_> =
             streams.iter().enumerate().filter(|s| s.1.row.is_some() && !s.1.is_written()).collect();
@@ -50,6 +50,7 @@ impl Emitter<'_> {
             }
             done += group.len();
             self.feed(&mut unfed, &order[done..]);
+            self.stores(when, streams, &order[done..]);
         }
     }
 
@@ -75,7 +76,7 @@ impl Emitter<'_> {
                 && self.forms[id.index()].is_some()
                 && matches!(
                     value.expr,
-                    Expr::Apply(..) | Expr::Index(_) | Expr::Constants(..) | Expr::Lookup(..)
+                    Expr::Apply(..) | Expr::Index(_) | Expr::Constants(..) | Expr::Entry(..) | Expr::Lookup(..)
                 )
         });
         let mut waiting: VecDeque<ValueId> = computed.map(|(id, _)| id).collect();
@@ -204,11 +205,12 @@ impl Emitter<'_> {
                 let at = self.index_at(at);
                 self.listed(id, bits, &at)
             }
-            (_, Expr::Lookup(table, position)) => {
-                let pointer = format!("const {}*", memory_type(kernel[id].dtype));
-                let address = Parameter::Address(table.first.buffer, table.first.at.offset);
-                let name = self.parameter(&pointer, format!("table_{id}"), address);
-                format!("{name}[{}]", self.value(*position))
+            (_, Expr::Entry(_, position) | Expr::Lookup(_, position)) => {
+                let position = self.value(*position);
+                match self.holder_of(id) {
+                    Some(first) => format!("__shfl_sync(~0u, held_{first}, {position})"),
+                    None => self.entry(id, &position),
+                }
             }
             (_, Expr::Apply(Op::Philox(word), operands)) => {
                 let (counter, stream) = (self.value(operands[1]), self.value(operands[2]));

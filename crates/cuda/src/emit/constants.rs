@@ -1,10 +1,11 @@
-//! Constants as parameters, so that kernels which differ only in those share their code.
+//! Constants as parameters, so that kernels which differ only in those share their code, and lists.
 
 use qfuse_ir::{DType, Math, Op};
-use qfuse_plan::{Expr, ValueId};
+use qfuse_plan::{Expr, Value, ValueId};
 
-use super::ops::{bitcast, c_type, literal};
+use super::ops::{bitcast, c_type, literal, memory_type};
 use super::{Emitter, Parameter};
+use crate::streams::WARP;
 
 /// The most single constants that are passed.
 const PASSED_CONSTANTS: usize = 64;
@@ -32,6 +33,52 @@ impl Emitter<'_> {
                     Parameter::Number(*bits as i64),
                 );
                 self.passed.push(id);
+            }
+        }
+    }
+
+    /// The length of a list or a vector that is read at positions which are data.
+    fn length_of(&self, id: ValueId) -> Option<i64> {
+        match &self.kernel[id].expr {
+            Expr::Entry(bits, _) => Some(bits.len() as i64),
+            Expr::Lookup(table, _) if self.kernel[id].row_lookup().is_none() => Some(table.length),
+            _ => None,
+        }
+    }
+
+    /// If a warp holds the list that a value reads, the first value that reads it.
+    pub(super) fn holder_of(&self, id: ValueId) -> Option<ValueId> {
+        let own = &self.kernel[id];
+        let is_short = self.length_of(id)? <= WARP && own.dtype.size() <= 4 && own.dtype != DType::Bool;
+        let is_written = own.access().is_some_and(|access| self.kernel.updates(access.buffer));
+        let is_same = |(_, other): &(ValueId, &Value)| other.dtype == own.dtype && match (&own.expr, &other.expr) {
+            (Expr::Entry(a, _), Expr::Entry(b, _)) => a == b,
+            (Expr::Lookup(a, _), Expr::Lookup(b, _)) => a == b,
+            _ => false,
+        };
+        let first = self.kernel.iter().find(is_same).map(|entry| entry.0);
+        first.filter(|_| is_short && !is_written && self.threads() >= WARP)
+    }
+
+    /// Gives each thread of a warp one entry of each short list. A shuffle then reads any of them.
+    pub(super) fn hold_lists(&mut self) {
+        for (id, value) in self.kernel.iter() {
+            if let (Some(length), true) = (self.length_of(id), self.holder_of(id) == Some(id)) {
+                let entry = self.entry(id, &format!("min((int)threadIdx.x % {WARP}, {})", length - 1));
+                self.out.line(format!("const {} held_{id} = {entry};", c_type(value.dtype)));
+            }
+        }
+    }
+
+    /// The entry at a position, read from memory.
+    pub(super) fn entry(&mut self, id: ValueId, position: &str) -> String {
+        match &self.kernel[id].expr {
+            Expr::Entry(bits, _) => self.listed(id, bits, position),
+            _ => {
+                let pointer = format!("const {}*", memory_type(self.kernel[id].dtype));
+                let first = self.kernel[id].access().map(|first| Parameter::Address(first.buffer, first.at.offset));
+                let name = self.parameter(&pointer, format!("table_{id}"), first.unwrap_or(Parameter::Number(0)));
+                format!("{name}[{position}]")
             }
         }
     }

@@ -21,11 +21,11 @@ use qfuse_ir::{Graph, Library, Op};
 use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Section, Sink, ValueId};
 
 use crate::driver::Shape;
-use crate::schedule::{Split, schedule};
+use crate::schedule::{Schedule, Split, schedule};
 use crate::select::{Form, Lane, Selector, Term};
-use crate::staging::{Stage, stages};
-use crate::streams::Stream;
-use crate::{Architecture, Error, driver, sharing};
+use crate::staging::Stage;
+use crate::streams::{Stream, Transfer};
+use crate::{Architecture, Error, driver};
 use text::Text;
 
 /// What a launch passes for a parameter.
@@ -47,13 +47,15 @@ pub struct Source {
     pub(crate) text: String,
     pub(crate) parameters: Vec<Parameter>,
     pub(crate) shape: Shape,
+    /// How its schedule was chosen.
+    remark: String,
 }
 
 impl Source {
-    /// The CUDA C, after a line on how it is launched.
+    /// The CUDA C, after some lines on how it is launched and why.
     pub fn listing(&self) -> String {
         let Shape { grid, threads, .. } = self.shape;
-        format!("// Launched as {grid:?} blocks of {threads} threads.\n{}", self.text)
+        format!("// Launched as {grid:?} blocks of {threads} threads.\n// {}\n{}", self.remark, self.text)
     }
 }
 
@@ -77,9 +79,14 @@ struct Emitter<'a> {
     forms: &'a [Option<Form>],
     /// The values that each value's form reads, and then those that the effects read.
     inputs: Vec<Vec<ValueId>>,
+    /// The values that each stream's store reads, and whether it has been made.
+    stored_inputs: Vec<Vec<ValueId>>,
+    is_stored: Vec<bool>,
     /// The most divisions on a path from memory to each value.
     depths: Vec<u32>,
-    stages: &'a [Option<Stage>],
+    stages: &'a [Stage],
+    /// How each stream is moved.
+    transfers: &'a [Transfer],
     /// The C type of positions and offsets.
     index: &'static str,
     /// The declaration of each parameter.
@@ -112,9 +119,23 @@ pub fn emit(
             return Err(Error::Function(op));
         }
     }
-    let splits = &schedule(kernel, streams);
+    let Schedule { ref splits, ref stages, least_blocks, remark } = schedule(kernel, streams);
+    let transfer = |(number, stream): (usize, &Stream)| {
+        let stage = stages.iter().find(|stage| stage.group.members.contains(&number));
+        stream.transfer(splits, stage.map(|stage| stage.footprint.align(&stage.group, stream, splits)))
+    };
+    let transfers: &Vec<Transfer> = &streams.iter().enumerate().map(transfer).collect();
     let selector = Selector::new(kernel, splits, architecture);
-    let (forms, inputs) = select(kernel, &selector, splits, streams);
+    let stored_inputs = |(stream, transfer): (&Stream, &Transfer)| match transfer.word_vector() {
+        _ if !stream.is_written() => Vec::new(),
+        Some(vector) => {
+            let words = selector.words(stream, vector);
+            words.iter().flat_map(Term::inputs).chain(stream.row.map(|row| row.position)).collect()
+        }
+        None => stream.operands().collect(),
+    };
+    let stored_inputs: Vec<Vec<ValueId>> = streams.iter().zip(transfers).map(stored_inputs).collect();
+    let (forms, inputs) = select(kernel, &selector, &stored_inputs);
     let padded: Vec<i64> = splits.iter().map(|split| split.blocks * split.span()).collect();
     let furthest =
         streams.iter().map(|stream| stream.reach(&padded)).chain(padded.iter().copied()).max();
@@ -127,8 +148,11 @@ pub fn emit(
         selector,
         forms: &forms,
         inputs,
+        stored_inputs,
+        is_stored: vec![false; streams.len()],
         depths: quotient::depths(kernel),
-        stages: &stages(kernel, streams, splits),
+        stages,
+        transfers,
         index,
         parameters: Vec::new(),
         local,
@@ -164,11 +188,9 @@ pub fn emit(
     if e.folding_bytes > 0 {
         shared += "    extern __shared__ __align__(16) char folding[];\n";
     }
-    let shares = splits.iter().any(|split| split.apart.is_some()) && threads < sharing::RESIDENT;
-    let least_blocks =
-        if shares { format!(", {}", sharing::RESIDENT / threads) } else { String::new() };
+    let bounds = if least_blocks > 1 { format!("{threads}, {least_blocks}") } else { threads.to_string() };
     let function = format!(
-        "extern \"C\" __global__ void __launch_bounds__({threads}{least_blocks}) {}(\n    {}\n) {{\n{shared}{}}}\n",
+        "extern \"C\" __global__ void __launch_bounds__({bounds}) {}(\n    {}\n) {{\n{shared}{}}}\n",
         driver::ENTRY.to_string_lossy(),
         declarations.join(",\n    "),
         e.out.finish(),
@@ -176,6 +198,7 @@ pub fn emit(
     let text = format!("// For sm_{}.\n{}{function}", architecture.0, text::prelude_for(&function));
     Ok(Source {
         text,
+        remark,
         parameters: e.parameters.into_iter().map(|parameter| parameter.1).collect(),
         shape: Shape { grid, threads: threads as u32, shared_bytes: e.folding_bytes as u32, waits },
     })
@@ -185,24 +208,12 @@ pub fn emit(
 fn select(
     kernel: &Kernel,
     selector: &Selector,
-    splits: &[Split],
-    streams: &[Stream],
+    stored: &[Vec<ValueId>],
 ) -> (Vec<Option<Form>>, Vec<Vec<ValueId>>) {
-    let stored =
-        streams.iter().filter(|stream| stream.is_written()).flat_map(|stream| {
-            match stream.word_vector(splits) {
-                Some(vector) => {
-                    selector.words(stream, vector).iter().flat_map(Term::inputs).collect()
-                }
-                None => stream.values.clone(),
-            }
-        });
     let checked = kernel.effects.iter().filter(|effect| effect.access().is_none());
     let mut inputs = vec![Vec::new(); kernel.values.len()];
     let mut forms: Vec<Option<Form>> = kernel.values.iter().map(|_| None).collect();
-    let positions = kernel.effects.iter().filter_map(|effect| Some(effect.scatter()?.1));
-    let mut waiting: Vec<ValueId> =
-        stored.chain(positions).chain(checked.map(|effect| effect.value)).collect();
+    let mut waiting: Vec<ValueId> = stored.iter().flatten().copied().chain(checked.map(|effect| effect.value)).collect();
     inputs.push(waiting.clone());
     while let Some(id) = waiting.pop() {
         if forms[id.index()].is_none() {
@@ -218,24 +229,26 @@ impl Emitter<'_> {
     fn body(&mut self, streams: &[Stream]) {
         let kernel = self.kernel;
         for (number, stage) in self.stages.iter().enumerate() {
-            if let Some(stage) = stage {
-                let bytes = stage.declared();
-                self.out.line(format!("__shared__ __align__(16) char stage{number}[{bytes}];"));
-            }
+            let bytes = stage.footprint.bytes();
+            self.out.line(format!("__shared__ __align__(16) char stage{number}[{bytes}];"));
         }
+        self.hold_lists();
+        self.copy_stages(false);
         for section in 0..=2 * kernel.loops().len() {
             kernel.steps_of(section).into_iter().for_each(|axis| self.open_loop(axis));
             self.section(section, streams);
             kernel.steps_of(section).into_iter().for_each(|axis| self.close_loop(axis));
         }
-        let staged =
-            self.stages.iter().enumerate().filter_map(|(n, stage)| Some((n, stage.as_ref()?)));
-        for (place, (number, stage)) in staged.enumerate() {
-            if place == 0 {
-                self.out.line("__syncthreads();");
-            }
-            self.copy_out(number, &streams[number], stage);
-        }
+        self.copy_stages(true);
+    }
+
+    /// Moves the stages that are written, or those that are read, with a barrier between that and the threads' use.
+    fn copy_stages(&mut self, written: bool) {
+        let stages = self.stages.iter().enumerate().filter(|entry| entry.1.group.is_written == written);
+        let barrier = stages.clone().next().map(|_| "__syncthreads();");
+        barrier.filter(|_| written).into_iter().for_each(|line| self.out.line(line));
+        stages.for_each(|(number, stage)| self.copy_stage(number, stage));
+        barrier.filter(|_| !written).into_iter().for_each(|line| self.out.line(line));
     }
 
     fn when(&self, id: ValueId) -> When {
@@ -260,7 +273,7 @@ impl Emitter<'_> {
                 }
             }
             self.compute(when, streams);
-            self.stores(when, streams);
+            self.stores(when, streams, &[]);
             for effect in &kernel.effects {
                 if let Sink::Check(position) = effect.sink
                     && self.when(effect.value) == when
@@ -272,9 +285,14 @@ impl Emitter<'_> {
         }
     }
 
-    /// A store over what the kernel reads waits until the whole block has loaded that.
-    fn stores(&mut self, when: When, streams: &[Stream]) {
+    /// Makes the stores that need nothing which is `waiting` to be computed. One over what the kernel
+    /// reads waits until the whole block has loaded that.
+    fn stores(&mut self, when: When, streams: &[Stream], waiting: &[ValueId]) {
         for (number, stream) in streams.iter().enumerate().filter(|entry| entry.1.is_written()) {
+            let may_be_early = self.stored_inputs[number].iter().all(|id| !waiting.contains(id)) && !self.kernel.writes_inputs();
+            if self.is_stored[number] || !(waiting.is_empty() || may_be_early) {
+                continue;
+            }
             let outside_loops = |when: When| if when.0 % 2 == 1 { (when.0 + 1, 0) } else { when };
             let last =
                 |stream: &Stream| stream.operands().map(|id| outside_loops(self.when(id))).max();
@@ -287,6 +305,7 @@ impl Emitter<'_> {
                     self.waited = Some(when);
                     self.out.line("__syncthreads();");
                 }
+                self.is_stored[number] = true;
                 self.store(number, stream);
             }
         }

@@ -8,6 +8,7 @@ use qfuse_plan::Axis;
 use super::text::{sum, times};
 use super::{Emitter, Parameter};
 use crate::Error;
+use crate::schedule::Split;
 
 /// The most blocks along a grid's second and third dimensions.
 const SHORT_DIMENSION: i64 = 65535;
@@ -16,6 +17,8 @@ const SHORT_DIMENSION: i64 = 65535;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
     Block,
+    /// And it is moved back inside the tensor.
+    BlockClamped,
     Tensor,
     /// And it is moved back inside the tensor.
     TensorClamped,
@@ -144,11 +147,15 @@ impl Emitter<'_> {
         let (position, index) = (self.unclamped(axis, unrolled), self.index);
         match self.splits[axis] {
             _ if origin == Origin::Block => self.in_block(axis, unrolled),
+            split if origin == Origin::BlockClamped && !split.ragged => self.in_block(axis, unrolled),
+            _ if origin == Origin::BlockClamped => {
+                format!("(int)({} - {})", self.position(axis, unrolled, Origin::TensorClamped), self.block_start(axis))
+            }
             split if split.ragged && origin == Origin::TensorClamped => format!(
                 "min(({index}){}, {} - {})",
                 bracketed(&position),
                 self.extent(axis),
-                split.vector
+                if split.tail > 0 { split.tail } else { split.vector }
             ),
             _ => position,
         }
@@ -159,6 +166,23 @@ impl Emitter<'_> {
         self.splits[axis]
             .ragged
             .then(|| format!("{} < {}", self.unclamped(axis, unrolled), self.extent(axis)))
+    }
+
+    /// The test that the position which the loop variable of an axis is at is inside, if it may not be.
+    pub(super) fn inside_in_loop(&mut self, axis: Axis) -> Option<String> {
+        let (unrolled, lane) = self.parts(axis);
+        match self.splits[axis].tail {
+            0 => self.inside(axis, &unrolled),
+            _ => Some(format!("{} < {}", sum([self.unclamped(axis, &unrolled), lane]), self.extent(axis))),
+        }
+    }
+
+    /// The test that the vector `unrolled` is the last along an axis, if that is cut short.
+    pub(super) fn is_tail(&mut self, axis: Axis, unrolled: &str) -> Option<String> {
+        let Split { tail: tail @ 1.., unroll, threads, vector, blocked, .. } = self.splits[axis] else { return None };
+        let test = format!("{} >= {} - {tail}", self.unclamped(axis, unrolled), self.extent(axis));
+        let may_be_earlier = blocked || (unroll - 1) * threads * vector >= self.kernel.extents[axis];
+        Some(if may_be_earlier || unroll == 1 { test } else { format!("({unrolled}) == {} && {test}", unroll - 1) })
     }
 
     /// The vector that the loop variable of an axis is in, and its place in that vector.
@@ -174,6 +198,11 @@ impl Emitter<'_> {
     /// The position that the loop variable of an axis is at.
     pub(super) fn position_in_loop(&mut self, axis: Axis, origin: Origin) -> String {
         let (unrolled, lane) = self.parts(axis);
+        let is_clamped = matches!(origin, Origin::BlockClamped | Origin::TensorClamped);
+        let lane = match self.is_tail(axis, &unrolled).filter(|_| is_clamped) {
+            Some(test) => format!("({test} ? min({lane}, {}) : {lane})", self.splits[axis].tail - 1),
+            None => lane,
+        };
         sum([self.position(axis, &unrolled, origin), lane])
     }
 }

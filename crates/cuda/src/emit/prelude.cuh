@@ -58,6 +58,75 @@ template <int BYTES> __device__ __forceinline__ void copy(char* to, const char* 
     if constexpr (BYTES >= 4) *(Words<BYTES / 4, BYTES>*)to = *(const Words<BYTES / 4, BYTES>*)from;
 }
 
+// Stores the first BYTES of a run in pieces of ALIGN. In a stage, it starts at an offset that is swizzled.
+template <int BYTES, int ALIGN, int BIT = 28>
+__device__ __forceinline__ void store_run(char* to, int at, const Words<(BYTES + 3) / 4, 4>& run) {
+    FOR(n, BYTES / ALIGN) {
+        char* place = to + swizzled<BIT>(at + n * ALIGN);
+        const unsigned* words = run.word + n * ALIGN / 4;
+        if constexpr (ALIGN == 1) *place = *words >> n % 4 * 8;
+        if constexpr (ALIGN == 2) *(short*)place = *words >> n % 2 * 16;
+        if constexpr (ALIGN >= 4) {
+            Words<ALIGN / 4, ALIGN> piece;
+            FOR(w, ALIGN / 4) piece.word[w] = words[w];
+            *(Words<ALIGN / 4, ALIGN>*)place = piece;
+        }
+    }
+}
+
+// Its reverse.
+template <int BYTES, int ALIGN, int BIT = 28>
+__device__ __forceinline__ auto load_run(const char* from, int at) {
+    Words<(BYTES + 3) / 4, 4> run = {};
+    FOR(n, BYTES / ALIGN) {
+        const char* place = from + swizzled<BIT>(at + n * ALIGN);
+        unsigned* words = run.word + n * ALIGN / 4;
+        if constexpr (ALIGN == 2) *words |= (unsigned)*(const unsigned short*)place << n % 2 * 16;
+        if constexpr (ALIGN >= 4) {
+            const auto piece = *(const Words<ALIGN / 4, ALIGN>*)place;
+            FOR(w, ALIGN / 4) words[w] = piece.word[w];
+        }
+    }
+    return run;
+}
+
+__device__ __forceinline__ unsigned word_from(unsigned low, unsigned high, int byte) {
+    return __byte_perm(low, high, 0x3210 + 0x1111 * (byte & 3));
+}
+
+// Loads a run that starts at a multiple of ALIGN, and SKEW bytes into a chunk unless that is negative.
+// It reads only the aligned chunks that have some of its first `inside` bytes.
+template <int BYTES, int CHUNK, int ALIGN, int SKEW>
+__device__ __forceinline__ auto load_skewed(const char* from, int inside) {
+    constexpr int EACH = CHUNK / 4, COUNT = ((SKEW < 0 ? CHUNK - ALIGN : SKEW) + BYTES - 1) / CHUNK + 1;
+    const int skew = SKEW < 0 ? (int)((unsigned long long)from & (CHUNK - ALIGN)) : SKEW;
+    unsigned words[COUNT * EACH + 4] = {};
+    FOR(n, COUNT) if (n * CHUNK < inside || n * CHUNK < skew + inside) {
+        const auto chunk = *(const Words<EACH, CHUNK>*)(from - skew + n * CHUNK);
+        FOR(w, EACH) words[n * EACH + w] = chunk.word[w];
+    }
+    FOR(w, COUNT * EACH) words[w] = skew & 8 ? words[w + 2] : words[w];
+    FOR(w, COUNT * EACH) words[w] = skew & 4 ? words[w + 1] : words[w];
+    Words<(BYTES + 3) / 4, 4> run;
+    FOR(w, (BYTES + 3) / 4) run.word[w] = word_from(words[w], words[w + 1], skew);
+    return run;
+}
+
+// Writes one aligned piece of a staged row that starts anywhere. Only its ends go byte by byte.
+template <int BIT> __device__ __forceinline__ void copy_skewed(char* to, const char* stage, int row, int along, int length) {
+    along -= (int)((unsigned long long)to & 15);
+    if (along >= 0 && along + 16 <= length) {
+        unsigned words[5];
+        FOR(w, 5) words[w] = *(const unsigned*)(stage + swizzled<BIT>(row + (along & ~3) + 4 * w));
+        Words<4, 16> piece;
+        FOR(w, 4) piece.word[w] = word_from(words[w], words[w + 1], along);
+        *(Words<4, 16>*)(to + along) = piece;
+    } else {
+        #pragma unroll 1
+        for (int at = max(along, 0); at < min(along + 16, length); ++at) to[at] = stage[swizzled<BIT>(row + at)];
+    }
+}
+
 __device__ __forceinline__ unsigned word_of(int x) { return x; }
 __device__ __forceinline__ unsigned word_of(long long x) { return x; }
 __device__ __forceinline__ unsigned word_of(float x) { return __float_as_uint(x); }
@@ -90,6 +159,9 @@ __device__ __forceinline__ unsigned saturate_u8(int a, int b, int c, int d) {
     return word;
 }
 
+// The nearest whole number to a small float, or 0 for a negative one or NaN.
+__device__ __forceinline__ unsigned natural_of(float x) { return __float_as_uint(fmaxf(x, 0.0f) + 8388608.0f) - 0x4b000000u; }
+
 __device__ __forceinline__ unsigned saturate_i8(int a, int b, int c, int d) {
     unsigned word;
     asm("cvt.pack.sat.s8.s32.b32 %0, %2, %1, 0;" : "=r"(word) : "r"(c), "r"(d));
@@ -106,8 +178,8 @@ __device__ __forceinline__ int is_negative(float x) {
     return __float2int_rz(x);
 }
 
-__device__ __forceinline__ unsigned pack_bytes(int a, int b, int c, int d) {
-    return pack_halves(__byte_perm(a, b, 0x40), __byte_perm(c, d, 0x40));
+template <int BYTE = 0> __device__ __forceinline__ unsigned pack_bytes(int a, int b, int c, int d) {
+    return pack_halves(__byte_perm(a, b, 0x40 + 0x11 * BYTE), __byte_perm(c, d, 0x40 + 0x11 * BYTE));
 }
 
 __device__ __forceinline__ unsigned pack_bf16(float a, float b) {

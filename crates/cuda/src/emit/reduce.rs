@@ -62,7 +62,7 @@ impl Emitter<'_> {
         let inside: Vec<String> = reduced
             .iter()
             .filter(|_| op == Op::Add)
-            .filter_map(|axis| self.inside(axis, &self.parts(axis).0))
+            .filter_map(|axis| self.inside_in_loop(axis))
             .collect();
         let guard = guard(&inside);
         self.out.line(format!("{}{guard}{total} = {next};", self.each(self.kernel[operand].axes)));

@@ -132,6 +132,20 @@ impl Selector<'_> {
         })
     }
 
+    /// A small natural number that comes from a whole float. A sum converts it, eight times as fast.
+    pub(super) fn by_adding(&self, (id, lane): Lane) -> Option<Term> {
+        let Clamped { source, lo, hi } = self.clamped(id);
+        let float = self.beneath(source, Op::Cast(DType::I32))?;
+        let facts = self.kernel[float].facts;
+        let is_small = lo <= 0.0 && lo.max(facts.lo) >= 0.0 && (0.0..65536.0).contains(&hi.min(facts.hi)) && hi >= 0.0;
+        (is_small && facts.whole && self.kernel[float].dtype == DType::F32).then_some(())?;
+        let mut term = Term::Element((self.beneath(float, Op::Round).unwrap_or(float), lane));
+        if hi < facts.hi {
+            term = Term::call("minimum", [term, Term::Literal(format!("{hi}.0f"))]);
+        }
+        Some(Term::call("natural_of", [term]))
+    }
+
     /// Whether no simplification can make a float the result of a maximum.
     fn is_no_maximum(&self, id: ValueId) -> bool {
         let Some((op, operands)) = self.applied(id) else { return true };

@@ -2,15 +2,20 @@
 //!
 //! A GPU has half the throughput for minima, conversions and logic that it has for f32 arithmetic,
 //! and those are most of a quantizer. So they are done on whole words where the bits are the same:
-//! on two 16-bit floats (`pairs`), or on the four bytes of a stored word (`bytes`).
+//! on two 16-bit floats (`pairs`), or on the four bytes of a stored word (`bytes`). Packed codes
+//! are put in place by the bit (`fields`).
 
 mod bytes;
+mod fields;
 mod pairs;
 mod term;
 
+use std::cell::RefCell;
+
 use qfuse_ir::{DType, Op, scalar};
 use qfuse_plan::division::{self, Method};
-use qfuse_plan::{Axis, Expr, Kernel, ValueId};
+use qfuse_plan::{Axis, Expr, Kernel, Rewrite, ValueId};
+use rustc_hash::FxHashMap;
 
 use crate::Architecture;
 use crate::schedule::Split;
@@ -52,11 +57,12 @@ pub struct Selector<'a> {
     architecture: Architecture,
     /// How many ops and effects use each value.
     users: Vec<u32>,
+    known_bits: RefCell<FxHashMap<ValueId, fields::Bits>>,
 }
 
 impl<'a> Selector<'a> {
     pub fn new(kernel: &'a Kernel, splits: &'a [Split], architecture: Architecture) -> Self {
-        Selector { kernel, splits, architecture, users: kernel.users() }
+        Selector { kernel, splits, architecture, users: kernel.users(), known_bits: RefCell::default() }
     }
 
     pub fn form(&self, id: ValueId) -> Form {
@@ -92,9 +98,16 @@ impl<'a> Selector<'a> {
         let lanes: Vec<Lane> =
             (0..vector).flat_map(|lane| stream.values.iter().map(move |&id| (id, lane))).collect();
         let each = |name: &str, lane: &Lane| Term::call(name, [Term::Element(*lane)]);
-        match (stream.dtype, stream.dtype.size()) {
-            (_, 1) => lanes.as_chunks().0.iter().map(|&word| self.bytes(word)).collect(),
-            (_, 2) => lanes.as_chunks().0.iter().map(|&word| self.halves(word)).collect(),
+        let size = stream.dtype.size();
+        let by_fields = self.kernel.switches.is_on(Rewrite::ComputeInBytes) && stream.dtype.is_int();
+        // A short last word is filled up with its last lane.
+        fn filled<const N: usize>(lanes: &[Lane]) -> [Lane; N] {
+            std::array::from_fn(|n| lanes[n.min(lanes.len() - 1)])
+        }
+        match (stream.dtype, size) {
+            (_, 1 | 4) if by_fields => lanes.chunks(4 / size as usize).map(|word| self.packed(word, size as u32)).collect(),
+            (_, 1) => lanes.chunks(4).map(|word| self.bytes(filled(word))).collect(),
+            (_, 2) => lanes.chunks(2).map(|word| self.halves(filled(word))).collect(),
             (_, 4) => lanes.iter().map(|lane| each("word_of", lane)).collect(),
             _ => lanes.iter().flat_map(|x| [each("word_of", x), each("top_word_of", x)]).collect(),
         }
@@ -154,8 +167,10 @@ impl<'a> Selector<'a> {
         let are_few = self.splits.iter().any(|split| split.apart.is_some());
         let is_positive =
             self.kernel[divisor].facts.lo > 0.0 && self.kernel[id].dtype == DType::F32;
+        // A quotient of f16 operands needs no test but of its divisor.
+        let is_bounded = self.kernel[id].expr.operands().iter().all(|&x| self.kernel[x].facts.fits(DType::F16)) && self.kernel[id].dtype == DType::F32 && self.held(id) >= 2 * SHARED_BY;
         let pays =
-            sharers >= SHARED_BY || self.number(divisor).is_some() || (is_positive && are_few);
+            sharers >= SHARED_BY || is_bounded || self.number(divisor).is_some() || (is_positive && are_few);
         pays.then(|| division::method(self.kernel, id))?.map(Form::Quotient)
     }
 

@@ -78,7 +78,8 @@ fn trace_fitting(
 ) -> Result<Kernel, Origin> {
     loop {
         let trace::Traced { kernel, reductions } = trace::trace(storage, root, switches)?;
-        let kernel = axes::normalize(unify::by_extents(unify::by_loads(axes::normalize(kernel))));
+        let kernel = unify::by_loads(unify::unroll_packing(axes::normalize(kernel)));
+        let kernel = axes::normalize(unify::by_extents(kernel));
         if pieces::fits(&kernel, limits) {
             return Ok(kernel);
         }

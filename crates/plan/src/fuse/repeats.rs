@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 pub const LEAST_STEPS: usize = 4;
 /// Steps with no reduction are quicker in a row, so they count only if they are long and many.
 const LONG_STEP: usize = 8;
+const MANY_STEPS: usize = 8;
 const MANY_NODES: usize = 512;
 /// How many later nodes like it are tried as a node's twin in the next step.
 const TWINS: usize = 8;
@@ -77,7 +78,7 @@ impl Work {
                 |id: &NodeId| matches!(graph[*id].kind, Kind::Reduce(..) | Kind::Fold(..));
             end - start >= LEAST_STEPS * period
                 && (self.nodes[start..start + period].iter().any(reduces)
-                    || (period >= LONG_STEP && end - start >= MANY_NODES))
+                    || (period >= LONG_STEP && end - start >= MANY_NODES.max(MANY_STEPS * period).min(4 * MANY_NODES)))
         });
         stretches.sort_by_key(|&(start, end, period)| (Reverse(end - start), period));
         stretches

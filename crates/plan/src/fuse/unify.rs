@@ -5,8 +5,10 @@
 
 use std::cmp::Reverse;
 
+use qfuse_ir::Op;
+
 use super::axes;
-use crate::{Axis, AxisSet, Buffer, Kernel};
+use crate::{Axis, AxisSet, Buffer, Expr, Kernel};
 
 /// The longest axis that is unrolled to match loads which pick its positions one by one.
 const UNROLLED_EXTENT: i64 = 16;
@@ -100,6 +102,25 @@ fn align_once(kernel: &Kernel) -> Option<Kernel> {
         })
     };
     rename().or_else(split).or_else(unroll)
+}
+
+/// Unrolls each short axis along which integers are shifted by their position and then added up.
+/// That packs codes into a word, and the shifts become constants.
+pub fn unroll_packing(mut kernel: Kernel) -> Kernel {
+    let packed = |kernel: &Kernel| {
+        let counts = kernel.values.iter().filter_map(|value| match &value.expr {
+            Expr::Apply(Op::Shl | Op::Mul, operands) if value.dtype.is_int() => Some(kernel[operands[1]].axes),
+            _ => None,
+        });
+        let sums = kernel.reductions().filter(|&(id, _)| matches!(kernel[id].expr, Expr::Reduce(Op::Add, ..)) && kernel[id].dtype.is_int());
+        let summed = sums.fold(AxisSet::EMPTY, |all, (_, reduced)| all | reduced);
+        let lone = counts.filter(|axes| axes.iter().count() == 1).flat_map(|axes| (axes & summed).iter());
+        lone.into_iter().find(|&axis| axis > 0 && kernel.extents[axis] <= UNROLLED_EXTENT)
+    };
+    while let Some(unrolled) = packed(&kernel).and_then(|axis| axes::unroll(&kernel, axis)) {
+        kernel = unrolled;
+    }
+    kernel
 }
 
 /// Renames the axes outside the largest value to axes of equal extent inside it.

@@ -147,6 +147,11 @@ impl<'a> Cursor<'a> {
                 let bits = self.list(|cursor| constant(dtype, cursor.word()))?;
                 Expr::Constants(bits.into(), self.after("at", Self::affine)?)
             }
+            "entry" => {
+                let position = self.value()?;
+                self.expect("of")?;
+                Expr::Entry(self.list(|cursor| constant(dtype, cursor.word()))?.into(), position)
+            }
             "fold" => {
                 let (part, operands) =
                     (self.number()?, self.after("of", |cursor| Ok(cursor.values()))?);

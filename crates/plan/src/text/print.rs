@@ -41,13 +41,13 @@ fn names(values: &[ValueId]) -> String {
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{}{} = ", self.dtype, self.axes)?;
+        let list = |bits: &[u64]| {
+            bits.iter().map(|&bits| number(self.dtype, bits)).collect::<Vec<_>>().join(", ")
+        };
         match &self.expr {
             Expr::Const(bits) => f.write_str(&number(self.dtype, *bits)),
-            Expr::Constants(bits, at) => {
-                let numbers: Vec<String> =
-                    bits.iter().map(|&bits| number(self.dtype, bits)).collect();
-                write!(f, "constants [{}] at {at}", numbers.join(", "))
-            }
+            Expr::Constants(bits, at) => write!(f, "constants [{}] at {at}", list(bits)),
+            Expr::Entry(bits, position) => write!(f, "entry {position} of [{}]", list(bits)),
             Expr::Fold(Fold { order, at }, operands, part) => {
                 write!(f, "fold {part} of{} at {at} by {order}", names(operands))
             }

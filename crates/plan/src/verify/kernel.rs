@@ -63,6 +63,11 @@ impl Kernel {
                     "a constant doesn't fit {dtype}"
                 );
             }
+            Expr::Entry(bits, _) => {
+                let fits = dtype.size() == 4 && bits.iter().all(|&bits| bits <= dtype.mask());
+                require!(dtypes[0] == DType::I32, "its position is no i32");
+                require!(fits && (1..=32).contains(&bits.len()), "it lists 1 to 32 words");
+            }
             Expr::Fold(Fold { order, at }, _, part) => {
                 self.verify_affine(at)?;
                 require!(

@@ -1,13 +1,9 @@
-//! Spreads a kernel's axes over blocks, threads and registers.
-//!
-//! Along each axis, a position is `(((trip * blocks + block) * unroll + u) * threads + t) * vector + v`.
-//! A thread holds every `u` and `v` in registers, and a block covers whole tiles, so a tile is
-//! loaded once, with all of a thread's loads in flight together. Where draws [share](crate::sharing)
-//! their work along an axis, the `u` are far apart instead.
+//! The first schedule of a kernel, by rules that suit plain layouts.
 
-use qfuse_ir::{Math, Op};
-use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Value};
+use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel};
 
+use super::cost::instructions;
+use super::{LARGEST_BLOCK, Split, ceil_div, finish, is_free, longest_vector, round_down, round_up, usual_order};
 use crate::TILE;
 use crate::sharing::{self, TURNS};
 use crate::streams::{Direction, LINE, SECTOR, Stream, WIDEST};
@@ -16,7 +12,6 @@ use crate::streams::{Direction, LINE, SECTOR, Stream, WIDEST};
 const BLOCK: i64 = 128;
 /// The most before a tile's threads hold more instead, since two such blocks fit on a multiprocessor.
 const LARGE_BLOCK: i64 = 256;
-const LARGEST_BLOCK: i64 = 1024;
 /// The bytes that a thread has in flight.
 const BYTES_PER_THREAD: i64 = 64;
 /// The most positions that a thread holds by choice, and the most ops that it is unrolled to.
@@ -34,62 +29,6 @@ const LONGEST_CHAIN: i64 = 64;
 /// The shared memory that a block's folds take by choice.
 const FOR_FOLDS: i64 = 32 << 10;
 
-/// How one axis is split. All but `unroll`, `trips` and `blocks` are powers of two.
-#[derive(Clone, Copy, Debug)]
-pub struct Split {
-    pub vector: i64,
-    pub threads: i64,
-    pub unroll: i64,
-    /// How far apart the unrolled vectors are, if those of other blocks lie between them.
-    pub apart: Option<i64>,
-    /// Only a serial axis and a first pass over pieces loop.
-    pub trips: i64,
-    pub blocks: i64,
-    /// The lowest bit of the thread index that belongs to this axis.
-    pub shift: u32,
-    /// Whether the code finds its block along this axis, and whether it guards against the end.
-    pub blocked: bool,
-    pub ragged: bool,
-}
-
-impl Split {
-    /// The positions that a thread holds.
-    pub fn registers(&self) -> i64 {
-        self.vector * self.unroll
-    }
-
-    /// The positions that a block covers.
-    pub fn span(&self) -> i64 {
-        self.registers() * self.threads * self.trips
-    }
-
-    /// The bits of the thread index that belong to this axis.
-    pub fn thread_bits(&self) -> i64 {
-        (self.threads - 1) << self.shift
-    }
-}
-
-/// About how much code a value is, beside a simple op.
-fn instructions(value: &Value) -> i64 {
-    match value.expr {
-        Expr::Apply(Op::Math(Math::Pow), _) => 48,
-        Expr::Apply(Op::Philox(_), _) => 10,
-        _ => 1,
-    }
-}
-
-fn ceil_div(a: i64, b: i64) -> i64 {
-    (a - 1) / b + 1
-}
-
-fn round_up(n: i64) -> i64 {
-    (n.max(1) as u64).next_power_of_two() as i64
-}
-
-fn round_down(n: i64) -> i64 {
-    1 << n.max(1).ilog2()
-}
-
 struct Scheduler<'a> {
     kernel: &'a Kernel,
     /// The streams that have every axis, widest first.
@@ -97,7 +36,7 @@ struct Scheduler<'a> {
     splits: Vec<Split>,
 }
 
-pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
+pub fn splits(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
     let mut large: Vec<&Stream> = streams
         .iter()
         .filter(|s| s.axes() == kernel.axes() && s.direction != Direction::Partial)
@@ -110,6 +49,7 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
         apart: None,
         trips: 1,
         blocks: 1,
+        tail: 0,
         shift: 0,
         blocked: false,
         ragged: false,
@@ -129,7 +69,7 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
             s.cover_tile(registers);
         }
         s.fill_block(registers);
-        s.finish(inner);
+        finish(kernel, &mut s.splits, &usual_order(kernel));
     }
     s.splits
 }
@@ -170,7 +110,7 @@ impl Scheduler<'_> {
         along.map(|stream| 4 >> stream.unit().trailing_zeros().min(2)).max().unwrap_or(1)
     }
 
-    /// Gives each large stream a vector along its contiguous axis, as far as it is aligned.
+    /// Gives each large stream a vector along its contiguous axis.
     fn choose_vectors(&mut self, inner: Axis) {
         let (kernel, tile) = (self.kernel, self.kernel.tile());
         let mut room = self.parallel_room();
@@ -180,8 +120,7 @@ impl Scheduler<'_> {
                 continue;
             };
             chosen = chosen | AxisSet::of(axis);
-            let divides =
-                1 << (kernel.extents[axis] | kernel.tile_extents()[axis]).trailing_zeros();
+            let divides = longest_vector(kernel, axis);
             let most = match axis == inner {
                 true if self.reduces_columns(inner) && kernel.pieces.is_none() => {
                     COLUMNS_PER_THREAD
@@ -191,7 +130,10 @@ impl Scheduler<'_> {
             };
             let mut vector = round_down(WIDEST / stream.unit()).min(divides).min(most);
             vector = vector.min(round_down(64 / self.product(Split::registers)));
-            vector = vector.min(round_down(stream.align(vector) / stream.unit()));
+            // A load may start anywhere, and so may a store that can be staged.
+            if stream.row.is_some() || kernel.updates(stream.access.buffer) || (stream.is_written() && !is_free(kernel)) {
+                vector = vector.min(round_down(stream.align(vector) / stream.unit()));
+            }
             // Stores of single bytes cost more than loads of a whole sector.
             if axis == inner && vector * stream.unit() == WIDEST && vector < divides {
                 vector = vector.max(self.vector_for_words(axis).min(2 * vector));
@@ -282,7 +224,7 @@ impl Scheduler<'_> {
         let by_bytes = if loops { POSITIONS_PER_THREAD } else { by_bytes };
         let by_work = kernel.axes().volume(&kernel.extents) / ENOUGH_THREADS;
         let ops = kernel.values.iter().filter(|value| kernel.axes().within(value.axes));
-        let by_code = UNROLLED_OPS / ops.map(instructions).sum::<i64>().max(1);
+        let by_code = UNROLLED_OPS / ops.map(instructions).sum::<f64>().max(1.0) as i64;
         let most = by_work.min(by_code).min(self.most_positions() / BLOCK);
         round_down((POSITIONS_PER_THREAD.min(by_bytes) * height).min(most))
             .max(self.product(Split::registers))
@@ -400,29 +342,6 @@ impl Scheduler<'_> {
         for axis in order {
             self.splits[axis].unroll =
                 self.growth(axis, registers / self.product(Split::registers));
-        }
-    }
-
-    fn finish(&mut self, inner: Axis) {
-        let (kernel, tile) = (self.kernel, self.kernel.tile());
-        // The fastest axis gets the lowest bits, and then the tile, so that shuffles can reduce it.
-        let mut order: Vec<Axis> = kernel.axes().iter().rev().collect();
-        order.sort_by_key(|&axis| (axis != inner, !tile.has(axis)));
-        let mut shift = 0;
-        for axis in order {
-            let (split, extent) = (&mut self.splits[axis], kernel.extents[axis]);
-            split.shift = shift;
-            shift += split.threads.ilog2();
-            split.blocks = ceil_div(extent, split.span());
-            // The outermost axis is the one that varies with the batch, so its code takes any extent.
-            let open = axis == 0;
-            split.blocked = (open && !tile.has(axis)) || split.blocks > 1;
-            split.ragged = extent % split.span() != 0 || (open && split.span() > split.vector);
-            if let Some(apart) = split.apart {
-                split.blocks =
-                    ceil_div(extent, TURNS * apart) * apart / (split.vector * split.threads);
-                (split.blocked, split.ragged) = (true, true);
-            }
         }
     }
 }

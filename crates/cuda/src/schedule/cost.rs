@@ -1,0 +1,322 @@
+//! Estimates a schedule's time, as a multiple of the time that memory takes to move its bytes.
+//!
+//! It counts what one block asks of each part of a multiprocessor: sectors of the L2 cache, lines of
+//! the L1 cache, instructions, and the registers that decide how many blocks hide each other's waits.
+//! The busiest part sets the time, and the others add a little. The weights are fitted to an H200.
+
+use std::fmt;
+
+use qfuse_ir::{Math, Op};
+use qfuse_plan::{AxisSet, Expr, Kernel, Value};
+
+use super::{Split, ceil_div, round_down, round_up};
+use crate::staging::{self, Footprint, Group};
+use crate::streams::{LINE, SECTOR, Stream, Transfer, WARP, first_warp};
+
+/// A kernel of this many elements fills any GPU, so all larger ones get one schedule.
+const FILLING: i64 = 1 << 22;
+const MULTIPROCESSORS: f64 = 132.0;
+/// What a multiprocessor has.
+const REGISTERS: f64 = 65536.0;
+const MOST_REGISTERS: f64 = 200.0;
+/// With more in a thread, a kernel takes long to compile.
+const MOST_ELEMENTS: f64 = 160.0;
+const THREADS: f64 = 2048.0;
+const SHARED_BYTES: f64 = (200 << 10) as f64;
+
+/// A copy waits too, so memory alone takes this share of its time.
+const OF_A_COPY: f64 = 0.93;
+/// Cycles of a multiprocessor, for each of these.
+const PER_BYTE: f64 = 1.0 / 18.0;
+const PER_RUN: [f64; 2] = [1.7, 1.5];
+const PER_SECTOR: [f64; 2] = [0.2, 1.95];
+const PER_LINE: [f64; 2] = [0.93, 2.45];
+const PER_SHARED_ACCESS: f64 = 1.65;
+const PER_INSTRUCTION: f64 = 0.34;
+/// The times of the parts are added as powers of this.
+const OVERLAP: i32 = 5;
+/// Alone on its multiprocessor, a block would wait for this share of its time, and for this many
+/// cycles at each instruction of a thread.
+const WAITS: [f64; 2] = [0.28, 0.6];
+
+pub static BIAS: std::sync::Mutex<f64> = std::sync::Mutex::new(1.0); // TUNE
+/// What is known of a kernel before it is split.
+pub struct Model<'a> {
+    pub kernel: &'a Kernel,
+    streams: &'a [Stream],
+    pub groups: Vec<Group>,
+    /// The elements and the extents, with the same outermost one for all sizes that share code.
+    pub elements: i64,
+    pub extents: Vec<i64>,
+    /// The axes along which some stream is contiguous.
+    pub contiguous: AxisSet,
+    /// For each set of axes, the instructions of its elementwise values.
+    work: Vec<(AxisSet, f64)>,
+    /// The shifts and masks among those of all axes, which take a quarter as many if bytes are stored as words.
+    packing: f64,
+    /// The axes of each quotient and of its divisor, and of each reduction and of what it reduces.
+    quotients: Vec<[AxisSet; 2]>,
+    reductions: Vec<[AxisSet; 2]>,
+}
+
+/// What one block does. Pairs are of loads and of stores.
+#[derive(Clone, Default)]
+struct Counts {
+    sectors: [f64; 2],
+    lines: [f64; 2],
+    /// Those of shared memory and shuffles, for a warp each.
+    shared_accesses: f64,
+    /// For one thread.
+    instructions: f64,
+    barriers: f64,
+}
+
+#[derive(Default)]
+pub struct Estimate {
+    counts: Counts,
+    /// The bytes that a block must move, and the runs of memory that they lie in.
+    bytes: f64,
+    runs: [f64; 2],
+    warps: f64,
+    registers: f64,
+    /// The blocks on a multiprocessor.
+    pub resident: f64,
+    /// The groups that go through shared memory.
+    pub staged: Vec<usize>,
+}
+
+/// About how many instructions a value is.
+pub fn instructions(value: &Value) -> f64 {
+    match value.expr {
+        Expr::Apply(Op::Math(Math::Pow), _) => 48.0,
+        Expr::Apply(Op::Philox(_), _) => 10.0,
+        _ => 1.0,
+    }
+}
+
+impl<'a> Model<'a> {
+    pub fn new(kernel: &'a Kernel, streams: &'a [Stream]) -> Model<'a> {
+        *BIAS.lock().unwrap() = std::env::var("QFUSE_BIAS").ok().and_then(|x| x.parse().ok()).unwrap_or(1.0); // TUNE
+        let (mut extents, all) = (kernel.extents.clone(), kernel.axes());
+        let elements = round_down(all.volume(&extents).min(FILLING));
+        let inner = (all - AxisSet::of(0)).volume(&extents);
+        if all.has(0) {
+            extents[0] = round_up(if kernel.tile().has(0) { extents[0] } else { elements / inner });
+        }
+        let (mut work, mut quotients) = (Vec::<(AxisSet, f64)>::new(), Vec::new());
+        let (packs, mut packing) = (streams.iter().any(|stream| stream.is_written() && stream.dtype.is_int()), 0.0);
+        for value in &kernel.values {
+            let count = match &value.expr {
+                Expr::Apply(Op::Div, operands) => {
+                    quotients.push([value.axes, kernel[operands[1]].axes]);
+                    3.0
+                }
+                Expr::Const(_) | Expr::Reduce(..) | Expr::Apply(Op::Bitcast(_) | Op::Abs | Op::Neg, _) => 0.0,
+                Expr::Apply(Op::Cast(to), _) if to.is_int() => 0.2,
+                Expr::Apply(Op::Shl | Op::Shr | Op::ShrU | Op::And | Op::Or, _) if packs && value.axes == all => {
+                    packing += 0.7;
+                    0.0
+                }
+                _ => instructions(value) * 0.7,
+            };
+            match work.iter_mut().find(|entry| entry.0 == value.axes) {
+                Some(entry) => entry.1 += count,
+                None => work.push((value.axes, count)),
+            }
+        }
+        Model {
+            kernel,
+            streams,
+            groups: staging::groups(kernel, streams),
+            elements,
+            extents,
+            contiguous: streams.iter().filter_map(Stream::contiguous_axis).collect(),
+            work,
+            packing,
+            quotients,
+            reductions: kernel.reductions().map(|(id, reduced)| [kernel[id].axes, reduced]).collect(),
+        }
+    }
+
+    pub fn estimate(&self, splits: &[Split]) -> Estimate {
+        let threads: i64 = splits.iter().map(|split| split.threads).product();
+        let warps = ceil_div(threads, WARP) as f64;
+        let mut e = Estimate { warps, registers: 18.0, ..Estimate::default() };
+        self.add_arithmetic(&mut e, splits);
+        let mut room = staging::room(self.kernel, splits);
+        for (number, group) in self.groups.iter().enumerate() {
+            let footprint = staging::footprint(self.kernel, group, splits);
+            let side = usize::from(group.is_written);
+            let used = group.access.at.axes().iter().map(|axis| self.used(axis, splits));
+            e.bytes += group.unit as f64 * used.product::<f64>() / self.sharers(group, splits);
+            if self.kernel.axes().within(group.access.at.axes() | group.inner) {
+                e.runs[side] += footprint.rows as f64;
+            }
+            let mut counts = self.direct(group, &footprint, splits, threads);
+            if group.may_stage && footprint.is_whole && footprint.bytes() <= room {
+                let staged = self.staged(group, &footprint, splits, threads);
+                if staged.cycles(warps) * *BIAS.lock().unwrap() < counts.cycles(warps) {
+                    (counts, room) = (staged, room - footprint.bytes());
+                    e.staged.push(number);
+                }
+            }
+            e.counts.add(&counts);
+        }
+        let mut elements = [0.0; 2];
+        for stream in self.streams {
+            let (words, positions) = (ceil_div(stream.unit() * stream.vector(splits), 4) as f64, held(stream.axes(), splits));
+            // A result can be stored as soon as it is ready.
+            e.registers += words * positions / stream.vector(splits) as f64 * if stream.is_written() { 0.4 } else { 1.0 };
+            elements[usize::from(stream.is_written())] += positions * stream.values.len() as f64;
+        }
+        let shared = (staging::room(self.kernel, splits) - room + 1024) as f64;
+        let span: i64 = splits.iter().map(Split::span).product();
+        let in_all = if self.elements < FILLING { (self.elements / span) as f64 / MULTIPROCESSORS } else { f64::MAX };
+        let limits = [REGISTERS / (e.registers * threads as f64), THREADS / threads as f64, SHARED_BYTES / shared, 32.0];
+        e.resident = limits.into_iter().fold(f64::MAX, f64::min).floor().min(in_all);
+        // What doesn't fit the registers is spilled, which rules a schedule out.
+        if e.registers > MOST_REGISTERS || elements[0].max(elements[1]) > MOST_ELEMENTS || e.resident <= 0.0 {
+            e.resident = f64::EPSILON;
+        }
+        e
+    }
+
+    /// The positions along an axis that the average block has inside the tensor.
+    fn used(&self, axis: usize, splits: &[Split]) -> f64 {
+        self.extents[axis] as f64 / ceil_div(self.extents[axis], splits[axis].span()) as f64
+    }
+
+    /// How many blocks have the same bytes of a group, which memory then moves once.
+    fn sharers(&self, group: &Group, splits: &[Split]) -> f64 {
+        let others = self.kernel.axes() - group.access.at.axes() - group.inner;
+        let others = others - self.streams[group.members[0]].axes();
+        others.iter().map(|axis| ceil_div(self.extents[axis], splits[axis].span()) as f64).product()
+    }
+
+    fn add_arithmetic(&self, e: &mut Estimate, splits: &[Split]) {
+        let c = &mut e.counts;
+        c.instructions = 20.0 + self.work.iter().map(|&(axes, count)| count * held(axes, splits)).sum::<f64>();
+        let is_short = |stream: &Stream| stream.is_written() && stream.axes() == self.kernel.axes() && stream.unit() * stream.vector(splits) < 4;
+        c.instructions += self.packing * held(self.kernel.axes(), splits) / if self.streams.iter().any(is_short) { 1.0 } else { 4.0 };
+        let mut quotient_registers = 0.0;
+        for &[axes, divisor] in &self.quotients {
+            let alike = self.quotients.iter().filter(|other| **other == [axes, divisor]).count() as f64;
+            // A reciprocal and its test, or else a true division.
+            c.instructions += 9.0 * held(divisor, splits) / if axes == divisor { 1.0 } else { alike };
+            // Quotients with one divisor are stored before those with the next are made.
+            quotient_registers = f64::max(quotient_registers, 0.65 * alike * held(axes, splits));
+        }
+        e.registers += quotient_registers;
+        for &[axes, reduced] in &self.reductions {
+            let among: i64 = reduced.iter().map(|axis| splits[axis].thread_bits()).sum();
+            let (results, shuffles) = (held(axes, splits), (among % WARP).count_ones());
+            let through_memory = if among < WARP { 0 } else { 1 + (1 << (among / WARP).count_ones()).min(8) };
+            c.instructions += 0.5 * held(axes | reduced, splits) + 2.0 * results * f64::from(shuffles + through_memory);
+            c.shared_accesses += e.warps * results * f64::from(shuffles + through_memory);
+            c.barriers += if among < WARP { 0.0 } else { 2.0 };
+            e.registers += 1.5 * results;
+        }
+    }
+
+    /// With each thread moving its own part of a group.
+    fn direct(&self, group: &Group, footprint: &Footprint, splits: &[Split], threads: i64) -> Counts {
+        let (mut c, side) = (Counts::default(), usize::from(group.is_written));
+        for stream in group.members.iter().map(|&number| &self.streams[number]) {
+            let (accesses, instructions) = stream.transfer(splits, None).accesses(stream);
+            let runs = held(stream.axes(), splits) / stream.vector(splits) as f64;
+            let offsets = first_warp(&stream.walk(), splits);
+            // Of the warps that have the same elements, only the first stores them.
+            let copies = (self.kernel.axes() - stream.axes()).iter().map(|axis| splits[axis].thread_bits() / WARP);
+            let warps = ceil_div(threads, WARP) >> if group.is_written { copies.sum::<i64>().count_ones() } else { 0 };
+            let count = runs * (accesses * warps) as f64;
+            c.lines[side] += count * distinct(&offsets, LINE);
+            c.sectors[1] += if group.is_written { count * distinct(&offsets, SECTOR) } else { 0.0 };
+            c.instructions += runs * (instructions + 2) as f64;
+        }
+        // The L1 cache serves a sector that is loaded again.
+        c.sectors[0] = if group.is_written { 0.0 } else { footprint.sectors() };
+        c
+    }
+
+    /// With the block moving it in whole runs, through shared memory.
+    fn staged(&self, group: &Group, footprint: &Footprint, splits: &[Split], threads: i64) -> Counts {
+        let (mut c, side) = (Counts::default(), usize::from(group.is_written));
+        let warps = ceil_div(threads, WARP) as f64;
+        for stream in group.members.iter().map(|&number| &self.streams[number]) {
+            let transfer = stream.transfer(splits, Some(footprint.align(group, stream, splits)));
+            let (accesses, instructions) = transfer.accesses(stream);
+            let runs = held(stream.axes(), splits) / stream.vector(splits) as f64;
+            let width = if let Transfer::Words { align, .. } = transfer { align } else { stream.dtype.size() };
+            c.shared_accesses += runs * accesses as f64 * warps * (width as f64 / 4.0).max(1.5);
+            c.instructions += runs * (instructions + 2 * accesses) as f64;
+        }
+        let (bytes, width) = (footprint.bytes() as f64, footprint.width as f64);
+        let (pieces, skew) = (bytes / width, if footprint.is_skewed { 4.0 } else { 1.0 });
+        c.sectors[side] = footprint.sectors().max(pieces / WARP as f64);
+        c.lines[side] = (footprint.rows as f64 * ceil_div(footprint.run, LINE) as f64).max(pieces / WARP as f64);
+        c.shared_accesses += skew * (bytes / LINE as f64).max(pieces / WARP as f64);
+        c.instructions += skew * 10.0 * (pieces / threads as f64).ceil();
+        c.barriers = 1.0;
+        c
+    }
+}
+
+/// The positions that a thread holds of these axes.
+fn held(axes: AxisSet, splits: &[Split]) -> f64 {
+    axes.iter().map(|axis| splits[axis].registers()).product::<i64>() as f64
+}
+
+/// How many aligned parts of this size the offsets lie in.
+fn distinct(offsets: &[i64; WARP as usize], size: i64) -> f64 {
+    let mut parts = offsets.map(|offset| offset / size);
+    parts.sort_unstable();
+    parts.chunk_by(|a, b| a == b).count() as f64
+}
+
+fn dot(counts: [f64; 2], weights: [f64; 2]) -> f64 {
+    counts[0] * weights[0] + counts[1] * weights[1]
+}
+
+impl Counts {
+    fn add(&mut self, other: &Counts) {
+        for side in 0..2 {
+            self.sectors[side] += other.sectors[side];
+            self.lines[side] += other.lines[side];
+        }
+        self.shared_accesses += other.shared_accesses;
+        self.instructions += other.instructions;
+        self.barriers += other.barriers;
+    }
+
+    /// The cycles of the L2 cache, the L1 cache and the instruction issue.
+    fn parts(&self, warps: f64) -> [f64; 3] {
+        let first_level = dot(self.lines, PER_LINE) + self.shared_accesses * PER_SHARED_ACCESS;
+        [dot(self.sectors, PER_SECTOR), first_level, self.instructions * warps * PER_INSTRUCTION]
+    }
+
+    /// One number by which to compare two ways of moving a group.
+    fn cycles(&self, warps: f64) -> f64 {
+        self.parts(warps).iter().sum::<f64>() + self.barriers * warps * 2.0
+    }
+}
+
+impl Estimate {
+    pub fn slowdown(&self) -> f64 {
+        let (c, least) = (&self.counts, self.bytes.max(1.0) * PER_BYTE);
+        let memory = OF_A_COPY * least + dot(self.runs, PER_RUN);
+        let powers = c.parts(self.warps).into_iter().chain([memory]).map(|cycles| (cycles / least).powi(OVERLAP));
+        let busy = powers.sum::<f64>().powf(f64::from(OVERLAP).recip());
+        busy + (WAITS[0] * busy + WAITS[1] * c.instructions / least) / self.resident
+    }
+}
+
+impl fmt::Display for Estimate {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Estimate { counts: c, registers, resident, .. } = self;
+        let [sectors, lines] = [c.sectors, c.lines].map(|pair| pair[0] + pair[1]);
+        write!(f, "about {:.0}% of the copy rate.\n// A block touches {sectors:.0} sectors and {lines:.0} lines,", 100.0 / self.slowdown())?;
+        write!(f, " with {:.0} instructions and {registers:.0} registers a thread.", c.instructions)?;
+        write!(f, " {resident:.0} blocks run together.")?;
+        write!(f, " FEAT {:?}", [self.bytes, self.runs[0], self.runs[1], c.sectors[0], c.sectors[1], c.lines[0], c.lines[1], c.shared_accesses, c.instructions, c.barriers, self.warps, *registers, *resident]) // TUNE
+    }
+}
