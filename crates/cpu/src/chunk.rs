@@ -14,6 +14,10 @@ const MOST: i64 = 1 << 17;
 /// The runs, in bytes, that the hardware prefetcher follows well, and those that fill cache lines.
 const LONG_RUN: i64 = 2048;
 const SHORT_RUN: i64 = 128;
+/// The most codes in a word.
+const PACKED: i64 = 16;
+/// A chunk is doubled if that leaves this share of its cache lines for each element, or less.
+const WORTH_GROWING: f64 = 0.8;
 /// The elements that are walked forwards by a kernel that walks backwards.
 const STRETCH: i64 = 1 << 18;
 /// A thread is given work for this many elements.
@@ -111,6 +115,17 @@ impl Destination {
     }
 }
 
+/// The cache lines that an access touches in a chunk.
+fn lines_touched(access: &Access, shape: &[i64]) -> f64 {
+    let mut terms = access.at.terms().to_vec();
+    terms.sort_by_key(|term| term.1);
+    let (mut run, mut runs) = (1, 1);
+    for (axis, step) in terms {
+        if step <= run + 63 { run += step * (shape[axis] - 1) } else { runs *= shape[axis] }
+    }
+    (runs * ((run - 1) / 64 + 1)) as f64
+}
+
 #[derive(Clone)]
 pub struct Chunks {
     extents: Vec<i64>,
@@ -128,15 +143,19 @@ impl Chunks {
         let mut shape: Vec<i64> = (0..extents.len())
             .map(|axis| if tile.has(axis) { kernel.tile_extents()[axis] } else { 1 })
             .collect();
+        let accesses: Vec<(AxisSet, &Access)> = (kernel.loads_and_rows().chain(kernel.stores())).map(|(id, access)| (access.at.axes() | kernel[id].axes, access)).collect();
+        // Packed codes lack the axis that runs within a word.
+        let is_large = |axes: AxisSet| (all - axes).iter().all(|axis| axis > 0) && (all - axes).volume(&extents) <= PACKED;
+        let large: Vec<&Access> = accesses.iter().filter(|entry| is_large(entry.0)).map(|entry| entry.1).collect();
+        // An unrolled axis makes several elements of each position.
+        let alike = |access: &Access| large.iter().filter(|other| other.buffer == access.buffer).count() as i64;
+        let most = MOST / (large.iter().map(|access| alike(access)).max().unwrap_or(1) / 2).clamp(1, 8);
         let grow = |shape: &mut Vec<i64>, axis: usize, factor: i64| {
-            let factor = factor.min(MOST / all.volume(shape)).max(1);
+            let factor = factor.min(most / all.volume(shape)).max(1);
             if !tile.has(axis) {
                 shape[axis] = (shape[axis] << factor.ilog2()).min(extents[axis]);
             }
         };
-        let accesses = kernel.loads_and_rows().chain(kernel.stores());
-        let large = accesses.filter(|&(id, access)| access.at.axes() | kernel[id].axes == all);
-        let large: Vec<&Access> = large.map(|entry| entry.1).collect();
         for wanted in [SHORT_RUN, LONG_RUN] {
             for access in large.iter().filter(|access| {
                 wanted == SHORT_RUN
@@ -162,6 +181,22 @@ impl Chunks {
         for axis in all.iter().rev() {
             let factor = ((least - 1) / all.volume(&shape) + 1) as u64;
             grow(&mut shape, axis, factor.next_power_of_two() as i64);
+        }
+        // A small operand that is strided takes a line for each element, so more work must share it.
+        let lines = |shape: &[i64]| {
+            let each = accesses.iter().map(|(_, access)| lines_touched(access, shape));
+            each.sum::<f64>() / all.volume(shape) as f64
+        };
+        while kernel.serial.is_empty() {
+            let grown = all.iter().map(|axis| {
+                let mut larger = shape.clone();
+                grow(&mut larger, axis, 2);
+                larger
+            });
+            match grown.min_by(|a, b| lines(a).total_cmp(&lines(b))) {
+                Some(larger) if lines(&larger) < WORTH_GROWING * lines(&shape) => shape = larger,
+                _ => break,
+            }
         }
         let repeats = kernel.serial.iter().map(|axis| kernel.extents[axis]).sum::<i64>().max(1);
         Chunks { extents, shape, backwards: kernel.backwards, serial: kernel.serial, repeats }

@@ -10,7 +10,7 @@ use crate::Architecture;
 /// A number whose last bit is worth 1, for f32 values from 0 up to it.
 const MAGIC: f64 = (1 << 23) as f64;
 /// A warp holds a short list with an entry in each thread, and a shuffle picks from it.
-const MACHINE: Machine = Machine { nan: Some(0x7fff_ffff), entries: 32 };
+const MACHINE: Machine = Machine { nan: Some(0x7fff_ffff), entries: 32, check: None };
 
 /// The plan in the ops that the architecture has.
 pub fn prepare(plan: &Plan, architecture: Architecture) -> Plan {

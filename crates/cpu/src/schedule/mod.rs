@@ -27,16 +27,17 @@ use qfuse_plan::{Axis, Kernel};
 
 use crate::chunk::{Chunk, Chunks};
 use crate::{Addresses, Engine, Error, FailedCheck, Isa};
+use reciprocals::UNREPORTED;
 use speculative::Speculative;
 use step::{Frame, Step};
 pub use windows::picks_columns;
 
 /// Generates the code for a kernel.
 pub fn engine(kernel: &Kernel, chunks: &Chunks, isa: Isa) -> Result<Box<dyn Engine>, Error> {
-    let kernel = &kernel.rewritten(|kernel| steps::respell(kernel, Machine { nan: None, entries: routine::lanes(isa) as usize }));
-    let Some(quick) = reciprocals::with_reciprocals(kernel, isa) else {
-        return Ok(Box::new(Schedule::new(kernel, chunks, isa)?));
-    };
+    let check = kernel.serial.is_empty().then_some(UNREPORTED);
+    let machine = Machine { nan: None, entries: routine::lanes(isa) as usize, check };
+    let respelled = kernel.rewritten(|kernel| steps::respell(kernel, machine));
+    let quick = reciprocals::with_reciprocals(&respelled, isa).unwrap_or(respelled);
     let schedule = Schedule::new(&quick, chunks, isa)?;
     Ok(if reciprocals::is_checked(&quick) {
         Box::new(Speculative::new(schedule, kernel, chunks, isa))

@@ -100,7 +100,7 @@ pub fn interleaving<'a>(
 ) -> Option<Interleaving> {
     let (size, step) = (dtype.size(), access.at.fastest()?.1);
     let phases = step / size;
-    if step % size != 0 || !(2..=MOST_PHASES).contains(&phases) || phases.count_ones() != 1 {
+    if step % size != 0 || !(2..=MOST_PHASES).contains(&phases) {
         return None;
     }
     let alike = all.filter(|(value, other)| {
@@ -131,10 +131,12 @@ pub fn read_interleaving(kernel: &Kernel, value: &Value) -> Option<Interleaving>
 
 /// The word that holds a narrow interleaved element: its access, its dtype and the element's shift.
 fn word_of(found: Interleaving, dtype: DType) -> Option<(Access, DType, u64)> {
-    let (byte, word) = (found.phase * dtype.size(), (found.phases * dtype.size()).min(4));
+    let (byte, all) = (found.phase * dtype.size(), found.phases * dtype.size());
+    // An odd number of bytes ends in shorter words.
+    let word = [4, 2, 1].into_iter().find(|word| byte / word * word + word <= all)?;
     let mut access = found.first;
     access.at.offset += byte / word * word;
-    (dtype.size() < 4).then_some((access, DType::raw(word), (byte % word * 8) as u64))
+    (dtype.size() < word).then_some((access, DType::raw(word), (byte % word * 8) as u64))
 }
 
 /// Takes a narrow element out of the word that it shares with its neighbours, which needs no shuffle.

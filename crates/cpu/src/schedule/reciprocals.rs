@@ -14,7 +14,7 @@ use crate::{Isa, x86};
 /// A reciprocal and its check pay for themselves over this many dividends.
 const SHARED_BY: i64 = 16;
 /// A failed check is never reported, so it needs no place in the graph.
-const UNREPORTED: usize = usize::MAX;
+pub const UNREPORTED: usize = usize::MAX;
 
 /// A kernel with the same results on every chunk where none of its checks fails, if one is quicker.
 pub fn with_reciprocals(kernel: &Kernel, isa: Isa) -> Option<Kernel> {

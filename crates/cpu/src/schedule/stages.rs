@@ -235,7 +235,7 @@ impl<'a> Planner<'a> {
     fn store(&mut self, draft: &mut Draft, value: ValueId, mut to: Destination) {
         let (kernel, dtype) = (self.kernel, self.kernel[value].dtype);
         let found = interleaving(plain_stores(kernel), dtype, &to.access)
-            .filter(|_| dtype.size() >= 4 && to.access.at.axes() == draft.key.axes);
+            .filter(|found| found.phases.count_ones() == 1 && dtype.size() >= 4 && to.access.at.axes() == draft.key.axes);
         let (phase, phases) = found.map_or((0, 1), |found| {
             to.access = found.first;
             (found.phase as usize, found.phases)
@@ -358,7 +358,7 @@ impl<'a> Planner<'a> {
         let value = &self.kernel[id];
         let (size, lookup) = (value.dtype.size(), value.row_lookup());
         let found = read_interleaving(self.kernel, value).filter(|found| {
-            size >= 4 && by_column && (lookup.is_none() || size * found.phases <= LARGEST)
+            found.phases.count_ones() == 1 && size >= 4 && by_column && (lookup.is_none() || size * found.phases <= LARGEST)
         });
         let (first, phase, phases) =
             found.map_or((access.clone(), 0, 1), |found| (found.first, found.phase, found.phases));

@@ -17,6 +17,8 @@ const PADDING: i64 = 16 * 16 * 8;
 /// A row is unrolled if it has at most this many vectors, and that makes at most this many nodes.
 const UNROLLED_VECTORS: i64 = 16;
 const UNROLLED_NODES: i64 = 256;
+/// A call on fewer elements takes longer to make than to run.
+const SHORT_CALL: i64 = 128;
 
 /// Lays out a chunk's scratch memory.
 pub struct Scratch<'a> {
@@ -96,7 +98,7 @@ pub struct Stage {
 /// The loops of a stage.
 struct Shape {
     loops: Vec<Loop>,
-    /// A loop shorter than a vector, and the one around it. Together they are the columns.
+    /// A loop no longer than a vector, and the one around it. Together they are the columns.
     joined: Option<(Loop, Loop)>,
 }
 
@@ -224,19 +226,33 @@ impl Stage {
         let mut loops = nest(chunks, self.axes.iter(), &memories);
         let (short, outer) = (loops[loops.len() - 1], loops[loops.len() - 2]);
         let reduces_outer = |port: &Port| matches!(port.role, Role::Accumulate { reduced, .. } if !(reduced & outer.axes).is_empty());
-        let fills = short.count < lanes
+        let fills = short.count <= lanes
             && short.count.count_ones() == 1
             && short.ragged.is_none()
             && outer.count > 1;
+        let apart = Shape { loops: with_long_rows(loops.clone()), joined: None };
         if !fills || self.ports.iter().any(reduces_outer) {
-            return Shape { loops, joined: None };
+            return apart;
         }
         loops.splice(loops.len() - 2.., [short.under(outer)]);
         if loops.len() == 1 {
             loops.insert(0, Loop::ONCE);
         }
-        Shape { loops, joined: Some((short, outer)) }
+        let joined = Shape { loops: with_long_rows(loops), joined: Some((short, outer)) };
+        // Rows of just one vector are joined where that costs nothing, so that several are packed together.
+        let is_followed = |port: &Port| matches!(port.role, Role::Read | Role::Write(_) | Role::Ahead) && joined.pattern(port).is_some();
+        if short.count < lanes || self.ports.iter().all(is_followed) { joined } else { apart }
     }
+}
+
+/// Where the two innermost loops are too short to pay for a call, the longest other gives the rows.
+fn with_long_rows(mut loops: Vec<Loop>) -> Vec<Loop> {
+    let rows = loops.len() - 2;
+    let longest = (0..=rows).max_by_key(|&level| loops[level].count).unwrap_or(rows);
+    if loops[rows].count * loops[rows + 1].count < SHORT_CALL {
+        loops[longest..=rows].rotate_left(1);
+    }
+    loops
 }
 
 /// Gives a port dense scratch memory, and adds the copies between that and its own. A first try

@@ -61,6 +61,9 @@ impl Emitter {
 
     /// Each element in `count` adjacent lanes. It reads a whole vector.
     pub fn load_repeated(&mut self, dtype: DType, address: Address, count: i64) -> Registers {
+        if count == self.width / 4 {
+            return self.load_uniform(dtype, address);
+        }
         let words = (dtype.size() / 4).max(1);
         let (source, lanes) = (self.load_register(dtype, address), self.width / 4);
         let spread = |half| {

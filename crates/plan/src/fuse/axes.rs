@@ -6,6 +6,8 @@ use crate::{Access, Affine, Axis, AxisSet, Builder, Expr, Kernel, Value, ValueId
 
 /// The most values that unrolling may produce.
 const UNROLLED_VALUES: i64 = 2048;
+/// More accesses that are alike give an order of axes no more weight.
+const MOST_ALIKE: usize = 16;
 
 /// Adds `kernel` to `builder`, with each of its axes replaced by its entry in `images`.
 fn transplant(builder: &mut Builder, kernel: &Kernel, images: &[Affine]) {
@@ -132,7 +134,11 @@ pub fn normalize(kernel: Kernel) -> Kernel {
     let accesses = || kernel.loads_and_rows().chain(kernel.stores());
     let functions: Vec<&Affine> =
         accesses().map(|entry| &entry.1.at).chain(indices.clone()).collect();
-    let walk = |(id, access): (ValueId, &Access)| (kernel[id].dtype.size(), access.at.clone());
+    // Accesses that differ only in their offsets count as one with all their bytes.
+    let walk = |(id, access): (ValueId, &Access)| {
+        let alike = accesses().filter(|(_, other)| other.buffer == access.buffer && other.at.terms() == access.at.terms());
+        (kernel[id].dtype.size() * alike.take(MOST_ALIKE).count() as i64, access.at.clone())
+    };
     let rows = kernel.iter().filter_map(|(id, _)| walk_over_rows(&kernel, id));
     let mut walks: Vec<(i64, Affine)> =
         kernel.loads().map(walk).chain(rows).chain(kernel.stores().map(walk)).collect();

@@ -24,6 +24,8 @@ pub struct Form {
     sign: Option<Sign>,
     /// The result for NaN, if that must be seen to.
     of_nan: Option<u64>,
+    /// Whether it has no right result for NaN.
+    pub fails_on_nan: bool,
 }
 
 /// What a negative argument adds to the result for its size, and whether -0 counts as one.
@@ -46,7 +48,7 @@ enum Count {
 
 /// A form with fewer instructions than the chain has, if there is one.
 pub fn cheapest(chain: &Chain, machine: Machine) -> Option<Form> {
-    let steps = steps_of(chain)?;
+    let steps = steps_of(chain).filter(|steps| !steps.varies_with_nan || machine.check.is_some())?;
     let whole = ascending(&steps).map(|all| (all, None));
     let by_size = sign_of(&steps, chain.dtype).map(|sign| (steps.positive.clone(), Some(sign)));
     let forms = [by_size, whole].into_iter().flatten().flat_map(|(all, sign)| {
@@ -59,7 +61,7 @@ pub fn cheapest(chain: &Chain, machine: Machine) -> Option<Form> {
         let lines = (sign.is_some() || all[0].start >= 0.0).then(|| lines(&all)).flatten();
         let counts = [lines.map(|lines| Count::Lines { lines, meets_nan }), buckets(&below, machine.entries), Some(Count::Search)];
         let counts = counts.into_iter().flatten().filter(move |_| (2..=MOST_STEPS).contains(&all.len()));
-        counts.map(move |count| Form { count, below: below.clone(), dtype: chain.dtype, results: results.clone(), sign, of_nan })
+        counts.map(move |count| Form { count, below: below.clone(), dtype: chain.dtype, results: results.clone(), sign, of_nan, fails_on_nan: steps.varies_with_nan })
     });
     let is_work = |link: &&Link| match link {
         Link::Apply { op: Op::Cast(to), dtypes, .. } => to.is_float() || !dtypes[0].is_int(),
@@ -147,7 +149,7 @@ impl Form {
             Count::Search => (1..self.levels()).map(|level| pick(1 << level) + 3).sum::<usize>() + 2,
         };
         let results = if self.are_consecutive() { 0 } else { pick(self.results.len()) };
-        count + results + self.sign.map_or(0, |sign| if sign.adds == 0 { 1 } else { 4 }) + 2 * usize::from(self.of_nan.is_some())
+        count + results + self.sign.map_or(0, |sign| if sign.adds == 0 { 1 } else { 4 }) + 2 * usize::from(self.of_nan.is_some()) + 3 * usize::from(self.fails_on_nan)
     }
 
     pub fn build(&self, b: &mut Builder, x: ValueId) -> ValueId {

@@ -11,7 +11,7 @@ mod ranges;
 use qfuse_ir::{DType, Op};
 use rustc_hash::FxHashMap;
 
-use crate::{Expr, Kernel, Rewrite, ValueId};
+use crate::{Expr, Kernel, Rewrite, Sink, ValueId};
 use ranges::{Chain, Link};
 
 /// The most values in a chain.
@@ -24,6 +24,8 @@ pub struct Machine {
     pub nan: Option<u32>,
     /// The entries of a list that one instruction picks from.
     pub entries: usize,
+    /// If it can run the work again as spelled, the check whose failure asks for that.
+    pub check: Option<usize>,
 }
 
 /// The kernel with each step function in its cheapest form.
@@ -41,8 +43,19 @@ pub fn respell(kernel: &Kernel, machine: Machine) -> Kernel {
     if chosen.is_empty() {
         return kernel.clone();
     }
+    let mut unchecked: Vec<(usize, ValueId)> = chosen.iter().filter(|entry| entry.1.1.fails_on_nan).map(|(&end, entry)| (end, entry.0)).collect();
+    unchecked.sort_unstable();
     kernel.map(|b, _, images| {
         let (source, form) = chosen.get(&images.len())?;
+        // One check serves all the sources that have the same axes.
+        let alike = unchecked.iter().filter(|entry| kernel[entry.1].axes == kernel[*source].axes);
+        if let (true, Some(check)) = (alike.clone().next_back().is_some_and(|last| last.0 == images.len()), machine.check) {
+            let all = alike.fold(b.bits(DType::Bool, 1), |all, entry| {
+                let is_number = b.apply(Op::Eq, &[images[entry.1.index()]; 2]);
+                b.apply(Op::And, &[all, is_number])
+            });
+            b.effect(all, Sink::Check(check));
+        }
         Some(form.build(b, images[source.index()]))
     })
 }

@@ -47,6 +47,8 @@ pub struct Steps {
     pub positive: Vec<Step>,
     pub negative: Vec<Step>,
     pub of_nan: Option<u64>,
+    /// Whether the result for NaN depends on its bits.
+    pub varies_with_nan: bool,
 }
 
 /// What a value may be. Ends are included, and -0 is below +0.
@@ -76,14 +78,16 @@ pub fn steps_of(chain: &Chain) -> Option<Steps> {
             search.halve(sign, sign | !SIGN, (sign | least, sign | most), steps)?;
         }
     }
-    match chain.given_nan {
-        _ if !chain.may_be_nan => {}
-        Some(bits) => search.halve(bits, bits, (bits, bits), &mut nans)?,
+    let is_known = match chain.given_nan {
+        _ if !chain.may_be_nan => Some(()),
+        Some(bits) => search.halve(bits, bits, (bits, bits), &mut nans),
         None => [0, SIGN].into_iter().try_for_each(|sign| {
             search.halve(sign, sign | !SIGN, (sign | (INFINITY + 1), sign | !SIGN), &mut nans)
-        })?,
-    }
-    (nans.len() <= 1).then(|| Steps { positive, negative, of_nan: nans.first().map(|nan| nan.bits) })
+        }),
+    };
+    let varies_with_nan = is_known.is_none() || nans.len() > 1;
+    let of_nan = nans.first().filter(|_| !varies_with_nan).map(|nan| nan.bits);
+    Some(Steps { positive, negative, of_nan, varies_with_nan })
 }
 
 impl Search<'_> {
