@@ -181,7 +181,10 @@ def run(options: argparse.Namespace) -> list[Row]:
         print("\nGeometric mean:", _summary(rows))
         shares = sorted(row.limit_seconds / row.results["qfuse"].seconds for row in rows)
         mean, tenth = statistics.mean(shares), shares[len(shares) // 10]
-        print(f"Of the copy rate: mean {mean:.0%}, tenth percentile {tenth:.0%}, worst {shares[0]:.0%}")
+        print(
+            f"Of the copy rate: mean {mean:.0%}, tenth percentile {tenth:.0%},",
+            f"worst {shares[0]:.0%}",
+        )
     if options.json:
         with open(options.json, "w") as file:
             json.dump({"copy_bytes_per_second": rate, "rows": [*map(asdict, rows)]}, file, indent=1)

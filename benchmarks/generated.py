@@ -32,9 +32,14 @@ class Recipe:
         kind = "records of " * self.in_records + type(self.packing).__name__.lower()
         kind += f" along {self.packing.dim}" if isinstance(self.packing, packings.Words) else ""
         code = self.code if "fp" in self.code else f"{self.code} {self.packing.bits}-bit"
-        ends = [str(self.dtype).removeprefix("torch."), f"{code} {kind.replace('packing', 'bytes')}"]
+        ends = [
+            str(self.dtype).removeprefix("torch."),
+            f"{code} {kind.replace('packing', 'bytes')}",
+        ]
         source, target = ends[:: -1 if self.dequantizes else 1]
-        return f"{self.view} {source} to {target}, groups {self.group[0]} x {self.group[1] or 'all'}"
+        return (
+            f"{self.view} {source} to {target}, groups {self.group[0]} x {self.group[1] or 'all'}"
+        )
 
     def _stored(self, x: Tensor) -> Tensor:
         if self.view == "sliced":

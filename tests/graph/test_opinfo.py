@@ -25,7 +25,8 @@ LOWERED = [op for op in LOWERED if op not in ("sym_size", "sym_numel", "_assert_
 # These have no samples that give a new tensor with known values. test_writes.py and test_draws.py
 # have them.
 UNSAMPLED = "copy_ empty empty_like new_empty".split()
-UNSAMPLED += "normal_functional rand rand_like random uniform".split()
+# No sample of `mm` has the sizes that are fused. test_products.py has those.
+UNSAMPLED += "mm normal_functional rand rand_like random uniform".split()
 LOWERED = [op for op in LOWERED if op not in UNSAMPLED and not op.startswith("_philox")]
 ONLY_ON_A_GPU = "bernoulli randint randint_like randn randn_like".split()
 QUICK_DTYPES = "bool int8 int64 bfloat16 float32".split()

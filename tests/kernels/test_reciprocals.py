@@ -23,7 +23,7 @@ def check(fn, *args, reruns=False):
         fused(*args)
     code = "".join(kernel.code for kernel in seen.kernels)
     if "if (ordinary)" not in code:
-        assert "runs again, with true divisions" in code
+        assert "runs again, as the kernel is spelled" in code
         assert reruns != ("none has yet" in code)
 
 

@@ -26,7 +26,8 @@ def test_a_planted_fault_changes_the_result(fault, device, monkeypatch):
         """Its constant gives each fault a kernel of its own."""
         groups = x.unflatten(1, (-1, 64))
         codes = (groups / groups.amax(-1, keepdim=True) * (91 + fault)).round().clamp(-128, 127)
-        return codes.to(torch.int8).flatten(1).t().contiguous()
+        codes = codes.to(torch.int8).flatten(1)
+        return codes if fault == 3 else codes.t().contiguous()
 
     translated = simulator.translated
     monkeypatch.setattr(simulator, "translated", lambda c: translated(re.sub(*FAULTS[fault], c)))

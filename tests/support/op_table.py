@@ -21,7 +21,7 @@ GROUPS = {
     "f64": ["float64"],
 }
 # Operands by position: a 4 x 4 matrix, a vector and a 0-d tensor of the dtype, then others.
-OPERANDS = MATRIX, VECTOR, SINGLE, MASK, INDICES, ROWS, KEY = [object() for _ in range(7)]
+OPERANDS = MATRIX, VECTOR, SINGLE, MASK, INDICES, ROWS, KEY, SQUARE = [object() for _ in range(8)]
 # An argument for each name that a lowering may ask for. One that it doesn't ask for does no harm.
 USUAL = {
     "self": MATRIX,
@@ -64,6 +64,7 @@ UNUSUAL = {
     "linalg_vector_norm": {"ord": 2},
     "linspace": {"start": 0, "end": 1, "steps": 4},
     "fmod remainder": {"other": 2},
+    "mm": {"self": SQUARE, "mat2": SQUARE},
     "roll": {"shifts": [1], "dims": [0]},
     "_softmax": {"dim": 1},
     "softplus": {"beta": 1, "threshold": 20},
@@ -109,9 +110,9 @@ def is_lowered(op, dtype, cuda, fast):
     other = torch.device("cpu" if cuda else "cuda:0")
     args |= {"dtype": dtype, "self": None} if op in MAKERS else {}
     kinds = [(dtype, [4, 4]), (dtype, [4]), (dtype, []), (torch.bool, [4, 4])]
-    kinds += [(torch.int64, [4, 4]), (torch.int64, [4]), (torch.uint64, [2])]
+    kinds += [(torch.int64, [4, 4]), (torch.int64, [4]), (torch.uint64, [2]), (dtype, [16, 16])]
     nodes = [
-        (name, (kind, other, shape, [4, 1][2 - len(shape) :]), ("input",))
+        (name, (kind, other, shape, [*shape[1:], 1][: len(shape)]), ("input",))
         for name, (kind, shape) in zip(OPERANDS, kinds, strict=True)
     ]
     traits = "is_defined is_higher_order is_view may_alias mutates has_effects".split()

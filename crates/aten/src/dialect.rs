@@ -74,6 +74,8 @@ pub struct Dialect {
     pub uses_onednn: bool,
     /// Whether `torch.use_deterministic_algorithms` is on.
     pub is_deterministic: bool,
+    /// A number that changes with the settings by which eager picks a routine of cuBLAS.
+    pub blas_settings: isize,
     /// Whether a CUDA graph is being captured. A generator's state is then in device memory.
     pub is_capturing: bool,
     /// Whether speed comes before the last bits.
@@ -99,6 +101,7 @@ impl Dialect {
             processors: Processors { count: 1, threads: 1 },
             uses_onednn: false,
             is_deterministic: false,
+            blas_settings: 0,
             is_capturing: false,
             fast: false,
         }

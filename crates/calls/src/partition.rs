@@ -48,7 +48,7 @@ pub fn partition(graph: &Graph, unfused: &Reasons) -> Vec<Step> {
     partitioner.steps
 }
 
-/// Each op that is a region by itself, beside PyTorch's ops, and as quick without fusing.
+/// Each op that is a region by itself, and as quick without fusing: a product, or a move beside PyTorch's ops.
 pub fn not_worth_fusing(graph: &Graph, steps: &[Step], unfused: &Reasons) -> Vec<Id> {
     let lone_op = |step: &Step| {
         let Step::Region(region) = step else { return None };
@@ -61,7 +61,8 @@ pub fn not_worth_fusing(graph: &Graph, steps: &[Step], unfused: &Reasons) -> Vec
         let is_beside_pytorch = region.operands.iter().chain(readers).any(|&other| {
             unfused.contains_key(&other) && graph.is_work(other) && !graph[other].traits().mutates
         });
-        ((is_move || is_lookup) && is_beside_pytorch).then_some(id)
+        (graph[id].name() == "aten.mm" || ((is_move || is_lookup) && is_beside_pytorch))
+            .then_some(id)
     };
     steps.iter().filter_map(lone_op).collect()
 }

@@ -143,13 +143,21 @@ impl Chunks {
         let mut shape: Vec<i64> = (0..extents.len())
             .map(|axis| if tile.has(axis) { kernel.tile_extents()[axis] } else { 1 })
             .collect();
-        let accesses: Vec<(AxisSet, &Access)> = (kernel.loads_and_rows().chain(kernel.stores())).map(|(id, access)| (access.at.axes() | kernel[id].axes, access)).collect();
+        let accesses: Vec<(AxisSet, &Access)> = (kernel.loads_and_rows().chain(kernel.stores()))
+            .map(|(id, access)| (access.at.axes() | kernel[id].axes, access))
+            .collect();
         // Packed codes lack the axis that runs within a word.
-        let is_large = |axes: AxisSet| (all - axes).iter().all(|axis| axis > 0) && (all - axes).volume(&extents) <= PACKED;
-        let large: Vec<&Access> = accesses.iter().filter(|entry| is_large(entry.0)).map(|entry| entry.1).collect();
+        let is_large = |axes: AxisSet| {
+            (all - axes).iter().all(|axis| axis > 0) && (all - axes).volume(&extents) <= PACKED
+        };
+        let large: Vec<&Access> =
+            accesses.iter().filter(|entry| is_large(entry.0)).map(|entry| entry.1).collect();
         // An unrolled axis makes several elements of each position.
-        let alike = |access: &Access| large.iter().filter(|other| other.buffer == access.buffer).count() as i64;
-        let most = MOST / (large.iter().map(|access| alike(access)).max().unwrap_or(1) / 2).clamp(1, 8);
+        let alike = |access: &Access| {
+            large.iter().filter(|other| other.buffer == access.buffer).count() as i64
+        };
+        let most =
+            MOST / (large.iter().map(|access| alike(access)).max().unwrap_or(1) / 2).clamp(1, 8);
         let grow = |shape: &mut Vec<i64>, axis: usize, factor: i64| {
             let factor = factor.min(most / all.volume(shape)).max(1);
             if !tile.has(axis) {

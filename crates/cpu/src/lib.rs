@@ -42,6 +42,7 @@ pub const LIMITS: Limits = Limits {
     enough_pieces: 1,
     piece_line: 1024,
     is_orderly: true,
+    fuses_products: false,
 };
 
 const SHORT_TILE: i64 = 64;

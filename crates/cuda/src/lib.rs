@@ -12,6 +12,7 @@ mod emit;
 mod holding;
 mod nvrtc;
 mod prepare;
+mod products;
 mod schedule;
 mod select;
 mod sharing;
@@ -44,6 +45,7 @@ pub fn limits(architecture: Architecture) -> Limits {
         enough_pieces: 512,
         piece_line: 128,
         is_orderly: false,
+        fuses_products: true,
     }
 }
 
@@ -52,8 +54,8 @@ pub fn limits(architecture: Architecture) -> Limits {
 pub struct Architecture(pub u32);
 
 impl Architecture {
-    /// The first with bf16 conversions and arithmetic, and with minima that keep NaN.
-    const AMPERE: Architecture = Architecture(80);
+    /// The first with bf16 conversions and arithmetic, minima that keep NaN, and products of 16 terms.
+    pub const AMPERE: Architecture = Architecture(80);
     /// The first with FP8 conversions.
     const ADA: Architecture = Architecture(89);
     /// The first where a kernel can start while the one before it finishes.
@@ -90,6 +92,9 @@ pub enum Error {
     /// The kernel calls a CPU's library.
     #[error("a GPU has no routine for {0}")]
     Function(qfuse_ir::Op),
+    /// A block can't hold its part of a product. See [`Limits::fuses_products`].
+    #[error("a block has no room for its part of a product")]
+    Product,
     /// The kernel needs more blocks than a grid has.
     #[error("a kernel needs more than 2^31 blocks")]
     Grid,

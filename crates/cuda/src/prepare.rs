@@ -14,7 +14,11 @@ const MACHINE: Machine = Machine { nan: Some(0x7fff_ffff), entries: 32, check: N
 
 /// The plan in the ops that the architecture has.
 pub fn prepare(plan: &Plan, architecture: Architecture) -> Plan {
-    let prepare = |kernel: &Kernel| kernel.rewritten(|kernel| steps::respell(kernel, MACHINE)).rewritten(|kernel| expand_values(kernel, architecture));
+    let prepare = |kernel: &Kernel| {
+        kernel
+            .rewritten(|kernel| steps::respell(kernel, MACHINE))
+            .rewritten(|kernel| expand_values(kernel, architecture))
+    };
     Plan { kernels: plan.kernels.iter().map(prepare).collect(), temps: plan.temps.clone() }
 }
 

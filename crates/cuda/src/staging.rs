@@ -61,7 +61,11 @@ pub struct Stage {
 /// The bytes that a kernel's stages may take.
 pub fn room(kernel: &Kernel, splits: &[Split]) -> i64 {
     let is_plain = kernel.pieces.is_none() && kernel.folded_bytes() == 0;
-    if is_plain && splits.iter().all(|split| split.apart.is_none()) { SHARED - FOR_REDUCTIONS } else { 0 }
+    if is_plain && splits.iter().all(|split| split.apart.is_none()) {
+        SHARED - FOR_REDUCTIONS
+    } else {
+        0
+    }
 }
 
 pub fn groups(kernel: &Kernel, streams: &[Stream]) -> Vec<Group> {
@@ -71,11 +75,14 @@ pub fn groups(kernel: &Kernel, streams: &[Stream]) -> Vec<Group> {
             continue;
         }
         let is_plain = stream.row.is_none() && !stream.access.at.terms().is_empty();
-        let may_stage = is_plain && match stream.direction {
-            Direction::Store => true,
-            Direction::Load => kernel.serial.is_empty() && !kernel.updates(stream.access.buffer),
-            _ => false,
-        };
+        let may_stage = is_plain
+            && match stream.direction {
+                Direction::Store => true,
+                Direction::Load => {
+                    kernel.serial.is_empty() && !kernel.updates(stream.access.buffer)
+                }
+                _ => false,
+            };
         let alone = Group {
             members: vec![number],
             is_written: stream.is_written(),
@@ -86,8 +93,12 @@ pub fn groups(kernel: &Kernel, streams: &[Stream]) -> Vec<Group> {
             base_align: stream.base_align,
         };
         let sizes = stream.access.at.terms().iter().map(|term| term.1);
-        let records = sizes.filter(|&size| may_stage && size <= LARGEST_RECORD).filter_map(|size| record(kernel, streams, &alone, size));
-        let free = |group: &Group| group.members.iter().all(|n| groups.iter().all(|other| !other.members.contains(n)));
+        let records = sizes
+            .filter(|&size| may_stage && size <= LARGEST_RECORD)
+            .filter_map(|size| record(kernel, streams, &alone, size));
+        let free = |group: &Group| {
+            group.members.iter().all(|n| groups.iter().all(|other| !other.members.contains(n)))
+        };
         groups.push(records.filter(free).min_by_key(|group| group.unit).unwrap_or(alone));
     }
     groups
@@ -98,23 +109,36 @@ fn record(kernel: &Kernel, streams: &[Stream], first: &Group, size: i64) -> Opti
     let own = &streams[first.members[0]];
     let outer = |stream: &Stream| {
         let mut at = Affine::default();
-        stream.access.at.terms().iter().filter(|term| term.1 >= size).for_each(|term| at.add_term(term.0, term.1));
+        stream
+            .access
+            .at
+            .terms()
+            .iter()
+            .filter(|term| term.1 >= size)
+            .for_each(|term| at.add_term(term.0, term.1));
         at
     };
     let is_alike = |other: &Stream| {
-        (other.access.buffer, other.direction) == (own.access.buffer, own.direction) && other.row.is_none() && outer(other) == outer(own)
+        (other.access.buffer, other.direction) == (own.access.buffer, own.direction)
+            && other.row.is_none()
+            && outer(other) == outer(own)
     };
-    let offsets = streams.iter().filter(|other| is_alike(other)).map(|other| other.access.at.offset);
+    let offsets =
+        streams.iter().filter(|other| is_alike(other)).map(|other| other.access.at.offset);
     let start = offsets.filter(|offset| own.access.at.offset - offset < size).min()?;
     let inner = |stream: &Stream| stream.access.at.axes() - outer(own).axes();
     let is_member = |&number: &usize| {
         let other = &streams[number];
-        let reach = inner(other).iter().map(|axis| other.access.at.step(axis) * (kernel.extents[axis] - 1));
-        is_alike(other) && other.access.at.offset >= start && other.access.at.offset + reach.sum::<i64>() + other.unit() <= start + size
+        let reach =
+            inner(other).iter().map(|axis| other.access.at.step(axis) * (kernel.extents[axis] - 1));
+        is_alike(other)
+            && other.access.at.offset >= start
+            && other.access.at.offset + reach.sum::<i64>() + other.unit() <= start + size
     };
     let members: Vec<usize> = (0..streams.len()).filter(is_member).collect();
     let all = || members.iter().map(|&number| &streams[number]);
-    let bytes: i64 = all().map(|stream| inner(stream).volume(&kernel.extents) * stream.unit()).sum();
+    let bytes: i64 =
+        all().map(|stream| inner(stream).volume(&kernel.extents) * stream.unit()).sum();
     let inner = all().fold(AxisSet::EMPTY, |axes, stream| axes | inner(stream));
     let access = Access { at: outer(own).shifted(start), ..own.access };
     let fills = members.len() > 1 && members.contains(&first.members[0]) && bytes == size;
@@ -150,8 +174,19 @@ pub fn footprint(kernel: &Kernel, group: &Group, splits: &[Split]) -> Footprint 
         rows *= splits[axis].span();
     }
     let width = if is_skewed { WIDEST } else { align };
-    let is_whole = group.inner.iter().all(|axis| !splits[axis].blocked && splits[axis].tail == 0) && joined > 0;
-    Footprint { steps, joined, rows, run, pitch, width, is_skewed, is_whole, is_aligned: align == WIDEST }
+    let is_whole = group.inner.iter().all(|axis| !splits[axis].blocked && splits[axis].tail == 0)
+        && joined > 0;
+    Footprint {
+        steps,
+        joined,
+        rows,
+        run,
+        pitch,
+        width,
+        is_skewed,
+        is_whole,
+        is_aligned: align == WIDEST,
+    }
 }
 
 impl Footprint {
@@ -162,7 +197,8 @@ impl Footprint {
     }
 
     pub fn sectors(&self) -> f64 {
-        self.rows as f64 * (((self.run - 1) / SECTOR + 1) as f64 + if self.is_aligned { 0.0 } else { 0.5 })
+        self.rows as f64
+            * (((self.run - 1) / SECTOR + 1) as f64 + if self.is_aligned { 0.0 } else { 0.5 })
     }
 
     /// Where a member's elements lie in shared memory, from the block's first position.
@@ -179,16 +215,26 @@ impl Footprint {
     }
 }
 
-pub fn stage(kernel: &Kernel, group: &Group, streams: &[Stream], splits: &[Split]) -> Option<Stage> {
+pub fn stage(
+    kernel: &Kernel,
+    group: &Group,
+    streams: &[Stream],
+    splits: &[Split],
+) -> Option<Stage> {
     let footprint = footprint(kernel, group, splits);
-    let largest = group.members.iter().map(|&number| &streams[number]).max_by_key(|stream| stream.axes().iter().count())?;
+    let largest = group
+        .members
+        .iter()
+        .map(|&number| &streams[number])
+        .max_by_key(|stream| stream.axes().iter().count())?;
     let offsets = first_warp(&footprint.place(group, largest), splits);
     let swizzle = (7..14).min_by_key(|&bit| most_in_one_bank(&offsets, bit))?;
     Some(Stage { group: group.clone(), footprint, swizzle })
 }
 
 fn most_in_one_bank(offsets: &[i64], swizzle: u32) -> usize {
-    let mut words: Vec<i64> = offsets.iter().map(|at| (at ^ (at >> swizzle & 7) << 4) / 4).collect();
+    let mut words: Vec<i64> =
+        offsets.iter().map(|at| (at ^ (at >> swizzle & 7) << 4) / 4).collect();
     words.sort_unstable_by_key(|&word| (word % WARP, word));
     words.dedup();
     words.chunk_by(|a, b| a % WARP == b % WARP).map(<[i64]>::len).max().unwrap_or(0)

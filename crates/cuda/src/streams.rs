@@ -53,7 +53,9 @@ impl Transfer {
     /// The accesses to memory that a run takes, and its instructions in all.
     pub fn accesses(self, stream: &Stream) -> (i64, i64) {
         match self {
-            Transfer::Elements { vector } => (vector * stream.values.len() as i64, vector * stream.values.len() as i64),
+            Transfer::Elements { vector } => {
+                (vector * stream.values.len() as i64, vector * stream.values.len() as i64)
+            }
             Transfer::Words { vector, align } => {
                 let pieces = vector * stream.unit() / align;
                 (pieces, if align < 4 { 2 * pieces } else { pieces })
@@ -61,7 +63,11 @@ impl Transfer {
             Transfer::Skewed { vector, chunk, align, skew } => {
                 let bytes = vector * stream.unit();
                 let chunks = (skew.unwrap_or(chunk - align) + bytes - 1) / chunk + 1;
-                let shifts = if skew.is_some() { 1 } else { (chunk / align).ilog2().min(chunk.ilog2() - 1) as i64 };
+                let shifts = if skew.is_some() {
+                    1
+                } else {
+                    (chunk / align).ilog2().min(chunk.ilog2() - 1) as i64
+                };
                 (chunks, chunks + shifts * (bytes + 3) / 4 + if skew.is_some() { 0 } else { 4 })
             }
         }
@@ -135,8 +141,15 @@ impl Stream {
         let unmoved = Affine::clone(&self.access.at).shifted(-self.access.at.offset);
         let is_regular = self.bits_at(&unmoved, vector, self.base_align) % chunk == 0;
         let skewed = match is_regular {
-            true => Transfer::Skewed { vector, chunk, align, skew: Some(self.access.at.offset % chunk) },
-            false => Transfer::Skewed { vector, chunk: (whole / 2).clamp(4, WIDEST).max(align), align, skew: None },
+            true => {
+                Transfer::Skewed { vector, chunk, align, skew: Some(self.access.at.offset % chunk) }
+            }
+            false => Transfer::Skewed {
+                vector,
+                chunk: (whole / 2).clamp(4, WIDEST).max(align),
+                align,
+                skew: None,
+            },
         };
         let cost = |transfer: Transfer| 3 * transfer.accesses(self).0 + transfer.accesses(self).1;
         if cost(skewed) < cost(plain) { skewed } else { plain }
@@ -176,7 +189,8 @@ impl Stream {
     /// Each run starts at a multiple of the lowest of these bits.
     fn bits_at(&self, at: &Affine, vector: i64, base_align: i64) -> i64 {
         let along = self.contiguous_axis();
-        let step = |&(axis, step): &(Axis, i64)| if Some(axis) == along { step * vector } else { step };
+        let step =
+            |&(axis, step): &(Axis, i64)| if Some(axis) == along { step * vector } else { step };
         let bits = base_align | at.offset | WIDEST | self.row.map_or(0, |row| row.step);
         at.terms().iter().map(step).fold(bits, |a, b| a | b)
     }
@@ -189,6 +203,15 @@ pub fn first_warp(at: &Affine, splits: &[Split]) -> [i64; WARP as usize] {
         ((thread & split.thread_bits()) >> split.shift) * split.vector * step
     };
     std::array::from_fn(|thread| at.terms().iter().map(|term| along(thread as i64, term)).sum())
+}
+
+pub fn base_align(graph: &Graph, buffer: Buffer) -> i64 {
+    match buffer {
+        Buffer::Input(n) if let Residence::Device { align } = graph.inputs()[n].residence => {
+            align.min(WIDEST)
+        }
+        _ => WIDEST,
+    }
 }
 
 pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bool) -> Vec<Stream> {
@@ -221,13 +244,11 @@ pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bo
             last.values.push(id);
             continue;
         }
-        let (direction, base_align) = match access.buffer {
-            Buffer::Input(position) => match graph.inputs()[position].residence {
-                Residence::Device { align } => (direction, align.min(WIDEST)),
-                Residence::Host => (Direction::Host, WIDEST),
-            },
-            _ => (direction, WIDEST),
-        };
+        let is_on_host = matches!(access.buffer, Buffer::Input(n) if graph.inputs()[n].residence == Residence::Host);
+        let (direction, base_align) = (
+            if is_on_host { Direction::Host } else { direction },
+            base_align(graph, access.buffer),
+        );
         streams.push(Stream {
             direction,
             access: access.clone(),

@@ -61,6 +61,9 @@ pub enum Kind {
     /// positions. One that is outside it is left out. Of two that are the same a CPU takes the
     /// later, and a GPU takes either.
     Put([NodeId; 3], usize),
+    /// A product of two matrices of 16-bit floats as a GPU's tensor cores compute it: in `F32`, with
+    /// 16 terms at a time, and rounded at the end. No other target has it.
+    Product([NodeId; 2]),
     /// A vector with these bits.
     Constants(Arc<[u64]>),
     /// This part of what is left when the last dimension but one is reduced in a stated order.
@@ -87,7 +90,9 @@ impl Kind {
             | Kind::Concat(old, _)
             | Kind::Fold(_, old, _)
             | Kind::Last(old) => *old = new.to_vec(),
-            Kind::Take(old) | Kind::Overwrite { operands: old, .. } => old.copy_from_slice(new),
+            Kind::Take(old) | Kind::Product(old) | Kind::Overwrite { operands: old, .. } => {
+                old.copy_from_slice(new)
+            }
             Kind::Put(old, _) => old.copy_from_slice(new),
             Kind::Reduce(_, source)
             | Kind::Reshape(source)
@@ -108,7 +113,9 @@ impl Kind {
             | Kind::Concat(operands, _)
             | Kind::Fold(_, operands, _)
             | Kind::Last(operands) => operands,
-            Kind::Take(operands) | Kind::Overwrite { operands, .. } => operands,
+            Kind::Take(operands) | Kind::Product(operands) | Kind::Overwrite { operands, .. } => {
+                operands
+            }
             Kind::Put(operands, _) => operands,
             Kind::Reduce(_, source)
             | Kind::Reshape(source)

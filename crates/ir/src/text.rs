@@ -54,6 +54,7 @@ impl fmt::Display for Graph {
                     writeln!(f, "slice{names} dim={dim} start={start} step={step}")
                 }
                 Kind::Concat(_, dim) => writeln!(f, "concat{names} dim={dim}"),
+                Kind::Product(_) => writeln!(f, "product{names}"),
                 Kind::Take(_) => writeln!(f, "take{names}"),
                 Kind::Overwrite { dim, start, step, .. } => {
                     writeln!(f, "overwrite{names} dim={dim} start={start} step={step}")
@@ -269,6 +270,7 @@ impl<'a> Parser<'a> {
                 step: words.number("step=", Some(1))?,
             },
             "concat" => Kind::Concat(self.operands(words)?, words.number("dim=", None)?),
+            "product" => Kind::Product([self.operand(words)?, self.operand(words)?]),
             "take" => Kind::Take([self.operand(words)?, self.operand(words)?]),
             "overwrite" => Kind::Overwrite {
                 operands: [self.operand(words)?, self.operand(words)?],

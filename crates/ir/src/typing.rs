@@ -124,6 +124,17 @@ pub(crate) fn rule(
             let holds = from.get(1..) == Some(shape) && operands.chunks(2).all(is_pair);
             ("last", "it takes pairs that have as many steps", holds && operands[0].dtype == dtype)
         }
+        Kind::Product(_) => {
+            let is_small = |size: &i64| (16..=128).contains(size) && size % 16 == 0;
+            let fits = matches!((from, &operands[1].shape[..]), (&[rows @ (1..), depth], right @ &[inner, columns])
+                if depth == inner && right.iter().all(is_small) && shape == [rows, columns]);
+            let holds = fits && same_dtype && matches!(dtype, DType::F16 | DType::BF16);
+            (
+                "product",
+                "it takes 16-bit floats, and the second's sizes are multiples of 16 up to 128",
+                holds,
+            )
+        }
         Kind::Take(_) => {
             let addressable = from.split_first().is_some_and(|(size, row)| {
                 (1..=i32::MAX as i64).contains(size) && shape.ends_with(row)

@@ -66,7 +66,8 @@ pub fn method(kernel: &Kernel, quotient: ValueId) -> Option<Method> {
     let Expr::Apply(Op::Div, operands) = &kernel[quotient].expr else { return None };
     let (x, divisor) = (kernel[operands[0]].facts, kernel[operands[1]].facts);
     let corrected = !product_suffices(kernel, quotient);
-    let any_sign = divisor.lo < 0.0 && (!corrected || loses_sign_of_zero(kernel, quotient, &Cell::new(FOLLOWED)));
+    let any_sign = divisor.lo < 0.0
+        && (!corrected || loses_sign_of_zero(kernel, quotient, &Cell::new(FOLLOWED)));
     if (divisor.hi <= 0.0 && !any_sign) || !kernel.switches.is_on(Rewrite::DivideByReciprocal) {
         return None;
     }
@@ -128,8 +129,21 @@ fn loses_sign_of_zero(kernel: &Kernel, id: ValueId, left: &Cell<u32>) -> bool {
         Op::Add if operands.iter().any(|&x| !kernel[x].facts.negative_zero) => true,
         Op::Fma if !kernel[operands[2]].facts.negative_zero => true,
         Op::Div if operands[1] == id => false,
-        Op::Div | Op::Cast(DType::F32 | DType::F16 | DType::BF16) | Op::Neg | Op::Round | Op::Floor | Op::Ceil | Op::Trunc
-        | Op::Add | Op::Sub | Op::Mul | Op::Min | Op::Max | Op::Minimum | Op::Maximum | Op::Select => {
+        Op::Div
+        | Op::Cast(DType::F32 | DType::F16 | DType::BF16)
+        | Op::Neg
+        | Op::Round
+        | Op::Floor
+        | Op::Ceil
+        | Op::Trunc
+        | Op::Add
+        | Op::Sub
+        | Op::Mul
+        | Op::Min
+        | Op::Max
+        | Op::Minimum
+        | Op::Maximum
+        | Op::Select => {
             left.replace(left.get().saturating_sub(1)) > 0 && loses_sign_of_zero(kernel, user, left)
         }
         _ => false,
@@ -214,7 +228,9 @@ fn takes_only_sign(kernel: &Kernel, bits: ValueId) -> bool {
 
 fn is_far_from_zero(value: &Value) -> bool {
     match &value.expr {
-        Expr::Entry(list, _) => list.iter().all(|&bits| scalar::to_f64(value.dtype, bits).abs() > 1e-6),
+        Expr::Entry(list, _) => {
+            list.iter().all(|&bits| scalar::to_f64(value.dtype, bits).abs() > 1e-6)
+        }
         _ => value.facts.lo > 1e-6 || value.facts.hi < -1e-6,
     }
 }

@@ -27,6 +27,9 @@ impl Span<'_> {
 
     /// They lie apart if they do so within every row, for some length of a row.
     fn may_meet(&self, other: &Span) -> bool {
+        if let product @ Buffer::Product(_) = self.access.buffer {
+            return product.memory().any(|buffer| buffer == other.access.buffer);
+        }
         let periods = self.steps().chain(other.steps()).map(|step| step.0.max(1));
         self.access.buffer == other.access.buffer
             && !periods.chain([i64::MAX]).any(|period| {
@@ -39,7 +42,9 @@ impl Span<'_> {
     fn stays_in_tile(&self, store: &Span, parallel: AxisSet) -> bool {
         let (own, other) = (&self.access.at, &store.access.at);
         let is_shared = |axis| own.step(axis) == other.step(axis) && own.step(axis) > 0;
-        if self.table.or(store.table).is_some() || !parallel.iter().all(is_shared) {
+        let is_plain =
+            self.table.or(store.table).is_none() && self.access.buffer == store.access.buffer;
+        if !is_plain || !parallel.iter().all(is_shared) {
             return false;
         }
         let end = |span: &Span| {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use qfuse_ir::fold::Order;
 use qfuse_ir::{DType, Op, Origin};
 
-use crate::{Affine, AxisSet, Carry, Facts, Rewrite, Switches};
+use crate::{Affine, AxisSet, Carry, Facts, Product, Rewrite, Switches};
 
 /// The most that [`Kernel::leaves`] returns.
 const MOST_LEAVES: usize = 16;
@@ -31,6 +31,8 @@ impl ValueId {
 /// Memory that a kernel reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Buffer {
+    /// No memory, but what is computed from some. It is only loaded from.
+    Product(Product),
     /// The graph's input at this position.
     Input(usize),
     /// The graph's output at this position.
@@ -110,9 +112,10 @@ impl Expr {
             Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => {
                 operands
             }
-            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Entry(_, operand) | Expr::Carried(_, operand) => {
-                std::slice::from_ref(operand)
-            }
+            Expr::Reduce(_, operand, _)
+            | Expr::Lookup(_, operand)
+            | Expr::Entry(_, operand)
+            | Expr::Carried(_, operand) => std::slice::from_ref(operand),
             _ => &[],
         }
     }
@@ -122,9 +125,10 @@ impl Expr {
             Expr::Apply(_, operands) | Expr::Fold(_, operands, _) | Expr::Last(operands) => {
                 operands
             }
-            Expr::Reduce(_, operand, _) | Expr::Lookup(_, operand) | Expr::Entry(_, operand) | Expr::Carried(_, operand) => {
-                std::slice::from_mut(operand)
-            }
+            Expr::Reduce(_, operand, _)
+            | Expr::Lookup(_, operand)
+            | Expr::Entry(_, operand)
+            | Expr::Carried(_, operand) => std::slice::from_mut(operand),
             _ => &mut [],
         }
     }
@@ -399,9 +403,9 @@ impl Kernel {
         self.loads().chain(rows)
     }
 
-    /// The buffer of each load and lookup.
+    /// The memory that each load and lookup reads.
     pub fn sources(&self) -> impl Iterator<Item = Buffer> {
-        self.values.iter().filter_map(|value| Some(value.access()?.buffer))
+        self.values.iter().filter_map(|value| Some(value.access()?.buffer)).flat_map(Buffer::memory)
     }
 
     /// Each write, with the value that it writes.
@@ -430,7 +434,11 @@ impl Kernel {
         let bytes = |value: &Value| {
             let rows = if let Expr::Lookup(table, _) = &value.expr { table.length } else { 1 };
             let all = value.access()?.at.axes().volume(&self.extents).saturating_mul(rows);
-            Some(all.min(value.axes.volume(&self.extents)) * value.dtype.size())
+            let bytes = all.min(value.axes.volume(&self.extents)) * value.dtype.size();
+            Some(match value.access()?.buffer {
+                Buffer::Product(product) => bytes / product.columns * product.depth,
+                _ => bytes,
+            })
         };
         self.values.iter().filter_map(bytes).sum()
     }

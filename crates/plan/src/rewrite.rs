@@ -216,19 +216,24 @@ fn narrow_integers(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
 
 /// Only the low half is kept of 64 bits into which narrower fields have been shifted.
 fn narrow_packing(b: &mut Builder, p: &Proposal) -> Option<ValueId> {
-    let (Op::Cast(DType::I32), Expr::Apply(op, operands)) = (p.op, &b[p.operands[0]].expr) else { return None };
+    let (Op::Cast(DType::I32), Expr::Apply(op, operands)) = (p.op, &b[p.operands[0]].expr) else {
+        return None;
+    };
     let is_widened = |id: ValueId| b.as_apply(id, Op::Cast(DType::I64)).is_some();
     let is_shifted = |id: ValueId| {
-        b.as_apply(id, Op::Shl).is_some_and(|of| is_widened(of[0]) && b.as_bits(of[1]).is_some_and(|by| by < 32))
+        b.as_apply(id, Op::Shl)
+            .is_some_and(|of| is_widened(of[0]) && b.as_bits(of[1]).is_some_and(|by| by < 32))
     };
     let is_packing = match op {
         Op::Add | Op::Or => operands.iter().any(|&id| is_widened(id) || is_shifted(id)),
         _ => is_shifted(p.operands[0]),
     };
-    (is_packing && b[p.operands[0]].dtype == DType::I64).then_some((*op, [operands[0], *operands.last()?])).map(|(op, operands)| {
-        let low = operands.map(|id| b.cast(id, DType::I32));
-        b.apply(op, &low)
-    })
+    (is_packing && b[p.operands[0]].dtype == DType::I64)
+        .then_some((*op, [operands[0], *operands.last()?]))
+        .map(|(op, operands)| {
+            let low = operands.map(|id| b.cast(id, DType::I32));
+            b.apply(op, &low)
+        })
 }
 
 /// A left shift by a constant undoes a right shift, or discards what a mask or a cast cleared.

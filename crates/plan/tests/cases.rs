@@ -21,6 +21,7 @@ const LIMITS: Limits = Limits {
     enough_pieces: 1,
     piece_line: 4,
     is_orderly: true,
+    fuses_products: true,
 };
 
 fn apply(pass: &str, input: &str) -> Result<Plan, Failed> {

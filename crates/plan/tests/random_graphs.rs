@@ -16,6 +16,7 @@ const LIMITS: Limits = Limits {
     enough_pieces: 4,
     piece_line: 4,
     is_orderly: true,
+    fuses_products: true,
 };
 const SIZES: [i64; 8] = [1, 2, 3, 4, 6, 16, 24, 100];
 

@@ -69,6 +69,7 @@ impl Dialect {
             processors: Processors { count: processors.0.max(1), threads: processors.1.max(1) },
             uses_onednn,
             is_deterministic: false,
+            blas_settings: 0,
             is_capturing: false,
             fast,
         }))

@@ -142,6 +142,12 @@ impl Torch {
         self.is_deterministic.call0(py)?.is_truthy(py)
     }
 
+    pub fn blas_settings(&self, py: Python) -> PyResult<isize> {
+        let core = py.import("torch._C")?;
+        let ask = |name| core.call_method0(name)?.hash();
+        Ok(2 * ask("_get_blas_preferred_backend")? + ask("_get_cublas_allow_fp16_accumulation")?)
+    }
+
     pub fn is_capturing(&self, py: Python) -> PyResult<bool> {
         py.import("torch.cuda")?
             .call_method0(intern!(py, "is_current_stream_capturing"))?

@@ -40,7 +40,7 @@ pub enum Error {
     /// The target can't be used, for this reason.
     #[error("{0}")]
     Target(String),
-    /// The graph calls a library function that the target or the process lacks.
+    /// The graph needs a library function or an instruction that the target or the process lacks.
     #[error("{0}")]
     Function(String),
     /// One of the graph's checks failed, with this message.

@@ -1,7 +1,7 @@
 //! The compiler's passes in order, from a tensor graph to code.
 
 use qfuse_ir::Kind;
-use qfuse_plan::{Plan, Switches, fuse};
+use qfuse_plan::{Limits, Plan, Switches, fuse};
 
 use crate::log::{self, Stage};
 use crate::{Architecture, Error, Graph, Target};
@@ -27,17 +27,24 @@ pub fn run(graph: &Graph, target: Target) -> Result<(Plan, Code), Error> {
             "a graph has no loops: the compiler makes them from repeated steps".into(),
         ));
     }
+    let has_tensor_cores = matches!(target, Target::Cuda(it) if it >= Architecture::AMPERE);
+    if !has_tensor_cores && graph.nodes().any(|(_, node)| matches!(node.kind, Kind::Product(_))) {
+        return Err(Error::Function(format!("{target} has no tensor cores for a product")));
+    }
     let switches =
         Switches::from_environment().map_err(|cause| Error::Arguments(cause.to_string()))?;
+    log::show(Stage::Ir, || graph.to_string());
     // Constants and ranges are worked out with this thread's arithmetic.
-    qfuse_cpu::keeping_subnormals(|| pipeline(graph, target, switches))
+    qfuse_cpu::keeping_subnormals(|| pipeline(graph, target, &target.limits(), switches))
 }
 
-fn pipeline(graph: &Graph, target: Target, switches: Switches) -> Result<(Plan, Code), Error> {
-    log::show(Stage::Ir, || graph.to_string());
-
+fn pipeline(
+    graph: &Graph,
+    target: Target,
+    limits: &Limits,
+    switches: Switches,
+) -> Result<(Plan, Code), Error> {
     // Fuse: the same for every target, within its limits. Each new value is simplified as it is built.
-    let limits = &target.limits();
     let spelled = fuse::spell_overwrites(graph);
     let spelled = spelled.as_ref().unwrap_or(graph);
     let shortened = fuse::shorten_folds(spelled, limits);
@@ -61,9 +68,17 @@ fn pipeline(graph: &Graph, target: Target, switches: Switches) -> Result<(Plan, 
         }
         Target::Cuda(architecture) => {
             let prepared = verified(graph, qfuse_cuda::prepare(&plan, architecture));
-            let sources =
-                qfuse_cuda::emit(graph, &prepared, architecture).map_err(Error::target)?;
-            Code::Cuda(sources, architecture)
+            match qfuse_cuda::emit(graph, &prepared, architecture) {
+                Err(qfuse_cuda::Error::Product) if limits.fuses_products => {
+                    return pipeline(
+                        graph,
+                        target,
+                        &Limits { fuses_products: false, ..*limits },
+                        switches,
+                    );
+                }
+                sources => Code::Cuda(sources.map_err(Error::target)?, architecture),
+            }
         }
     };
     log::show(Stage::Code, || code.listing());

@@ -163,6 +163,7 @@ impl Program {
             )));
         }
         let address = |buffer| match buffer {
+            Buffer::Product(_) => unreachable!("a kernel takes the addresses of its factors"),
             Buffer::Input(position) => memory.inputs[position],
             Buffer::Output(position) => memory.outputs[position],
             Buffer::Temp(position) => memory.workspace + self.workspace.offsets[position],

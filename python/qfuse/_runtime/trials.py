@@ -116,6 +116,10 @@ class Trial:
         if self.cancelling and position == 0 and dtype.is_floating_point:
             distinct = (slice(None if step else 1) for step in (span < _LARGE, *strides))
             _harden(samples[(*distinct,)], [dim + 1 for dim in self.cancelling])
+        elif self.cancelling and len(shape) == 2:
+            # The right factor of a product gives the values that cancel the same weight.
+            with contextlib.suppress(RuntimeError):
+                samples.copy_(samples + samples.flip(1))
         return [*samples.unbind()]
 
     def eager(self, op: Any, calls: Sequence[tuple[Any, Any]]) -> list[Any]:

@@ -7,7 +7,7 @@
 #define __noinline__
 #define __shared__ static
 #define __align__(n) __attribute__((aligned(n)))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 template <class... T> void call(void (*kernel)(T...), void** parameters) {
     struct InOrder { InOrder(void (*kernel)(T...), T... values) { kernel(values...); } };
@@ -146,7 +146,22 @@ inline void max_NaN_f32(float& d, float a, float b) { d = highest(a, b); }
 inline void rsqrt_approx_ftz_f32(float& d, float a) { d = 1 / sqrt(a); }
 inline void rcp_approx_ftz_f32(float& d, float a) { d = 1 / a; }
 
+// The hardware keeps fewer bits of a sum, so only tests whose sums are exact may use this.
+template <class F> void mma(float* const (&d)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+    double sums[4] = {*d[0], *d[1], *d[2], *d[3]};
+    const auto both = [](unsigned low, unsigned high, int lane) { return __shfl_sync(~0u, (unsigned long long)high << 32 | low, lane); };
+    for (int quarter = 0, row = threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2; quarter < 4; ++quarter) {
+        const unsigned long long rows[2] = {both(a[0], a[2], 4 * row + quarter), both(a[1], a[3], 4 * row + quarter)};
+        const unsigned long long columns[2] = {both(b[0], b[1], 4 * column + quarter), both(b[0], b[1], 4 * column + 4 + quarter)};
+        for (int n = 0; n < 4; ++n)
+            for (int k = 0; k < 64; k += 16) sums[n] += F::decode(rows[n / 2] >> k & 0xffff) * F::decode(columns[n % 2] >> k & 0xffff);
+    }
+    for (int n = 0; n < 4; ++n) *d[n] = sums[n];
+}
+
 #define PAIRS(name, F) \
+    template <class... C> void mma_sync_aligned_m16n8k16_row_col_f32_##name##_##name##_f32(float& d0, float& d1, float& d2, float& d3, \
+        unsigned a0, unsigned a1, unsigned a2, unsigned a3, unsigned b0, unsigned b1, C...) { mma<F>({&d0, &d1, &d2, &d3}, {a0, a1, a2, a3}, {b0, b1}); } \
     inline void cvt_rn_##name##x2_f32(unsigned& d, float a, float b) { d = F::pack(a, b); } \
     inline void fma_rn_##name##x2(unsigned& d, unsigned a, unsigned b, unsigned c) { d = F::in_pairs(__builtin_fma, a, b, c); } \
     inline void min_NaN_##name##x2(unsigned& d, unsigned a, unsigned b) { d = F::in_pairs(lowest, a, b); } \

@@ -18,6 +18,7 @@ mod lookup;
 mod norms;
 mod philox;
 mod powers;
+mod products;
 mod reduce;
 mod sizes;
 mod softmax;
@@ -31,7 +32,7 @@ use crate::{Result, decline};
 /// An op's name and its lowering, which serves every overload.
 type Entry = (&'static str, fn(&mut Lowering, &Args) -> Result<Value>);
 
-const TABLES: [&[Entry]; 21] = [
+const TABLES: [&[Entry]; 22] = [
     OWN,
     activations::OPS,
     arithmetic::OPS,
@@ -47,6 +48,7 @@ const TABLES: [&[Entry]; 21] = [
     lookup::OPS,
     norms::OPS,
     powers::OPS,
+    products::OPS,
     reduce::OPS,
     sizes::OPS,
     softmax::OPS,

@@ -24,7 +24,8 @@ pub fn with_reciprocals(kernel: &Kernel, isa: Isa) -> Option<Kernel> {
         let shared = division::sharers(kernel, id, |axis| chunks.shape()[axis]) >= SHARED_BY;
         let method = shared.then(|| division::method(kernel, id))??;
         let Facts { lo, hi, .. } = kernel[divisor].facts;
-        let is_ever_ordinary = method.any_sign || (hi >= 1.0 / BOUND && lo <= method.largest_divisor);
+        let is_ever_ordinary =
+            method.any_sign || (hi >= 1.0 / BOUND && lo <= method.largest_divisor);
         // Testing every dividend would cost more than is saved.
         let is_usable = is_ever_ordinary && !method.small;
         let is_chosen = is_usable

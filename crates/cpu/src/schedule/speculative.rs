@@ -46,6 +46,8 @@ impl Engine for Speculative {
     fn listing(&self) -> String {
         let careful = self.careful.get().map_or("; none has yet\n".into(), |each| each.listing());
         let quick = self.quick.listing();
-        format!("{quick}; a chunk that fails a check runs again, as the kernel is spelled\n{careful}")
+        format!(
+            "{quick}; a chunk that fails a check runs again, as the kernel is spelled\n{careful}"
+        )
     }
 }

@@ -234,8 +234,11 @@ impl<'a> Planner<'a> {
 
     fn store(&mut self, draft: &mut Draft, value: ValueId, mut to: Destination) {
         let (kernel, dtype) = (self.kernel, self.kernel[value].dtype);
-        let found = interleaving(plain_stores(kernel), dtype, &to.access)
-            .filter(|found| found.phases.count_ones() == 1 && dtype.size() >= 4 && to.access.at.axes() == draft.key.axes);
+        let found = interleaving(plain_stores(kernel), dtype, &to.access).filter(|found| {
+            found.phases.count_ones() == 1
+                && dtype.size() >= 4
+                && to.access.at.axes() == draft.key.axes
+        });
         let (phase, phases) = found.map_or((0, 1), |found| {
             to.access = found.first;
             (found.phase as usize, found.phases)
@@ -325,10 +328,17 @@ impl<'a> Planner<'a> {
             Expr::Entry(bits, position) if here => {
                 // Whole vectors of it are read.
                 let padded = [&bits[..], &[0; SHORT_TABLE as usize][bits.len()..]].concat();
-                let (memory, role) = (Memory::constants(value.dtype, &padded, Affine::default()), Role::Table(bits.len() as i64));
+                let (memory, role) = (
+                    Memory::constants(value.dtype, &padded, Affine::default()),
+                    Role::Table(bits.len() as i64),
+                );
                 let position = self.node(draft, *position);
                 let ports = &mut draft.stage.ports;
-                let is_same = |port: &Port| port.memory == memory && port.dtype == value.dtype && matches!(port.role, Role::Table(length) if length == bits.len() as i64);
+                let is_same = |port: &Port| {
+                    port.memory == memory
+                        && port.dtype == value.dtype
+                        && matches!(port.role, Role::Table(length) if length == bits.len() as i64)
+                };
                 let operand = ports.iter().position(is_same).unwrap_or_else(|| {
                     ports.push(Port { memory, dtype: value.dtype, phases: 1, role });
                     ports.len() - 1
@@ -358,7 +368,10 @@ impl<'a> Planner<'a> {
         let value = &self.kernel[id];
         let (size, lookup) = (value.dtype.size(), value.row_lookup());
         let found = read_interleaving(self.kernel, value).filter(|found| {
-            found.phases.count_ones() == 1 && size >= 4 && by_column && (lookup.is_none() || size * found.phases <= LARGEST)
+            found.phases.count_ones() == 1
+                && size >= 4
+                && by_column
+                && (lookup.is_none() || size * found.phases <= LARGEST)
         });
         let (first, phase, phases) =
             found.map_or((access.clone(), 0, 1), |found| (found.first, found.phase, found.phases));

@@ -240,7 +240,10 @@ impl Stage {
         }
         let joined = Shape { loops: with_long_rows(loops), joined: Some((short, outer)) };
         // Rows of just one vector are joined where that costs nothing, so that several are packed together.
-        let is_followed = |port: &Port| matches!(port.role, Role::Read | Role::Write(_) | Role::Ahead) && joined.pattern(port).is_some();
+        let is_followed = |port: &Port| {
+            matches!(port.role, Role::Read | Role::Write(_) | Role::Ahead)
+                && joined.pattern(port).is_some()
+        };
         if short.count < lanes || self.ports.iter().all(is_followed) { joined } else { apart }
     }
 }

@@ -76,7 +76,11 @@ impl Emitter<'_> {
                 && self.forms[id.index()].is_some()
                 && matches!(
                     value.expr,
-                    Expr::Apply(..) | Expr::Index(_) | Expr::Constants(..) | Expr::Entry(..) | Expr::Lookup(..)
+                    Expr::Apply(..)
+                        | Expr::Index(_)
+                        | Expr::Constants(..)
+                        | Expr::Entry(..)
+                        | Expr::Lookup(..)
                 )
         });
         let mut waiting: VecDeque<ValueId> = computed.map(|(id, _)| id).collect();

@@ -49,12 +49,16 @@ impl Emitter<'_> {
     /// If a warp holds the list that a value reads, the first value that reads it.
     pub(super) fn holder_of(&self, id: ValueId) -> Option<ValueId> {
         let own = &self.kernel[id];
-        let is_short = self.length_of(id)? <= WARP && own.dtype.size() <= 4 && own.dtype != DType::Bool;
+        let is_short =
+            self.length_of(id)? <= WARP && own.dtype.size() <= 4 && own.dtype != DType::Bool;
         let is_written = own.access().is_some_and(|access| self.kernel.updates(access.buffer));
-        let is_same = |(_, other): &(ValueId, &Value)| other.dtype == own.dtype && match (&own.expr, &other.expr) {
-            (Expr::Entry(a, _), Expr::Entry(b, _)) => a == b,
-            (Expr::Lookup(a, _), Expr::Lookup(b, _)) => a == b,
-            _ => false,
+        let is_same = |(_, other): &(ValueId, &Value)| {
+            other.dtype == own.dtype
+                && match (&own.expr, &other.expr) {
+                    (Expr::Entry(a, _), Expr::Entry(b, _)) => a == b,
+                    (Expr::Lookup(a, _), Expr::Lookup(b, _)) => a == b,
+                    _ => false,
+                }
         };
         let first = self.kernel.iter().find(is_same).map(|entry| entry.0);
         first.filter(|_| is_short && !is_written && self.threads() >= WARP)
@@ -64,7 +68,8 @@ impl Emitter<'_> {
     pub(super) fn hold_lists(&mut self) {
         for (id, value) in self.kernel.iter() {
             if let (Some(length), true) = (self.length_of(id), self.holder_of(id) == Some(id)) {
-                let entry = self.entry(id, &format!("min((int)threadIdx.x % {WARP}, {})", length - 1));
+                let entry =
+                    self.entry(id, &format!("min((int)threadIdx.x % {WARP}, {})", length - 1));
                 self.out.line(format!("const {} held_{id} = {entry};", c_type(value.dtype)));
             }
         }
@@ -76,8 +81,14 @@ impl Emitter<'_> {
             Expr::Entry(bits, _) => self.listed(id, bits, position),
             _ => {
                 let pointer = format!("const {}*", memory_type(self.kernel[id].dtype));
-                let first = self.kernel[id].access().map(|first| Parameter::Address(first.buffer, first.at.offset));
-                let name = self.parameter(&pointer, format!("table_{id}"), first.unwrap_or(Parameter::Number(0)));
+                let first = self.kernel[id]
+                    .access()
+                    .map(|first| Parameter::Address(first.buffer, first.at.offset));
+                let name = self.parameter(
+                    &pointer,
+                    format!("table_{id}"),
+                    first.unwrap_or(Parameter::Number(0)),
+                );
                 format!("{name}[{position}]")
             }
         }

@@ -1,7 +1,7 @@
 //! Loads and stores, as wide as each stream's layout and alignment allow.
 
 use qfuse_ir::DType;
-use qfuse_plan::{Access, Axis, AxisSet, ValueId};
+use qfuse_plan::{Access, Axis, AxisSet, Buffer, ValueId};
 
 use super::ops::{extend, memory_type};
 use super::positions::Origin;
@@ -57,12 +57,20 @@ impl Emitter<'_> {
         let step = access.at.step(axis);
         // A step over the outermost axis holds that axis's extent, which varies with the batch.
         let varies = axis > 0 && (1..step).contains(&access.at.step(0));
-        self.step(format!("{}_{number}_step{axis}", access.buffer), step, varies)
+        let name = if let Buffer::Product(_) = access.buffer {
+            "product".into()
+        } else {
+            access.buffer.to_string()
+        };
+        self.step(format!("{name}_{number}_step{axis}"), step, varies)
     }
 
     fn run(&mut self, number: usize, stream: &Stream) -> Run {
-        let stage = self.stages.iter().enumerate().find(|entry| entry.1.group.members.contains(&number));
-        let along = stream.contiguous_axis().zip(self.transfers[number].word_vector().filter(|&vector| vector > 1));
+        let stage =
+            self.stages.iter().enumerate().find(|entry| entry.1.group.members.contains(&number));
+        let along = stream
+            .contiguous_axis()
+            .zip(self.transfers[number].word_vector().filter(|&vector| vector > 1));
         let place = stage.map(|(_, stage)| stage.footprint.place(&stage.group, stream));
         let steps = place.as_ref().unwrap_or(&stream.access.at).terms();
         let origin = match (stage, stream.is_written()) {
@@ -97,9 +105,7 @@ impl Emitter<'_> {
             let across = stream.axes() - stream.access.at.axes();
             loops += &self.each(across);
             if stream.is_written() {
-                inside.extend(
-                    across.iter().filter_map(|axis| self.inside_in_loop(axis)),
-                );
+                inside.extend(across.iter().filter_map(|axis| self.inside_in_loop(axis)));
                 let name = format!("{}_{number}_rows", stream.access.buffer);
                 let length = self.parameter("unsigned", name, Parameter::Number(row.length));
                 inside.push(format!("(unsigned){} < {length}", self.value(row.position)));
@@ -109,10 +115,21 @@ impl Emitter<'_> {
         }
         let base = match stage {
             Some((number, _)) => format!("stage{number}"),
-            None => self.pointer(format!("{}_{number}", stream.access.buffer), &stream.access, stream.is_written()),
+            None => self.pointer(
+                format!("{}_{number}", stream.access.buffer),
+                &stream.access,
+                stream.is_written(),
+            ),
         };
         terms.extend(place.map(|place| place.offset.to_string()));
-        Run { loops, base, offset: sum(terms), swizzle: stage.map(|entry| entry.1.swizzle), inside, along }
+        Run {
+            loops,
+            base,
+            offset: sum(terms),
+            swizzle: stage.map(|entry| entry.1.swizzle),
+            inside,
+            along,
+        }
     }
 
     /// The element of `id` that is at `lane` of a run.
@@ -137,7 +154,11 @@ impl Emitter<'_> {
         let Some(words) = self.loaded_words(number, stream, &run) else {
             for (phase, &id) in (0..).zip(&stream.values) {
                 let address = run.address(phase * dtype.size());
-                self.out.line(format!("{} = *(const {}*)({address});", self.value(id), memory_type(dtype)));
+                self.out.line(format!(
+                    "{} = *(const {}*)({address});",
+                    self.value(id),
+                    memory_type(dtype)
+                ));
             }
             return self.out.close();
         };
@@ -167,7 +188,8 @@ impl Emitter<'_> {
                 && let Some(test) = self.is_tail(axis, "u")
             {
                 let tail = self.splits[axis].tail;
-                let [past, last] = [format!("{tail} + lane"), (tail - 1).to_string()].map(|lane| self.in_run(id, &run, &lane));
+                let [past, last] = [format!("{tail} + lane"), (tail - 1).to_string()]
+                    .map(|lane| self.in_run(id, &run, &lane));
                 self.out.line(format!("if ({test}) FOR(lane, {}) {past} = {last};", vector - tail));
             }
         }
@@ -176,19 +198,31 @@ impl Emitter<'_> {
 
     /// The words of a run, if it is loaded as words.
     fn loaded_words(&mut self, number: usize, stream: &Stream, run: &Run) -> Option<String> {
-        let (bytes, address) = (stream.unit() * self.transfers[number].word_vector()?, run.address(0));
+        let (bytes, address) =
+            (stream.unit() * self.transfers[number].word_vector()?, run.address(0));
         Some(match self.transfers[number] {
             Transfer::Skewed { chunk, align, skew, .. } => {
-                let tail = run.along.and_then(|(axis, _)| Some((self.is_tail(axis, "u")?, self.splits[axis].tail)));
-                let inside = tail.map_or(bytes.to_string(), |(test, tail)| format!("{test} ? {} : {bytes}", tail * stream.unit()));
-                format!("load_skewed<{bytes}, {chunk}, {align}, {}>({address}, {inside})", skew.unwrap_or(-1))
+                let tail = run
+                    .along
+                    .and_then(|(axis, _)| Some((self.is_tail(axis, "u")?, self.splits[axis].tail)));
+                let inside = tail.map_or(bytes.to_string(), |(test, tail)| {
+                    format!("{test} ? {} : {bytes}", tail * stream.unit())
+                });
+                format!(
+                    "load_skewed<{bytes}, {chunk}, {align}, {}>({address}, {inside})",
+                    skew.unwrap_or(-1)
+                )
             }
             Transfer::Words { align: align @ 4.., .. } if run.swizzle.is_none() => {
                 let is_last = stream.access.at.axes() == self.kernel.axes()
                     && !stream.read_later
                     && !self.kernel.updates(stream.access.buffer);
                 let words = format!("(const Words<{}, {align}>*)({address})", bytes / 4);
-                if is_last && self.kernel.bytes_written() <= CACHED_RESULTS { format!("load_once({words})") } else { format!("*{words}") }
+                if is_last && self.kernel.bytes_written() <= CACHED_RESULTS {
+                    format!("load_once({words})")
+                } else {
+                    format!("*{words}")
+                }
             }
             Transfer::Words { align, .. } => run.in_pieces("load_run", bytes, align) + ")",
             Transfer::Elements { .. } => return None,
@@ -228,7 +262,11 @@ impl Emitter<'_> {
         } else {
             for (phase, &id) in (0..).zip(&stream.values) {
                 let address = run.address(phase * stream.dtype.size());
-                self.out.line(format!("*({}*)({address}) = {};", memory_type(stream.dtype), self.value(id)));
+                self.out.line(format!(
+                    "*({}*)({address}) = {};",
+                    memory_type(stream.dtype),
+                    self.value(id)
+                ));
             }
         }
         self.out.close();

@@ -55,7 +55,10 @@ impl Source {
     /// The CUDA C, after some lines on how it is launched and why.
     pub fn listing(&self) -> String {
         let Shape { grid, threads, .. } = self.shape;
-        format!("// Launched as {grid:?} blocks of {threads} threads.\n// {}\n{}", self.remark, self.text)
+        format!(
+            "// Launched as {grid:?} blocks of {threads} threads.\n// {}\n{}",
+            self.remark, self.text
+        )
     }
 }
 
@@ -119,10 +122,13 @@ pub fn emit(
             return Err(Error::Function(op));
         }
     }
-    let Schedule { ref splits, ref stages, least_blocks, remark } = schedule(kernel, streams);
+    let Schedule { ref splits, ref stages, least_blocks, remark } = schedule(kernel, streams)?;
     let transfer = |(number, stream): (usize, &Stream)| {
         let stage = stages.iter().find(|stage| stage.group.members.contains(&number));
-        stream.transfer(splits, stage.map(|stage| stage.footprint.align(&stage.group, stream, splits)))
+        stream.transfer(
+            splits,
+            stage.map(|stage| stage.footprint.align(&stage.group, stream, splits)),
+        )
     };
     let transfers: &Vec<Transfer> = &streams.iter().enumerate().map(transfer).collect();
     let selector = Selector::new(kernel, splits, architecture);
@@ -134,7 +140,8 @@ pub fn emit(
         }
         None => stream.operands().collect(),
     };
-    let stored_inputs: Vec<Vec<ValueId>> = streams.iter().zip(transfers).map(stored_inputs).collect();
+    let stored_inputs: Vec<Vec<ValueId>> =
+        streams.iter().zip(transfers).map(stored_inputs).collect();
     let (forms, inputs) = select(kernel, &selector, &stored_inputs);
     let padded: Vec<i64> = splits.iter().map(|split| split.blocks * split.span()).collect();
     let furthest =
@@ -188,7 +195,8 @@ pub fn emit(
     if e.folding_bytes > 0 {
         shared += "    extern __shared__ __align__(16) char folding[];\n";
     }
-    let bounds = if least_blocks > 1 { format!("{threads}, {least_blocks}") } else { threads.to_string() };
+    let bounds =
+        if least_blocks > 1 { format!("{threads}, {least_blocks}") } else { threads.to_string() };
     let function = format!(
         "extern \"C\" __global__ void __launch_bounds__({bounds}) {}(\n    {}\n) {{\n{shared}{}}}\n",
         driver::ENTRY.to_string_lossy(),
@@ -213,7 +221,8 @@ fn select(
     let checked = kernel.effects.iter().filter(|effect| effect.access().is_none());
     let mut inputs = vec![Vec::new(); kernel.values.len()];
     let mut forms: Vec<Option<Form>> = kernel.values.iter().map(|_| None).collect();
-    let mut waiting: Vec<ValueId> = stored.iter().flatten().copied().chain(checked.map(|effect| effect.value)).collect();
+    let mut waiting: Vec<ValueId> =
+        stored.iter().flatten().copied().chain(checked.map(|effect| effect.value)).collect();
     inputs.push(waiting.clone());
     while let Some(id) = waiting.pop() {
         if forms[id.index()].is_none() {
@@ -244,7 +253,8 @@ impl Emitter<'_> {
 
     /// Moves the stages that are written, or those that are read, with a barrier between that and the threads' use.
     fn copy_stages(&mut self, written: bool) {
-        let stages = self.stages.iter().enumerate().filter(|entry| entry.1.group.is_written == written);
+        let stages =
+            self.stages.iter().enumerate().filter(|entry| entry.1.group.is_written == written);
         let barrier = stages.clone().next().map(|_| "__syncthreads();");
         barrier.filter(|_| written).into_iter().for_each(|line| self.out.line(line));
         stages.for_each(|(number, stage)| self.copy_stage(number, stage));
@@ -289,7 +299,8 @@ impl Emitter<'_> {
     /// reads waits until the whole block has loaded that.
     fn stores(&mut self, when: When, streams: &[Stream], waiting: &[ValueId]) {
         for (number, stream) in streams.iter().enumerate().filter(|entry| entry.1.is_written()) {
-            let may_be_early = self.stored_inputs[number].iter().all(|id| !waiting.contains(id)) && !self.kernel.writes_inputs();
+            let may_be_early = self.stored_inputs[number].iter().all(|id| !waiting.contains(id))
+                && !self.kernel.writes_inputs();
             if self.is_stored[number] || !(waiting.is_empty() || may_be_early) {
                 continue;
             }

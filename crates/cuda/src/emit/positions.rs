@@ -147,9 +147,15 @@ impl Emitter<'_> {
         let (position, index) = (self.unclamped(axis, unrolled), self.index);
         match self.splits[axis] {
             _ if origin == Origin::Block => self.in_block(axis, unrolled),
-            split if origin == Origin::BlockClamped && !split.ragged => self.in_block(axis, unrolled),
+            split if origin == Origin::BlockClamped && !split.ragged => {
+                self.in_block(axis, unrolled)
+            }
             _ if origin == Origin::BlockClamped => {
-                format!("(int)({} - {})", self.position(axis, unrolled, Origin::TensorClamped), self.block_start(axis))
+                format!(
+                    "(int)({} - {})",
+                    self.position(axis, unrolled, Origin::TensorClamped),
+                    self.block_start(axis)
+                )
             }
             split if split.ragged && origin == Origin::TensorClamped => format!(
                 "min(({index}){}, {} - {})",
@@ -173,16 +179,28 @@ impl Emitter<'_> {
         let (unrolled, lane) = self.parts(axis);
         match self.splits[axis].tail {
             0 => self.inside(axis, &unrolled),
-            _ => Some(format!("{} < {}", sum([self.unclamped(axis, &unrolled), lane]), self.extent(axis))),
+            _ => Some(format!(
+                "{} < {}",
+                sum([self.unclamped(axis, &unrolled), lane]),
+                self.extent(axis)
+            )),
         }
     }
 
     /// The test that the vector `unrolled` is the last along an axis, if that is cut short.
     pub(super) fn is_tail(&mut self, axis: Axis, unrolled: &str) -> Option<String> {
-        let Split { tail: tail @ 1.., unroll, threads, vector, blocked, .. } = self.splits[axis] else { return None };
+        let Split { tail: tail @ 1.., unroll, threads, vector, blocked, .. } = self.splits[axis]
+        else {
+            return None;
+        };
         let test = format!("{} >= {} - {tail}", self.unclamped(axis, unrolled), self.extent(axis));
-        let may_be_earlier = blocked || (unroll - 1) * threads * vector >= self.kernel.extents[axis];
-        Some(if may_be_earlier || unroll == 1 { test } else { format!("({unrolled}) == {} && {test}", unroll - 1) })
+        let may_be_earlier =
+            blocked || (unroll - 1) * threads * vector >= self.kernel.extents[axis];
+        Some(if may_be_earlier || unroll == 1 {
+            test
+        } else {
+            format!("({unrolled}) == {} && {test}", unroll - 1)
+        })
     }
 
     /// The vector that the loop variable of an axis is in, and its place in that vector.
@@ -200,7 +218,9 @@ impl Emitter<'_> {
         let (unrolled, lane) = self.parts(axis);
         let is_clamped = matches!(origin, Origin::BlockClamped | Origin::TensorClamped);
         let lane = match self.is_tail(axis, &unrolled).filter(|_| is_clamped) {
-            Some(test) => format!("({test} ? min({lane}, {}) : {lane})", self.splits[axis].tail - 1),
+            Some(test) => {
+                format!("({test} ? min({lane}, {}) : {lane})", self.splits[axis].tail - 1)
+            }
             None => lane,
         };
         sum([self.position(axis, &unrolled, origin), lane])

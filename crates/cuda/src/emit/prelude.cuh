@@ -405,3 +405,48 @@ __device__ __forceinline__ void pair_up(T (&pair)[2][N], const T* own) {
         pair[1][n] = swaps ? own[n] : theirs;
     }
 }
+
+// Rows of a product: each one's row of the left factor, the row of a stage that it goes to, where
+// in that it starts, and the length of that.
+template <int N> struct Slots { const char* factor[N]; int row[N], along[N], length[N]; };
+
+// Adds 16 terms to each of 16 by 8 sums, which the threads of a warp hold between them.
+template <bool BF16> __device__ __forceinline__ void add_terms(float* d, const unsigned* a, unsigned b0, unsigned b1) {
+    if constexpr (BF16) asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+    else asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Column `c` of instruction `j` stands for column `c * EACH + j` of the product, so that a thread
+// loads and stores neighbours. LEFT and RIGHT are the factors' alignments, and PIECE that of the stage's rows.
+template <bool BF16, int DEPTH, int COLUMNS, int LEFT, int RIGHT, int PIECE, int BIT, int N>
+__device__ __forceinline__ void multiply(char* stage, const Slots<N>& slots, const char* right, long long step) {
+    constexpr int EACH = COLUMNS / 8, WIDE = (2 * EACH | RIGHT) & -(2 * EACH | RIGHT);
+    const int quarter = threadIdx.x % 4, column = threadIdx.x % 32 / 4;
+    float sums[N / 2][EACH][4] = {};
+    FOR(k, DEPTH / 16) {
+        unsigned a[N / 2][4];
+        FOR(n, N) FOR(half, 2) a[n / 2][n % 2 + 2 * half] = load_run<4, (LEFT < 4 ? LEFT : 4)>(slots.factor[n], 32 * k + 16 * half + 4 * quarter).word[0];
+        Words<EACH / 2, 4> b[4];
+        FOR(n, 4) b[n] = load_run<2 * EACH, WIDE>(right + (16 * k + n / 2 * 8 + n % 2 + 2 * quarter) * step + 2 * EACH * column, 0);
+        FOR(j, EACH) {
+            const unsigned picks = j % 2 ? 0x7632 : 0x5410;
+            const unsigned low = __byte_perm(b[0].word[j / 2], b[1].word[j / 2], picks), high = __byte_perm(b[2].word[j / 2], b[3].word[j / 2], picks);
+            FOR(tile, N / 2) add_terms<BF16>(sums[tile][j], a[tile], low, high);
+        }
+    }
+    FOR(n, N) {
+        unsigned words[EACH];
+        FOR(w, EACH) {
+            const int sum = n % 2 * 2 + 2 * w / EACH;
+            const float low = sums[n / 2][2 * w % EACH][sum], high = sums[n / 2][2 * w % EACH + 1][sum];
+            if constexpr (BF16) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(words[w]) : "f"(high), "f"(low));
+            else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(words[w]) : "f"(high), "f"(low));
+        }
+        FOR(p, 4 * EACH / PIECE) {
+            const int along = slots.along[n] + 4 * EACH * quarter + p * PIECE;
+            Words<(PIECE + 3) / 4, 4> piece;
+            FOR(w, (PIECE + 3) / 4) piece.word[w] = words[p * PIECE / 4 + w] >> p * PIECE % 4 * 8;
+            if ((unsigned)along < (unsigned)slots.length[n]) store_run<PIECE, PIECE, BIT>(stage, slots.row[n] + along, piece);
+        }
+    }
+}

@@ -93,7 +93,11 @@ impl Emitter<'_> {
         let largest = quotients.iter().map(|q| q.1.largest_divisor).fold(BOUND, f64::min);
         let (s, shared) = (self.value(divisor), self.each(self.kernel[divisor].axes));
         let any_sign = quotients.iter().all(|quotient| quotient.1.any_sign);
-        let s = if any_sign { format!("fabs{}({s})", if first.dtype == DType::F32 { "f" } else { "" }) } else { s };
+        let s = if any_sign {
+            format!("fabs{}({s})", if first.dtype == DType::F32 { "f" } else { "" })
+        } else {
+            s
+        };
         self.out.line("bool ordinary = true;");
         let (least, largest) = (number(1.0 / BOUND), number(largest));
         let is_far = self.kernel[divisor].facts.lo >= 1.0 / BOUND;

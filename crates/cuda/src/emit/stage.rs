@@ -1,31 +1,40 @@
-//! The copies between memory and the stages that [`crate::staging`] has laid out.
+//! Fills and empties the stages that [`crate::staging`] has laid out.
 
+use qfuse_ir::DType;
 use qfuse_plan::Axis;
 
-use super::Emitter;
 use super::text::{guard, sum, times};
+use super::{Emitter, Parameter};
+use crate::products::{Slots, TILE};
 use crate::staging::Stage;
+use crate::streams::{WARP, base_align};
+
+/// The row of a stage that the C variable `row` counts.
+struct Row {
+    /// Its bytes from the group's first, and how many of its own are inside the tensor.
+    start: String,
+    length: String,
+    /// The tests that it is inside at all.
+    inside: Vec<String>,
+}
 
 impl Emitter<'_> {
-    /// Moves a stage's rows to or from memory, with neighbouring threads on neighbouring bytes.
-    pub(super) fn copy_stage(&mut self, number: usize, stage: &Stage) {
-        let Stage { group, footprint: print, swizzle } = stage;
-        let (first, threads, width) = (group.members[0], self.threads(), print.width);
-        // A row that starts anywhere overlaps one more aligned piece.
-        let in_row = print.pitch / width + i64::from(print.is_skewed);
-        let pieces = print.rows * in_row;
-        self.out.open(format!("FOR(n, {}) ", (pieces - 1) / threads + 1));
-        self.out.line(format!("const unsigned piece = n * {threads} + threadIdx.x;"));
-        self.out.line(format!("const int row = piece / {in_row}, along = piece % {in_row} * {width};"));
-        let others = self.kernel.axes() - group.access.at.axes();
-        let mut inside = if group.is_written { self.first_block_only(others) } else { Vec::new() };
-        inside.extend((pieces % threads != 0).then(|| format!("piece < {pieces}")));
-
-        let (edge, step) = print.steps[print.joined - 1];
-        let mut terms = vec![times(&self.block_start(edge), self.access_step(first, &group.access, edge))];
+    fn row_of(&mut self, Stage { group, footprint: print, .. }: &Stage) -> Row {
+        let (first, (edge, step)) = (group.members[0], print.steps[print.joined - 1]);
+        let mut terms =
+            vec![times(&self.block_start(edge), self.access_step(first, &group.access, edge))];
+        let mut inside = Vec::new();
         for &(axis, step) in &print.steps[print.joined..] {
-            let own = format!("(int)((unsigned)row / {} % {})", step / print.pitch, self.splits[axis].span());
-            self.out.line(format!("const {} at{axis} = {};", self.index, sum([self.block_start(axis), own])));
+            let own = format!(
+                "(int)((unsigned)row / {} % {})",
+                step / print.pitch,
+                self.splits[axis].span()
+            );
+            self.out.line(format!(
+                "const {} at{axis} = {};",
+                self.index,
+                sum([self.block_start(axis), own])
+            ));
             if self.splits[axis].ragged {
                 inside.push(format!("at{axis} < {}", self.extent(axis)));
             }
@@ -33,18 +42,104 @@ impl Emitter<'_> {
         }
         let mut length = print.run.to_string();
         if self.splits[edge].ragged {
-            let (left, span) = (format!("{} - {}", self.extent(edge), self.block_start(edge)), self.splits[edge].span());
+            let (left, span) = (
+                format!("{} - {}", self.extent(edge), self.block_start(edge)),
+                self.splits[edge].span(),
+            );
             length = times(&format!("(int)min({left}, ({}){span})", self.index), step);
-            inside.extend((!print.is_skewed).then(|| format!("along < {length}")));
         }
-        let start = self.pointer(format!("{}_stage{number}", group.access.buffer), &group.access, group.is_written);
-        let (start, row) = (format!("{start} + ({})", sum(terms)), times("row", print.pitch));
+        Row { start: sum(terms), length, inside }
+    }
+
+    /// Moves a stage's rows to or from memory, with neighbouring threads on neighbouring bytes.
+    pub(super) fn copy_stage(&mut self, number: usize, stage: &Stage) {
+        let Stage { group, footprint: print, swizzle } = stage;
+        let (threads, width) = (self.threads(), print.width);
+        if let Some(slots) = Slots::new(group, print, threads) {
+            return self.multiply_into(number, stage, slots);
+        }
+        // A row that starts anywhere overlaps one more aligned piece.
+        let in_row = print.pitch / width + i64::from(print.is_skewed);
+        let pieces = print.rows * in_row;
+        self.out.open(format!("FOR(n, {}) ", (pieces - 1) / threads + 1));
+        self.out.line(format!("const unsigned piece = n * {threads} + threadIdx.x;"));
+        self.out
+            .line(format!("const int row = piece / {in_row}, along = piece % {in_row} * {width};"));
+        let Row { start, length, mut inside } = self.row_of(stage);
+        if group.is_written {
+            inside.extend(self.first_block_only(self.kernel.axes() - group.access.at.axes()));
+        }
+        inside.extend((pieces % threads != 0).then(|| format!("piece < {pieces}")));
+        if self.splits[print.steps[print.joined - 1].0].ragged && !print.is_skewed {
+            inside.push(format!("along < {length}"));
+        }
+        let first = self.pointer(
+            format!("{}_stage{number}", group.access.buffer),
+            &group.access,
+            group.is_written,
+        );
+        let (start, row) = (format!("{first} + ({start})"), times("row", print.pitch));
         let staged = format!("stage{number} + swizzled<{swizzle}>({row} + along)");
-        self.out.line(guard(&inside) + &match group.is_written {
-            true if print.is_skewed => format!("copy_skewed<{swizzle}>({start}, stage{number}, {row}, along, {length});"),
-            true => format!("copy<{width}>({start} + along, {staged});"),
-            false => format!("copy<{width}>({staged}, {start} + along);"),
-        });
+        self.out.line(
+            guard(&inside)
+                + &match group.is_written {
+                    true if print.is_skewed => format!(
+                        "copy_skewed<{swizzle}>({start}, stage{number}, {row}, along, {length});"
+                    ),
+                    true => format!("copy<{width}>({start} + along, {staged});"),
+                    false => format!("copy<{width}>({staged}, {start} + along);"),
+                },
+        );
+        self.out.close();
+    }
+
+    /// Fills a stage with its part of a product. A slot that is outside computes the first row, and stores nothing.
+    fn multiply_into(&mut self, number: usize, stage: &Stage, slots: Slots) {
+        let Slots { product, per_row, count, tiles } = slots;
+        let (bytes, offset) = (product.row_bytes(), stage.group.access.at.offset);
+        let factors = product.factors.into_iter().zip([("left", offset / bytes), ("right", 0)]);
+        let (mut pointers, mut aligns) = (Vec::new(), Vec::new());
+        for (factor, (side, skipped)) in factors {
+            let address =
+                Parameter::Address(factor.buffer(), factor.offset + skipped * factor.step);
+            let first = self.parameter("const char*", format!("{side}{number}"), address);
+            pointers.push((first, self.step(format!("{side}{number}_step"), factor.step, false)));
+            aligns.push(
+                1 << (base_align(self.graph, factor.buffer()) | factor.offset | factor.step)
+                    .trailing_zeros(),
+            );
+        }
+        let [(left, left_step), (right, right_step)] = &pointers[..] else { return };
+        self.out.open(format!("if (threadIdx.x / {WARP} * {} < {count}) ", tiles * TILE));
+        self.out.line(format!("Slots<{}> slots;", 2 * tiles));
+        self.out.open(format!("FOR(n, {}) ", 2 * tiles));
+        self.out.line(format!(
+            "const unsigned slot = threadIdx.x / {WARP} * {} + n * 8 + threadIdx.x % {WARP} / 4;",
+            tiles * TILE
+        ));
+        self.out.line(format!("const int row = slot / {per_row};"));
+        let Row { start, length, mut inside } = self.row_of(stage);
+        self.out.line(format!(
+            "const unsigned {} start = {};",
+            self.index,
+            sum([start, (offset % bytes).to_string()])
+        ));
+        self.out.line(format!("const int along = (int)(slot % {per_row} * {bytes}) - (int)(start % {bytes}), length = {length};"));
+        inside.extend([format!("slot < {count}"), "along < length".into()]);
+        self.out.line(format!("const bool is_inside = {};", inside.join(" && ")));
+        self.out.line(format!("slots.factor[n] = {left} + (is_inside ? start / {bytes} + slot % {per_row} : 0) * (long long){left_step};"));
+        self.out.line(format!(
+            "slots.row[n] = {}, slots.along[n] = along, slots.length[n] = is_inside ? length : 0;",
+            times("row", stage.footprint.pitch)
+        ));
+        self.out.close();
+        let piece = 1 << (stage.footprint.width | (bytes / 4)).trailing_zeros();
+        let sizes =
+            format!("{}, {}, {}", product.dtype == DType::BF16, product.depth, product.columns);
+        let layouts = format!("{}, {}, {piece}, {}", aligns[0], aligns[1], stage.swizzle);
+        self.out.line(format!(
+            "multiply<{sizes}, {layouts}>(stage{number}, slots, {right}, {right_step});"
+        ));
         self.out.close();
     }
 

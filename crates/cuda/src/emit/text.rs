@@ -68,7 +68,7 @@ pub fn sum(terms: impl IntoIterator<Item = String>) -> String {
 
 /// The name that a paragraph of the prelude defines: the word before its first bracket.
 fn defined(paragraph: &str) -> Option<&str> {
-    let head = paragraph.lines().find(|line| {
+    let head = paragraph.lines().filter(|line| !line.starts_with("//")).find(|line| {
         line.contains("__device__") || line.starts_with("#define") || line.contains("struct")
     })?;
     let end = if head.contains("struct") { head.find(" {")? } else { head.find('(')? };

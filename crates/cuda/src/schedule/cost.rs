@@ -7,9 +7,10 @@
 use std::fmt;
 
 use qfuse_ir::{Math, Op};
-use qfuse_plan::{AxisSet, Expr, Kernel, Value};
+use qfuse_plan::{AxisSet, Buffer, Expr, Kernel, Value};
 
 use super::{Split, ceil_div, round_down, round_up};
+use crate::products::{Slots, TILE};
 use crate::staging::{self, Footprint, Group};
 use crate::streams::{LINE, SECTOR, Stream, Transfer, WARP, first_warp};
 
@@ -39,7 +40,6 @@ const OVERLAP: i32 = 5;
 /// cycles at each instruction of a thread.
 const WAITS: [f64; 2] = [0.28, 0.6];
 
-pub static BIAS: std::sync::Mutex<f64> = std::sync::Mutex::new(1.0); // TUNE
 /// What is known of a kernel before it is split.
 pub struct Model<'a> {
     pub kernel: &'a Kernel,
@@ -83,6 +83,8 @@ pub struct Estimate {
     pub resident: f64,
     /// The groups that go through shared memory.
     pub staged: Vec<usize>,
+    /// Whether it loads from a product that it can't stage, and so can't run.
+    pub lacks_product: bool,
 }
 
 /// About how many instructions a value is.
@@ -96,7 +98,6 @@ pub fn instructions(value: &Value) -> f64 {
 
 impl<'a> Model<'a> {
     pub fn new(kernel: &'a Kernel, streams: &'a [Stream]) -> Model<'a> {
-        *BIAS.lock().unwrap() = std::env::var("QFUSE_BIAS").ok().and_then(|x| x.parse().ok()).unwrap_or(1.0); // TUNE
         let (mut extents, all) = (kernel.extents.clone(), kernel.axes());
         let elements = round_down(all.volume(&extents).min(FILLING));
         let inner = (all - AxisSet::of(0)).volume(&extents);
@@ -104,16 +105,21 @@ impl<'a> Model<'a> {
             extents[0] = round_up(if kernel.tile().has(0) { extents[0] } else { elements / inner });
         }
         let (mut work, mut quotients) = (Vec::<(AxisSet, f64)>::new(), Vec::new());
-        let (packs, mut packing) = (streams.iter().any(|stream| stream.is_written() && stream.dtype.is_int()), 0.0);
+        let (packs, mut packing) =
+            (streams.iter().any(|stream| stream.is_written() && stream.dtype.is_int()), 0.0);
         for value in &kernel.values {
             let count = match &value.expr {
                 Expr::Apply(Op::Div, operands) => {
                     quotients.push([value.axes, kernel[operands[1]].axes]);
                     3.0
                 }
-                Expr::Const(_) | Expr::Reduce(..) | Expr::Apply(Op::Bitcast(_) | Op::Abs | Op::Neg, _) => 0.0,
+                Expr::Const(_)
+                | Expr::Reduce(..)
+                | Expr::Apply(Op::Bitcast(_) | Op::Abs | Op::Neg, _) => 0.0,
                 Expr::Apply(Op::Cast(to), _) if to.is_int() => 0.2,
-                Expr::Apply(Op::Shl | Op::Shr | Op::ShrU | Op::And | Op::Or, _) if packs && value.axes == all => {
+                Expr::Apply(Op::Shl | Op::Shr | Op::ShrU | Op::And | Op::Or, _)
+                    if packs && value.axes == all =>
+                {
                     packing += 0.7;
                     0.0
                 }
@@ -134,7 +140,10 @@ impl<'a> Model<'a> {
             work,
             packing,
             quotients,
-            reductions: kernel.reductions().map(|(id, reduced)| [kernel[id].axes, reduced]).collect(),
+            reductions: kernel
+                .reductions()
+                .map(|(id, reduced)| [kernel[id].axes, reduced])
+                .collect(),
         }
     }
 
@@ -143,7 +152,7 @@ impl<'a> Model<'a> {
         let warps = ceil_div(threads, WARP) as f64;
         let mut e = Estimate { warps, registers: 18.0, ..Estimate::default() };
         self.add_arithmetic(&mut e, splits);
-        let mut room = staging::room(self.kernel, splits);
+        let (mut room, mut sums) = (staging::room(self.kernel, splits), 0);
         for (number, group) in self.groups.iter().enumerate() {
             let footprint = staging::footprint(self.kernel, group, splits);
             let side = usize::from(group.is_written);
@@ -153,30 +162,62 @@ impl<'a> Model<'a> {
                 e.runs[side] += footprint.rows as f64;
             }
             let mut counts = self.direct(group, &footprint, splits, threads);
-            if group.may_stage && footprint.is_whole && footprint.bytes() <= room {
-                let staged = self.staged(group, &footprint, splits, threads);
-                if staged.cycles(warps) * *BIAS.lock().unwrap() < counts.cycles(warps) {
+            let is_product = matches!(group.access.buffer, Buffer::Product(_));
+            let slots = Slots::new(group, &footprint, threads);
+            if group.may_stage
+                && footprint.is_whole
+                && footprint.bytes() <= room
+                && is_product == slots.is_some()
+            {
+                let mut staged = self.staged(group, &footprint, splits, threads);
+                if let Some(slots) = slots {
+                    staged.add(&multiplying(slots, warps));
+                    sums = sums.max(slots.sums());
+                }
+                if is_product || staged.cycles(warps) < counts.cycles(warps) {
                     (counts, room) = (staged, room - footprint.bytes());
                     e.staged.push(number);
                 }
+            } else {
+                e.lacks_product |= is_product;
             }
             e.counts.add(&counts);
         }
         let mut elements = [0.0; 2];
         for stream in self.streams {
-            let (words, positions) = (ceil_div(stream.unit() * stream.vector(splits), 4) as f64, held(stream.axes(), splits));
+            let (words, positions) = (
+                ceil_div(stream.unit() * stream.vector(splits), 4) as f64,
+                held(stream.axes(), splits),
+            );
             // A result can be stored as soon as it is ready.
-            e.registers += words * positions / stream.vector(splits) as f64 * if stream.is_written() { 0.4 } else { 1.0 };
+            e.registers += words * positions / stream.vector(splits) as f64
+                * if stream.is_written() { 0.4 } else { 1.0 };
             elements[usize::from(stream.is_written())] += positions * stream.values.len() as f64;
         }
+        e.registers = e.registers.max(18.0 + 1.4 * sums as f64);
         let shared = (staging::room(self.kernel, splits) - room + 1024) as f64;
         let span: i64 = splits.iter().map(Split::span).product();
-        let in_all = if self.elements < FILLING { (self.elements / span) as f64 / MULTIPROCESSORS } else { f64::MAX };
-        let limits = [REGISTERS / (e.registers * threads as f64), THREADS / threads as f64, SHARED_BYTES / shared, 32.0];
+        let in_all = if self.elements < FILLING {
+            (self.elements / span) as f64 / MULTIPROCESSORS
+        } else {
+            f64::MAX
+        };
+        let limits = [
+            REGISTERS / (e.registers * threads as f64),
+            THREADS / threads as f64,
+            SHARED_BYTES / shared,
+            32.0,
+        ];
         e.resident = limits.into_iter().fold(f64::MAX, f64::min).floor().min(in_all);
         // What doesn't fit the registers is spilled, which rules a schedule out.
-        if e.registers > MOST_REGISTERS || elements[0].max(elements[1]) > MOST_ELEMENTS || e.resident <= 0.0 {
+        if e.registers > MOST_REGISTERS
+            || elements[0].max(elements[1]) > MOST_ELEMENTS
+            || e.resident <= 0.0
+        {
             e.resident = f64::EPSILON;
+        }
+        if e.lacks_product {
+            e.resident = f64::EPSILON.powi(2);
         }
         e
     }
@@ -195,14 +236,22 @@ impl<'a> Model<'a> {
 
     fn add_arithmetic(&self, e: &mut Estimate, splits: &[Split]) {
         let c = &mut e.counts;
-        c.instructions = 20.0 + self.work.iter().map(|&(axes, count)| count * held(axes, splits)).sum::<f64>();
-        let is_short = |stream: &Stream| stream.is_written() && stream.axes() == self.kernel.axes() && stream.unit() * stream.vector(splits) < 4;
-        c.instructions += self.packing * held(self.kernel.axes(), splits) / if self.streams.iter().any(is_short) { 1.0 } else { 4.0 };
+        c.instructions =
+            20.0 + self.work.iter().map(|&(axes, count)| count * held(axes, splits)).sum::<f64>();
+        let is_short = |stream: &Stream| {
+            stream.is_written()
+                && stream.axes() == self.kernel.axes()
+                && stream.unit() * stream.vector(splits) < 4
+        };
+        c.instructions += self.packing * held(self.kernel.axes(), splits)
+            / if self.streams.iter().any(is_short) { 1.0 } else { 4.0 };
         let mut quotient_registers = 0.0;
         for &[axes, divisor] in &self.quotients {
-            let alike = self.quotients.iter().filter(|other| **other == [axes, divisor]).count() as f64;
+            let alike =
+                self.quotients.iter().filter(|other| **other == [axes, divisor]).count() as f64;
             // A reciprocal and its test, or else a true division.
-            c.instructions += 9.0 * held(divisor, splits) / if axes == divisor { 1.0 } else { alike };
+            c.instructions +=
+                9.0 * held(divisor, splits) / if axes == divisor { 1.0 } else { alike };
             // Quotients with one divisor are stored before those with the next are made.
             quotient_registers = f64::max(quotient_registers, 0.65 * alike * held(axes, splits));
         }
@@ -210,8 +259,10 @@ impl<'a> Model<'a> {
         for &[axes, reduced] in &self.reductions {
             let among: i64 = reduced.iter().map(|axis| splits[axis].thread_bits()).sum();
             let (results, shuffles) = (held(axes, splits), (among % WARP).count_ones());
-            let through_memory = if among < WARP { 0 } else { 1 + (1 << (among / WARP).count_ones()).min(8) };
-            c.instructions += 0.5 * held(axes | reduced, splits) + 2.0 * results * f64::from(shuffles + through_memory);
+            let through_memory =
+                if among < WARP { 0 } else { 1 + (1 << (among / WARP).count_ones()).min(8) };
+            c.instructions += 0.5 * held(axes | reduced, splits)
+                + 2.0 * results * f64::from(shuffles + through_memory);
             c.shared_accesses += e.warps * results * f64::from(shuffles + through_memory);
             c.barriers += if among < WARP { 0.0 } else { 2.0 };
             e.registers += 1.5 * results;
@@ -219,15 +270,24 @@ impl<'a> Model<'a> {
     }
 
     /// With each thread moving its own part of a group.
-    fn direct(&self, group: &Group, footprint: &Footprint, splits: &[Split], threads: i64) -> Counts {
+    fn direct(
+        &self,
+        group: &Group,
+        footprint: &Footprint,
+        splits: &[Split],
+        threads: i64,
+    ) -> Counts {
         let (mut c, side) = (Counts::default(), usize::from(group.is_written));
         for stream in group.members.iter().map(|&number| &self.streams[number]) {
             let (accesses, instructions) = stream.transfer(splits, None).accesses(stream);
             let runs = held(stream.axes(), splits) / stream.vector(splits) as f64;
             let offsets = first_warp(&stream.walk(), splits);
             // Of the warps that have the same elements, only the first stores them.
-            let copies = (self.kernel.axes() - stream.axes()).iter().map(|axis| splits[axis].thread_bits() / WARP);
-            let warps = ceil_div(threads, WARP) >> if group.is_written { copies.sum::<i64>().count_ones() } else { 0 };
+            let copies = (self.kernel.axes() - stream.axes())
+                .iter()
+                .map(|axis| splits[axis].thread_bits() / WARP);
+            let warps = ceil_div(threads, WARP)
+                >> if group.is_written { copies.sum::<i64>().count_ones() } else { 0 };
             let count = runs * (accesses * warps) as f64;
             c.lines[side] += count * distinct(&offsets, LINE);
             c.sectors[1] += if group.is_written { count * distinct(&offsets, SECTOR) } else { 0.0 };
@@ -239,25 +299,50 @@ impl<'a> Model<'a> {
     }
 
     /// With the block moving it in whole runs, through shared memory.
-    fn staged(&self, group: &Group, footprint: &Footprint, splits: &[Split], threads: i64) -> Counts {
+    fn staged(
+        &self,
+        group: &Group,
+        footprint: &Footprint,
+        splits: &[Split],
+        threads: i64,
+    ) -> Counts {
         let (mut c, side) = (Counts::default(), usize::from(group.is_written));
         let warps = ceil_div(threads, WARP) as f64;
         for stream in group.members.iter().map(|&number| &self.streams[number]) {
             let transfer = stream.transfer(splits, Some(footprint.align(group, stream, splits)));
             let (accesses, instructions) = transfer.accesses(stream);
             let runs = held(stream.axes(), splits) / stream.vector(splits) as f64;
-            let width = if let Transfer::Words { align, .. } = transfer { align } else { stream.dtype.size() };
+            let width = if let Transfer::Words { align, .. } = transfer {
+                align
+            } else {
+                stream.dtype.size()
+            };
             c.shared_accesses += runs * accesses as f64 * warps * (width as f64 / 4.0).max(1.5);
             c.instructions += runs * (instructions + 2 * accesses) as f64;
         }
         let (bytes, width) = (footprint.bytes() as f64, footprint.width as f64);
         let (pieces, skew) = (bytes / width, if footprint.is_skewed { 4.0 } else { 1.0 });
         c.sectors[side] = footprint.sectors().max(pieces / WARP as f64);
-        c.lines[side] = (footprint.rows as f64 * ceil_div(footprint.run, LINE) as f64).max(pieces / WARP as f64);
+        c.lines[side] = (footprint.rows as f64 * ceil_div(footprint.run, LINE) as f64)
+            .max(pieces / WARP as f64);
         c.shared_accesses += skew * (bytes / LINE as f64).max(pieces / WARP as f64);
         c.instructions += skew * 10.0 * (pieces / threads as f64).ceil();
         c.barriers = 1.0;
         c
+    }
+}
+
+/// What a product takes beyond a copy. Each warp loads all of the right factor.
+fn multiplying(Slots { product, count, tiles, .. }: Slots, warps: f64) -> Counts {
+    let (steps, columns) = ((product.depth / TILE) as f64, product.columns as f64);
+    let (busy, tiles) = (ceil_div(count, tiles * TILE) as f64, tiles as f64);
+    let lines = steps * (2.0 * tiles * steps.min(4.0) * 4.0 + columns / 2.0);
+    let instructions = steps * (4.0 * tiles + 4.0 + columns / 8.0 * (2.0 + 4.0 * tiles))
+        + tiles * (20.0 + columns / 2.0);
+    Counts {
+        lines: [busy * lines, 0.0],
+        instructions: instructions * (busy / warps).sqrt(),
+        ..Counts::default()
     }
 }
 
@@ -304,7 +389,11 @@ impl Estimate {
     pub fn slowdown(&self) -> f64 {
         let (c, least) = (&self.counts, self.bytes.max(1.0) * PER_BYTE);
         let memory = OF_A_COPY * least + dot(self.runs, PER_RUN);
-        let powers = c.parts(self.warps).into_iter().chain([memory]).map(|cycles| (cycles / least).powi(OVERLAP));
+        let powers = c
+            .parts(self.warps)
+            .into_iter()
+            .chain([memory])
+            .map(|cycles| (cycles / least).powi(OVERLAP));
         let busy = powers.sum::<f64>().powf(f64::from(OVERLAP).recip());
         busy + (WAITS[0] * busy + WAITS[1] * c.instructions / least) / self.resident
     }
@@ -314,9 +403,16 @@ impl fmt::Display for Estimate {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Estimate { counts: c, registers, resident, .. } = self;
         let [sectors, lines] = [c.sectors, c.lines].map(|pair| pair[0] + pair[1]);
-        write!(f, "about {:.0}% of the copy rate.\n// A block touches {sectors:.0} sectors and {lines:.0} lines,", 100.0 / self.slowdown())?;
-        write!(f, " with {:.0} instructions and {registers:.0} registers a thread.", c.instructions)?;
-        write!(f, " {resident:.0} blocks run together.")?;
-        write!(f, " FEAT {:?}", [self.bytes, self.runs[0], self.runs[1], c.sectors[0], c.sectors[1], c.lines[0], c.lines[1], c.shared_accesses, c.instructions, c.barriers, self.warps, *registers, *resident]) // TUNE
+        write!(
+            f,
+            "about {:.0}% of the copy rate.\n// A block touches {sectors:.0} sectors and {lines:.0} lines,",
+            100.0 / self.slowdown()
+        )?;
+        write!(
+            f,
+            " with {:.0} instructions and {registers:.0} registers a thread.",
+            c.instructions
+        )?;
+        write!(f, " {resident:.0} blocks run together.")
     }
 }

@@ -14,6 +14,7 @@ mod search;
 
 use qfuse_plan::{Axis, Kernel};
 
+use crate::Error;
 use crate::sharing::{RESIDENT, TURNS};
 use crate::staging::{self, Stage};
 use crate::streams::Stream;
@@ -69,10 +70,14 @@ pub struct Schedule {
     pub remark: String,
 }
 
-pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Schedule {
+pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Result<Schedule, Error> {
     let model = Model::new(kernel, streams);
     let (splits, remark) = search::cheapest(&model, rules::splits(kernel, streams));
-    let (estimate, threads) = (model.estimate(&splits), splits.iter().map(|split| split.threads).product::<i64>());
+    let (estimate, threads) =
+        (model.estimate(&splits), splits.iter().map(|split| split.threads).product::<i64>());
+    if estimate.lacks_product {
+        return Err(Error::Product);
+    }
     let least_blocks = match splits.iter().any(|split| split.apart.is_some()) {
         true => RESIDENT / threads,
         // A second block is worth some registers, since one alone hides none of its waits.
@@ -80,8 +85,11 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Schedule {
         false => 1,
     };
     let staged = estimate.staged;
-    let stages = staged.into_iter().filter_map(|group| staging::stage(kernel, &model.groups[group], streams, &splits)).collect();
-    Schedule { splits, stages, least_blocks, remark }
+    let stages = staged
+        .into_iter()
+        .filter_map(|group| staging::stage(kernel, &model.groups[group], streams, &splits))
+        .collect();
+    Ok(Schedule { splits, stages, least_blocks, remark })
 }
 
 fn ceil_div(a: i64, b: i64) -> i64 {
@@ -110,7 +118,11 @@ fn longest_vector(kernel: &Kernel, axis: Axis) -> i64 {
     let divides = 1 << (kernel.extents[axis] | kernel.tile_extents()[axis]).trailing_zeros();
     // The outermost axis varies with the batch, and each remainder would need code of its own.
     let may_have_tail = is_harmless && !has_rows && axis > 0 && kernel.extents[axis] >= LONG_AXIS;
-    if may_have_tail && crate::sharing::shared(kernel).is_none() && divides < 4 { 16 } else { divides }
+    if may_have_tail && crate::sharing::shared(kernel).is_none() && divides < 4 {
+        16
+    } else {
+        divides
+    }
 }
 
 /// Works out the rest of each split from its vector, threads, unroll and trips. The axes get the bits

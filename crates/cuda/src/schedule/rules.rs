@@ -3,7 +3,10 @@
 use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel};
 
 use super::cost::instructions;
-use super::{LARGEST_BLOCK, Split, ceil_div, finish, is_free, longest_vector, round_down, round_up, usual_order};
+use super::{
+    LARGEST_BLOCK, Split, ceil_div, finish, is_free, longest_vector, round_down, round_up,
+    usual_order,
+};
 use crate::TILE;
 use crate::sharing::{self, TURNS};
 use crate::streams::{Direction, LINE, SECTOR, Stream, WIDEST};
@@ -59,7 +62,9 @@ pub fn splits(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
     if let Some(inner) = kernel.axes().iter().next_back() {
         s.choose_vectors(inner);
         let is_settled = s.hold_chains(inner);
-        s.share_draws();
+        if !streams.iter().any(|stream| matches!(stream.access.buffer, Buffer::Product(_))) {
+            s.share_draws();
+        }
         let registers = s.registers_wanted(inner);
         // A loop is bound by its arithmetic, of which there is least when few threads share a tile.
         if kernel.serial.is_empty() {
@@ -131,7 +136,10 @@ impl Scheduler<'_> {
             let mut vector = round_down(WIDEST / stream.unit()).min(divides).min(most);
             vector = vector.min(round_down(64 / self.product(Split::registers)));
             // A load may start anywhere, and so may a store that can be staged.
-            if stream.row.is_some() || kernel.updates(stream.access.buffer) || (stream.is_written() && !is_free(kernel)) {
+            if stream.row.is_some()
+                || kernel.updates(stream.access.buffer)
+                || (stream.is_written() && !is_free(kernel))
+            {
                 vector = vector.min(round_down(stream.align(vector) / stream.unit()));
             }
             // Stores of single bytes cost more than loads of a whole sector.

@@ -4,7 +4,9 @@ use qfuse_plan::{Axis, Kernel};
 use rustc_hash::FxHashSet;
 
 use super::cost::Model;
-use super::{LARGEST_BLOCK, Split, ceil_div, finish, is_free, longest_vector, round_up, usual_order};
+use super::{
+    LARGEST_BLOCK, Split, ceil_div, finish, is_free, longest_vector, round_up, usual_order,
+};
 
 /// A smaller kernel takes less time than its launch.
 const LEAST_ELEMENTS: i64 = 1 << 17;
@@ -28,21 +30,19 @@ struct Candidate {
 pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
     let (kernel, given) = (model.kernel, model.estimate(&first));
     let is_fixed = !is_free(kernel) || first.iter().any(|split| split.apart.is_some());
-    let pick: Option<usize> = std::env::var("QFUSE_PICK").ok().and_then(|x| x.parse().ok()); // TUNE
-    if is_fixed || model.elements < LEAST_ELEMENTS || pick == Some(0) || (pick.is_none() && given.slowdown() < NEAR_THE_LIMIT) {
+    let is_enough = model.elements < LEAST_ELEMENTS || given.slowdown() < NEAR_THE_LIMIT;
+    if is_fixed || (is_enough && !given.lacks_product) {
         return (first, format!("By the rules: {given}"));
     }
     let factors = first.iter().map(|split| [split.vector, split.threads, split.unroll]).collect();
     let start = Candidate { factors, order: usual_order(kernel) }.tidied(kernel);
     let (mut seen, mut waiting) = (FxHashSet::from_iter([start.clone()]), vec![(0.0, start)]);
     let (mut best, mut least) = (None, given.slowdown() / MARGIN);
-    let mut all: Vec<(f64, Vec<Split>)> = Vec::new(); // TUNE
     for _ in 0..ROUNDS {
         let Some((_, from)) = waiting.pop() else { break };
         for next in from.neighbours(kernel).filter(|next| seen.insert(next.clone())) {
             let Some(splits) = next.splits(model, &first) else { continue };
             let slowdown = model.estimate(&splits).slowdown();
-            all.push((slowdown, splits.clone())); // TUNE
             if slowdown < least {
                 (best, least) = (Some(splits), slowdown);
             }
@@ -50,19 +50,25 @@ pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
         }
         waiting.sort_by(|a, b| b.0.total_cmp(&a.0));
     }
-    if let Some(n) = pick { all.sort_by(|a, b| a.0.total_cmp(&b.0)); all.dedup_by_key(|a| a.0); best = all.get((n - 1) * (n + 1) / 3 + (n - 1) / 2).map(|a| a.1.clone()); } // TUNE
     let Some(best) = best else {
-        return (first, format!("By the rules, as none of {} others is cheaper: {given}", seen.len()));
+        return (
+            first,
+            format!("By the rules, as none of {} others is cheaper: {given}", seen.len()),
+        );
     };
     let (chosen, share) = (model.estimate(&best), 100.0 / given.slowdown());
-    (best, format!("The cheapest of {}, where the rules' reaches {share:.0}%: {chosen}", seen.len()))
+    (
+        best,
+        format!("The cheapest of {}, where the rules' reaches {share:.0}%: {chosen}", seen.len()),
+    )
 }
 
 impl Candidate {
     /// The one spelling of this schedule.
     fn tidied(mut self, kernel: &Kernel) -> Candidate {
         kernel.tile().iter().for_each(|axis| self.factors[axis][2] = 1);
-        let rank = |axis: Axis| if self.factors[axis][1] > 1 { 0 } else { self.factors.len() - axis };
+        let rank =
+            |axis: Axis| if self.factors[axis][1] > 1 { 0 } else { self.factors.len() - axis };
         let mut order = self.order.clone();
         order.sort_by_key(|&axis| rank(axis));
         Candidate { order, ..self }
@@ -71,7 +77,8 @@ impl Candidate {
     /// Those with one factor doubled, one halved, or both, and those with another axis first.
     fn neighbours(&self, kernel: &Kernel) -> impl Iterator<Item = Candidate> {
         let all = (0..self.factors.len()).flat_map(|axis| (0..3).map(move |kind| (axis, kind)));
-        let slots: Vec<_> = all.filter(|&(axis, kind)| kind < 2 || !kernel.tile().has(axis)).collect();
+        let slots: Vec<_> =
+            all.filter(|&(axis, kind)| kind < 2 || !kernel.tile().has(axis)).collect();
         let mut found = Vec::new();
         let halved = slots.iter().filter(|slot| self.factors[slot.0][slot.1] > 1);
         for less in halved.map(Some).chain([None]) {
@@ -92,13 +99,17 @@ impl Candidate {
     /// Its splits, if a block can have them.
     fn splits(&self, model: &Model, like: &[Split]) -> Option<Vec<Split>> {
         let (kernel, mut splits) = (model.kernel, like.to_vec());
-        for (axis, (split, &[vector, threads, unroll])) in splits.iter_mut().zip(&self.factors).enumerate() {
+        for (axis, (split, &[vector, threads, unroll])) in
+            splits.iter_mut().zip(&self.factors).enumerate()
+        {
             let (extent, is_tile) = (model.extents[axis], kernel.tile().has(axis));
             let unroll = if is_tile { ceil_div(extent, vector * threads) } else { unroll };
             // A vector serves only a stream that is contiguous along it.
             let is_useful = vector == 1 || model.contiguous.has(axis);
-            let is_within = vector * threads * if is_tile { 1 } else { unroll } <= round_up(extent).max(like[axis].span());
-            (is_useful && is_within && vector <= longest_vector(kernel, axis).min(32)).then_some(())?;
+            let is_within = vector * threads * if is_tile { 1 } else { unroll }
+                <= round_up(extent).max(like[axis].span());
+            (is_useful && is_within && vector <= longest_vector(kernel, axis).min(32))
+                .then_some(())?;
             *split = Split { vector, threads, unroll, ..*split };
         }
         let threads: i64 = splits.iter().map(|split| split.threads).product();

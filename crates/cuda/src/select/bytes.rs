@@ -137,7 +137,10 @@ impl Selector<'_> {
         let Clamped { source, lo, hi } = self.clamped(id);
         let float = self.beneath(source, Op::Cast(DType::I32))?;
         let facts = self.kernel[float].facts;
-        let is_small = lo <= 0.0 && lo.max(facts.lo) >= 0.0 && (0.0..65536.0).contains(&hi.min(facts.hi)) && hi >= 0.0;
+        let is_small = lo <= 0.0
+            && lo.max(facts.lo) >= 0.0
+            && (0.0..65536.0).contains(&hi.min(facts.hi))
+            && hi >= 0.0;
         (is_small && facts.whole && self.kernel[float].dtype == DType::F32).then_some(())?;
         let mut term = Term::Element((self.beneath(float, Op::Round).unwrap_or(float), lane));
         if hi < facts.hi {

@@ -27,7 +27,11 @@ struct Field {
 impl Field {
     /// What fields must share to be moved together.
     fn kind(&self) -> Option<[u32; 3]> {
-        (self.from % 8 + self.width <= 8 && self.to % 8 + self.width <= 8).then_some([self.from, self.to % 8, self.width])
+        (self.from % 8 + self.width <= 8 && self.to % 8 + self.width <= 8).then_some([
+            self.from,
+            self.to % 8,
+            self.width,
+        ])
     }
 }
 
@@ -40,7 +44,12 @@ impl Selector<'_> {
                 let Some((source, from)) = bit else { continue };
                 let to = n * 8 * size + at;
                 match fields.last_mut() {
-                    Some(last) if (last.source, last.from + last.width, last.to + last.width) == ((source, lane), from, to) => last.width += 1,
+                    Some(last)
+                        if (last.source, last.from + last.width, last.to + last.width)
+                            == ((source, lane), from, to) =>
+                    {
+                        last.width += 1
+                    }
                     _ => fields.push(Field { source: (source, lane), from, to, width: 1 }),
                 }
             }
@@ -53,17 +62,26 @@ impl Selector<'_> {
                 together = vec![first];
             }
             fields.retain(|field| together.iter().all(|moved| moved.to != field.to));
-            terms.push(if together.len() == 1 { self.one_field(first) } else { self.in_bytes(&together) });
+            terms.push(if together.len() == 1 {
+                self.one_field(first)
+            } else {
+                self.in_bytes(&together)
+            });
         }
         // No two have a bit in common, and a GPU shifts and adds in one instruction.
         terms.into_iter().reduce(|sum, term| sum.infix("+", term)).unwrap_or(Term::word(0))
     }
 
     fn one_field(&self, Field { source, from, to, width }: Field) -> Term {
-        let word = self.by_adding(source).unwrap_or_else(|| Term::call("(unsigned)", [Term::Element(source)]));
+        let word = self
+            .by_adding(source)
+            .unwrap_or_else(|| Term::call("(unsigned)", [Term::Element(source)]));
         let is_last = from + width >= self.possible(source.0).1 || to + width == 32;
         let field = shifted(word, -(from as i32));
-        shifted(if is_last { field } else { field.infix("&", Term::word((1 << width) - 1)) }, to as i32)
+        shifted(
+            if is_last { field } else { field.infix("&", Term::word((1 << width) - 1)) },
+            to as i32,
+        )
     }
 
     fn in_bytes(&self, fields: &[Field]) -> Term {
@@ -80,7 +98,11 @@ impl Selector<'_> {
         };
         let moved = shifted(word, (to % 8) as i32 - (from % 8) as i32);
         let mask = fields.iter().map(|field| ((1 << width) - 1) << field.to).sum();
-        if fields.len() == 4 && fields.iter().all(is_all) { moved } else { moved.infix("&", Term::word(mask)) }
+        if fields.len() == 4 && fields.iter().all(is_all) {
+            moved
+        } else {
+            moved.infix("&", Term::word(mask))
+        }
     }
 
     /// The first bit of a value that may be set, and the one after the last.
@@ -101,8 +123,11 @@ impl Selector<'_> {
             Some((Op::Cast(DType::I32), &[x])) if self.kernel[x].dtype == DType::F32 => {
                 (self.kernel[x].facts.lo.trunc().min(0.0), self.kernel[x].facts.hi.trunc().max(0.0))
             }
-            Some((op @ (Op::Min | Op::Max), &[x, bound])) if let Some(bound) = self.number(bound) => {
-                let (clamp, (lo, hi)) = (if op == Op::Min { f64::min } else { f64::max }, self.range(x));
+            Some((op @ (Op::Min | Op::Max), &[x, bound]))
+                if let Some(bound) = self.number(bound) =>
+            {
+                let (clamp, (lo, hi)) =
+                    (if op == Op::Min { f64::min } else { f64::max }, self.range(x));
                 (clamp(lo, bound), clamp(hi, bound))
             }
             _ => (facts.lo, facts.hi),
@@ -115,8 +140,13 @@ impl Selector<'_> {
             return known;
         }
         let (first, end) = self.possible(id);
-        let itself = || std::array::from_fn(|n| (first..end).contains(&(n as u32)).then_some((id, n as u32)));
-        let bits = depth.checked_sub(1).and_then(|depth| self.moved_bits(id, depth)).unwrap_or_else(itself);
+        let itself = || {
+            std::array::from_fn(|n| (first..end).contains(&(n as u32)).then_some((id, n as u32)))
+        };
+        let bits = depth
+            .checked_sub(1)
+            .and_then(|depth| self.moved_bits(id, depth))
+            .unwrap_or_else(itself);
         self.known_bits.borrow_mut().insert(id, bits);
         bits
     }
@@ -125,7 +155,8 @@ impl Selector<'_> {
     fn moved_bits(&self, id: ValueId, depth: u32) -> Option<Bits> {
         let ((op, operands), to) = (self.applied(id)?, self.kernel[id].dtype);
         let from = self.kernel[operands[0]].dtype;
-        let is_held_as_int = |dtype: DType| dtype.size() <= 4 && !matches!(dtype, DType::F32 | DType::Bool);
+        let is_held_as_int =
+            |dtype: DType| dtype.size() <= 4 && !matches!(dtype, DType::F32 | DType::Bool);
         (is_held_as_int(from) && is_held_as_int(to)).then_some(())?;
         let constant = match self.kernel[operands[operands.len() - 1]].expr {
             Expr::Const(bits) => Some(bits as usize),
@@ -139,7 +170,8 @@ impl Selector<'_> {
         match (op, constant) {
             (Op::Cast(_), _) if from.is_float() || to.is_float() => None,
             (Op::Cast(_) | Op::Bitcast(_), _) => {
-                let (top, is_signed) = (to.bits() as usize - 1, matches!(to, DType::I8 | DType::I16));
+                let (top, is_signed) =
+                    (to.bits() as usize - 1, matches!(to, DType::I8 | DType::I16));
                 each(&|x, n| x[n.min(top)].filter(|_| n <= top || is_signed))
             }
             (Op::Shl, Some(by @ 0..32)) => each(&|x, n| x[n.checked_sub(by)?]),

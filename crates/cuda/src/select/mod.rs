@@ -62,7 +62,13 @@ pub struct Selector<'a> {
 
 impl<'a> Selector<'a> {
     pub fn new(kernel: &'a Kernel, splits: &'a [Split], architecture: Architecture) -> Self {
-        Selector { kernel, splits, architecture, users: kernel.users(), known_bits: RefCell::default() }
+        Selector {
+            kernel,
+            splits,
+            architecture,
+            users: kernel.users(),
+            known_bits: RefCell::default(),
+        }
     }
 
     pub fn form(&self, id: ValueId) -> Form {
@@ -99,13 +105,16 @@ impl<'a> Selector<'a> {
             (0..vector).flat_map(|lane| stream.values.iter().map(move |&id| (id, lane))).collect();
         let each = |name: &str, lane: &Lane| Term::call(name, [Term::Element(*lane)]);
         let size = stream.dtype.size();
-        let by_fields = self.kernel.switches.is_on(Rewrite::ComputeInBytes) && stream.dtype.is_int();
+        let by_fields =
+            self.kernel.switches.is_on(Rewrite::ComputeInBytes) && stream.dtype.is_int();
         // A short last word is filled up with its last lane.
         fn filled<const N: usize>(lanes: &[Lane]) -> [Lane; N] {
             std::array::from_fn(|n| lanes[n.min(lanes.len() - 1)])
         }
         match (stream.dtype, size) {
-            (_, 1 | 4) if by_fields => lanes.chunks(4 / size as usize).map(|word| self.packed(word, size as u32)).collect(),
+            (_, 1 | 4) if by_fields => {
+                lanes.chunks(4 / size as usize).map(|word| self.packed(word, size as u32)).collect()
+            }
             (_, 1) => lanes.chunks(4).map(|word| self.bytes(filled(word))).collect(),
             (_, 2) => lanes.chunks(2).map(|word| self.halves(filled(word))).collect(),
             (_, 4) => lanes.iter().map(|lane| each("word_of", lane)).collect(),
@@ -168,9 +177,14 @@ impl<'a> Selector<'a> {
         let is_positive =
             self.kernel[divisor].facts.lo > 0.0 && self.kernel[id].dtype == DType::F32;
         // A quotient of f16 operands needs no test but of its divisor.
-        let is_bounded = self.kernel[id].expr.operands().iter().all(|&x| self.kernel[x].facts.fits(DType::F16)) && self.kernel[id].dtype == DType::F32 && self.held(id) >= 2 * SHARED_BY;
-        let pays =
-            sharers >= SHARED_BY || is_bounded || self.number(divisor).is_some() || (is_positive && are_few);
+        let is_bounded =
+            self.kernel[id].expr.operands().iter().all(|&x| self.kernel[x].facts.fits(DType::F16))
+                && self.kernel[id].dtype == DType::F32
+                && self.held(id) >= 2 * SHARED_BY;
+        let pays = sharers >= SHARED_BY
+            || is_bounded
+            || self.number(divisor).is_some()
+            || (is_positive && are_few);
         pays.then(|| division::method(self.kernel, id))?.map(Form::Quotient)
     }
 

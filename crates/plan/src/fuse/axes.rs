@@ -136,7 +136,9 @@ pub fn normalize(kernel: Kernel) -> Kernel {
         accesses().map(|entry| &entry.1.at).chain(indices.clone()).collect();
     // Accesses that differ only in their offsets count as one with all their bytes.
     let walk = |(id, access): (ValueId, &Access)| {
-        let alike = accesses().filter(|(_, other)| other.buffer == access.buffer && other.at.terms() == access.at.terms());
+        let alike = accesses().filter(|(_, other)| {
+            other.buffer == access.buffer && other.at.terms() == access.at.terms()
+        });
         (kernel[id].dtype.size() * alike.take(MOST_ALIKE).count() as i64, access.at.clone())
     };
     let rows = kernel.iter().filter_map(|(id, _)| walk_over_rows(&kernel, id));

@@ -51,4 +51,6 @@ pub struct Limits {
     /// Checks then come before any write to an input, and a scatter's positions have a temporary of
     /// their own, from which the target drops repeats.
     pub is_orderly: bool,
+    /// Whether a kernel that uses a product may compute it. Otherwise one that only stores it does.
+    pub fuses_products: bool,
 }

@@ -26,7 +26,8 @@ pub fn trace_outputs(graph: &Graph, limits: &Limits, switches: Switches) -> Plan
 fn trace_rolled(rolled: &Rolled, limits: &Limits, switches: Switches) -> Result<Plan, Origin> {
     let mut storage = Storage::new(&rolled.graph, &rolled.loops, limits);
     for (id, node) in rolled.graph.nodes() {
-        if levels::fills_a_kernel(node, limits) && storage.loop_of(id).is_none() {
+        let is_stored = matches!(node.kind, Kind::Product(_)) && !limits.fuses_products;
+        if (is_stored || levels::fills_a_kernel(node, limits)) && storage.loop_of(id).is_none() {
             storage.cut(id);
         }
     }

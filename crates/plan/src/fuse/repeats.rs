@@ -78,7 +78,8 @@ impl Work {
                 |id: &NodeId| matches!(graph[*id].kind, Kind::Reduce(..) | Kind::Fold(..));
             end - start >= LEAST_STEPS * period
                 && (self.nodes[start..start + period].iter().any(reduces)
-                    || (period >= LONG_STEP && end - start >= MANY_NODES.max(MANY_STEPS * period).min(4 * MANY_NODES)))
+                    || (period >= LONG_STEP
+                        && end - start >= MANY_NODES.max(MANY_STEPS * period).min(4 * MANY_NODES)))
         });
         stretches.sort_by_key(|&(start, end, period)| (Reverse(end - start), period));
         stretches

@@ -237,7 +237,7 @@ impl Roller<'_> {
                 *order = [0].into_iter().chain(order.iter().map(|dim| dim + 1)).collect()
             }
             Kind::Slice { dim, .. } | Kind::Strided { dim, .. } | Kind::Concat(_, dim) => *dim += 1,
-            Kind::Carried(_) | Kind::Last(_) | Kind::Put(..) => return None,
+            Kind::Carried(_) | Kind::Last(_) | Kind::Put(..) | Kind::Product(_) => return None,
             _ => {}
         }
         self.graphs.new.set_origin(node.origin);

@@ -6,14 +6,15 @@
 
 use std::collections::BTreeSet;
 
-use qfuse_ir::{DType, Graph, Kind, Node, NodeId, Op, Origin};
+use qfuse_ir::{DType, Graph, Kind, Layout, Node, NodeId, Op, Origin};
 use rustc_hash::FxHashMap;
 
 use super::axes;
 use super::index::{self, Restart};
 use super::storage::{Goal, Place, Root, Storage, stacked};
 use crate::{
-    Access, Affine, Axis, AxisSet, Builder, Carry, Fold, Kernel, Sink, Switches, Table, ValueId,
+    Access, Affine, Axis, AxisSet, Buffer, Builder, Carry, Factor, Fold, Kernel, Product, Sink,
+    Switches, Table, ValueId,
 };
 
 /// Past this many visits or this depth, further nodes are cut. That bounds a kernel and the stack.
@@ -202,7 +203,7 @@ impl Tracer<'_, '_> {
         let node = &self.graph[id];
         // A reshape of memory needs no splitting, if strides can describe it.
         let place = match node.kind {
-            Kind::Reshape(_) => self.view_of_memory(id, larger),
+            Kind::Reshape(_) => self.view_of_memory(id, larger, true),
             _ => self.storage.input_place(id),
         };
         if let Some(place) = place {
@@ -272,6 +273,10 @@ impl Tracer<'_, '_> {
             Kind::Overwrite { .. } => unreachable!("overwrites have been spelled out"),
             Kind::Put(..) => Err(Restart::Cut(id)),
             Kind::Concat(parts, dim) => self.concat(id, parts, *dim, inner, larger),
+            &Kind::Product(factors) => {
+                let place = self.product(id, factors)?;
+                Ok(self.builder.load(access(&place, index, node.dtype), node.dtype))
+            }
             &Kind::Take([source, positions]) => {
                 let table = self.table(source, index)?;
                 let position = self.visit(positions, inner, larger)?;
@@ -285,7 +290,7 @@ impl Tracer<'_, '_> {
     fn table(&mut self, id: NodeId, index: &[Affine]) -> Result<Table, Restart> {
         let Node { dtype, ref shape, ref kind, .. } = self.graph[id];
         let is_vector = shape.len() == 1;
-        let place = self.storage.place(id, true).or_else(|| self.view_of_memory(id, true));
+        let place = self.storage.place(id, true).or_else(|| self.view_of_memory(id, true, false));
         let place = place.filter(|place| !is_vector || place.layout.is_contiguous());
         // A computed table is stored in the order that it was computed in.
         let unpermuted = if let Kind::Permute(source, _) = kind { *source } else { id };
@@ -295,13 +300,33 @@ impl Tracer<'_, '_> {
         Ok(Table { first: access(&place, &first, dtype), step, length: shape[0] })
     }
 
-    /// The place of a view of memory, if strides can describe it.
-    fn view_of_memory(&mut self, id: NodeId, larger: bool) -> Option<Place> {
+    fn product(&mut self, id: NodeId, [left, right]: [NodeId; 2]) -> Result<Place, Restart> {
+        let Node { dtype, ref shape, origin, .. } = self.graph[id];
+        let (depth, factors) =
+            (self.graph[left].shape[1], [self.factor(left)?, self.factor(right)?]);
+        let product = Product { dtype, rows: shape[0], depth, columns: shape[1], factors };
+        self.origins.insert(origin);
+        Ok(Place { buffer: Buffer::Product(product), offset: 0, layout: Layout::contiguous(shape) })
+    }
+
+    fn factor(&mut self, id: NodeId) -> Result<Factor, Restart> {
+        let place = self.storage.place(id, true).or_else(|| self.view_of_memory(id, true, false));
+        let size = self.graph[id].dtype.size();
+        let factor =
+            |it: Place| Factor::new(it.buffer, it.offset * size, it.layout.strides[0] * size);
+        place.filter(|place| place.layout.strides[1] == 1).and_then(factor).ok_or(Restart::Cut(id))
+    }
+
+    /// The place of a view of memory, or perhaps of a product, if strides can describe it.
+    fn view_of_memory(&mut self, id: NodeId, larger: bool, sees_products: bool) -> Option<Place> {
         let (mut views, mut base) = (Vec::new(), id);
         let mut place = loop {
             let place = self.storage.place(base, larger).filter(|_| base != id);
             match (place, &self.graph[base].kind) {
                 (Some(place), _) => break place,
+                (None, &Kind::Product(factors)) if sees_products => {
+                    break self.product(base, factors).ok()?;
+                }
                 (
                     None,
                     &(Kind::Reshape(source)
@@ -359,7 +384,8 @@ impl Tracer<'_, '_> {
         }
         let flat =
             |place: Place| Some(Place { layout: place.layout.reshape(&[node.numel()])?, ..place });
-        let place = self.storage.place(id, larger).or_else(|| self.view_of_memory(id, larger));
+        let place =
+            self.storage.place(id, larger).or_else(|| self.view_of_memory(id, larger, true));
         let (is_shallow, position) =
             (self.depth < MAX_DEPTH && self.flattened.len() < MAX_VISITS, &key.1);
         self.depth += 1;

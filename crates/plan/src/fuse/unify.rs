@@ -109,12 +109,17 @@ fn align_once(kernel: &Kernel) -> Option<Kernel> {
 pub fn unroll_packing(mut kernel: Kernel) -> Kernel {
     let packed = |kernel: &Kernel| {
         let counts = kernel.values.iter().filter_map(|value| match &value.expr {
-            Expr::Apply(Op::Shl | Op::Mul, operands) if value.dtype.is_int() => Some(kernel[operands[1]].axes),
+            Expr::Apply(Op::Shl | Op::Mul, operands) if value.dtype.is_int() => {
+                Some(kernel[operands[1]].axes)
+            }
             _ => None,
         });
-        let sums = kernel.reductions().filter(|&(id, _)| matches!(kernel[id].expr, Expr::Reduce(Op::Add, ..)) && kernel[id].dtype.is_int());
+        let sums = kernel.reductions().filter(|&(id, _)| {
+            matches!(kernel[id].expr, Expr::Reduce(Op::Add, ..)) && kernel[id].dtype.is_int()
+        });
         let summed = sums.fold(AxisSet::EMPTY, |all, (_, reduced)| all | reduced);
-        let lone = counts.filter(|axes| axes.iter().count() == 1).flat_map(|axes| (axes & summed).iter());
+        let lone =
+            counts.filter(|axes| axes.iter().count() == 1).flat_map(|axes| (axes & summed).iter());
         lone.into_iter().find(|&axis| axis > 0 && kernel.extents[axis] <= UNROLLED_EXTENT)
     };
     while let Some(unrolled) = packed(&kernel).and_then(|axis| axes::unroll(&kernel, axis)) {

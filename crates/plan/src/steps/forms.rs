@@ -48,7 +48,8 @@ enum Count {
 
 /// A form with fewer instructions than the chain has, if there is one.
 pub fn cheapest(chain: &Chain, machine: Machine) -> Option<Form> {
-    let steps = steps_of(chain).filter(|steps| !steps.varies_with_nan || machine.check.is_some())?;
+    let steps =
+        steps_of(chain).filter(|steps| !steps.varies_with_nan || machine.check.is_some())?;
     let whole = ascending(&steps).map(|all| (all, None));
     let by_size = sign_of(&steps, chain.dtype).map(|sign| (steps.positive.clone(), Some(sign)));
     let forms = [by_size, whole].into_iter().flatten().flat_map(|(all, sign)| {
@@ -59,9 +60,22 @@ pub fn cheapest(chain: &Chain, machine: Machine) -> Option<Form> {
         let of_nan = steps.of_nan.filter(|&bits| by_bit || bits != results[0]);
         let meets_nan = steps.of_nan.is_some() && of_nan.is_none();
         let lines = (sign.is_some() || all[0].start >= 0.0).then(|| lines(&all)).flatten();
-        let counts = [lines.map(|lines| Count::Lines { lines, meets_nan }), buckets(&below, machine.entries), Some(Count::Search)];
-        let counts = counts.into_iter().flatten().filter(move |_| (2..=MOST_STEPS).contains(&all.len()));
-        counts.map(move |count| Form { count, below: below.clone(), dtype: chain.dtype, results: results.clone(), sign, of_nan, fails_on_nan: steps.varies_with_nan })
+        let counts = [
+            lines.map(|lines| Count::Lines { lines, meets_nan }),
+            buckets(&below, machine.entries),
+            Some(Count::Search),
+        ];
+        let counts =
+            counts.into_iter().flatten().filter(move |_| (2..=MOST_STEPS).contains(&all.len()));
+        counts.map(move |count| Form {
+            count,
+            below: below.clone(),
+            dtype: chain.dtype,
+            results: results.clone(),
+            sign,
+            of_nan,
+            fails_on_nan: steps.varies_with_nan,
+        })
     });
     let is_work = |link: &&Link| match link {
         Link::Apply { op: Op::Cast(to), dtypes, .. } => to.is_float() || !dtypes[0].is_int(),
@@ -74,8 +88,10 @@ pub fn cheapest(chain: &Chain, machine: Machine) -> Option<Form> {
 
 /// The steps over both signs, unless one parts -0 from +0, which no comparison does.
 fn ascending(Steps { positive, negative, .. }: &Steps) -> Option<Vec<Step>> {
-    let ends = negative.iter().skip(1).map(|step| -step.start.next_down()).chain([f32::NEG_INFINITY]);
-    let mut all: Vec<Step> = negative.iter().zip(ends).map(|(step, start)| Step { start, ..*step }).collect();
+    let ends =
+        negative.iter().skip(1).map(|step| -step.start.next_down()).chain([f32::NEG_INFINITY]);
+    let mut all: Vec<Step> =
+        negative.iter().zip(ends).map(|(step, start)| Step { start, ..*step }).collect();
     all.reverse();
     let joins = all.last().zip(positive.first()).map(|(last, first)| last.bits == first.bits);
     all.extend(&positive[usize::from(joins.is_some())..]);
@@ -88,8 +104,15 @@ fn sign_of(Steps { positive, negative, .. }: &Steps, dtype: DType) -> Option<Sig
     let rest = &negative[usize::from(!by_bit)..];
     let adds = rest.first()?.bits.wrapping_sub(first.bits) & dtype.mask();
     let least = if by_bit { 0.0 } else { 0f32.next_up() };
-    let image = |step: &Step| Step { start: step.start.max(least), bits: (step.bits + adds) & dtype.mask() };
-    positive.iter().map(image).eq(rest.iter().copied()).then_some(Sign { adds, by_bit: by_bit && adds != 0 })
+    let image = |step: &Step| Step {
+        start: step.start.max(least),
+        bits: (step.bits + adds) & dtype.mask(),
+    };
+    positive
+        .iter()
+        .map(image)
+        .eq(rest.iter().copied())
+        .then_some(Sign { adds, by_bit: by_bit && adds != 0 })
 }
 
 /// Lines whose least rounding has these steps, for arguments that aren't negative.
@@ -116,7 +139,8 @@ fn lines(steps: &[Step]) -> Option<Vec<(f32, f32)>> {
         }
     }
     let is_plain = ties.iter().all(|&tie| tie > 1e-6) && lines.len() <= MOST_LINES;
-    is_plain.then(|| lines.into_iter().map(|(slope, offset)| (slope as f32, offset as f32)).collect())
+    is_plain
+        .then(|| lines.into_iter().map(|(slope, offset)| (slope as f32, offset as f32)).collect())
 }
 
 fn bucket_of(x: f32, slope: f32, offset: f32, buckets: usize) -> usize {
@@ -133,7 +157,8 @@ fn buckets(below: &[f32], buckets: usize) -> Option<Count> {
 
 impl Form {
     fn are_consecutive(&self) -> bool {
-        self.dtype == DType::I32 && (self.results[0]..).zip(&self.results).all(|(n, &bits)| n == bits)
+        self.dtype == DType::I32
+            && (self.results[0]..).zip(&self.results).all(|(n, &bits)| n == bits)
     }
 
     fn levels(&self) -> u32 {
@@ -146,10 +171,16 @@ impl Form {
         let count = match &self.count {
             Count::Lines { lines, .. } => 2 * lines.len() + 1,
             Count::Buckets { .. } => 8,
-            Count::Search => (1..self.levels()).map(|level| pick(1 << level) + 3).sum::<usize>() + 2,
+            Count::Search => {
+                (1..self.levels()).map(|level| pick(1 << level) + 3).sum::<usize>() + 2
+            }
         };
         let results = if self.are_consecutive() { 0 } else { pick(self.results.len()) };
-        count + results + self.sign.map_or(0, |sign| if sign.adds == 0 { 1 } else { 4 }) + 2 * usize::from(self.of_nan.is_some()) + 3 * usize::from(self.fails_on_nan)
+        count
+            + results
+            + self.sign.map_or(0, |sign| if sign.adds == 0 { 1 } else { 4 })
+            + 2 * usize::from(self.of_nan.is_some())
+            + 3 * usize::from(self.fails_on_nan)
     }
 
     pub fn build(&self, b: &mut Builder, x: ValueId) -> ValueId {
@@ -166,7 +197,11 @@ impl Form {
                 b.with_bits(Op::Shl, sign, adds.ilog2().into())
             } else {
                 let tested = if by_bit { b.bitcast(x, DType::I32) } else { x };
-                let arms = [b.with_number(Op::Lt, tested, 0.0), b.bits(DType::I32, adds), b.bits(DType::I32, 0)];
+                let arms = [
+                    b.with_number(Op::Lt, tested, 0.0),
+                    b.bits(DType::I32, adds),
+                    b.bits(DType::I32, 0),
+                ];
                 b.apply(Op::Select, &arms)
             };
             let is_apart = self.results.iter().all(|bits| bits & adds == 0);
@@ -184,7 +219,8 @@ impl Form {
         };
         // `before`, and one more if `x` is past the threshold at a position.
         let passed = |b: &mut Builder, before: ValueId, below: &[f32], position: ValueId| {
-            let below = b.entry(DType::F32, below.iter().map(|x| x.to_bits().into()).collect(), position);
+            let below =
+                b.entry(DType::F32, below.iter().map(|x| x.to_bits().into()).collect(), position);
             let is_past = b.apply(Op::Lt, &[below, x]);
             let one = b.cast(is_past, DType::I32);
             b.apply(Op::Add, &[before, one])
@@ -220,7 +256,8 @@ impl Form {
             Count::Search => (0..self.levels()).fold(b.bits(DType::I32, 0), |position, level| {
                 let half = 1 << (self.levels() - 1 - level);
                 let middle = |n: usize| self.below.get((2 * n + 1) * half - 1).copied();
-                let below: Vec<f32> = (0..1 << level).map(|n| middle(n).unwrap_or(f32::INFINITY)).collect();
+                let below: Vec<f32> =
+                    (0..1 << level).map(|n| middle(n).unwrap_or(f32::INFINITY)).collect();
                 let twice = b.apply(Op::Add, &[position, position]);
                 passed(b, twice, &below, position)
             }),

@@ -36,20 +36,27 @@ pub fn respell(kernel: &Kernel, machine: Machine) -> Kernel {
     for end in ends(kernel, &sources) {
         let Some(source) = sources[end.index()] else { continue };
         if let Some(chain) = chain(kernel, source, end, machine) {
-            let form = known.entry(chain).or_insert_with_key(|chain| forms::cheapest(chain, machine));
+            let form =
+                known.entry(chain).or_insert_with_key(|chain| forms::cheapest(chain, machine));
             chosen.extend(form.clone().map(|form| (end.index(), (source, form))));
         }
     }
     if chosen.is_empty() {
         return kernel.clone();
     }
-    let mut unchecked: Vec<(usize, ValueId)> = chosen.iter().filter(|entry| entry.1.1.fails_on_nan).map(|(&end, entry)| (end, entry.0)).collect();
+    let mut unchecked: Vec<(usize, ValueId)> = chosen
+        .iter()
+        .filter(|entry| entry.1.1.fails_on_nan)
+        .map(|(&end, entry)| (end, entry.0))
+        .collect();
     unchecked.sort_unstable();
     kernel.map(|b, _, images| {
         let (source, form) = chosen.get(&images.len())?;
         // One check serves all the sources that have the same axes.
         let alike = unchecked.iter().filter(|entry| kernel[entry.1].axes == kernel[*source].axes);
-        if let (true, Some(check)) = (alike.clone().next_back().is_some_and(|last| last.0 == images.len()), machine.check) {
+        if let (true, Some(check)) =
+            (alike.clone().next_back().is_some_and(|last| last.0 == images.len()), machine.check)
+        {
             let all = alike.fold(b.bits(DType::Bool, 1), |all, entry| {
                 let is_number = b.apply(Op::Eq, &[images[entry.1.index()]; 2]);
                 b.apply(Op::And, &[all, is_number])
@@ -135,7 +142,10 @@ fn chain(kernel: &Kernel, source: ValueId, end: ValueId, machine: Machine) -> Op
         _ => None,
     };
     let facts = kernel[source].facts;
-    let is_computed = matches!(kernel[source].expr, Expr::Apply(Op::Add | Op::Sub | Op::Mul | Op::Div | Op::Fma, _));
+    let is_computed = matches!(
+        kernel[source].expr,
+        Expr::Apply(Op::Add | Op::Sub | Op::Mul | Op::Div | Op::Fma, _)
+    );
     Some(Chain {
         links: members[1..].iter().map(link).collect::<Option<_>>()?,
         dtype: kernel[end].dtype,

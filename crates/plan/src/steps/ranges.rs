@@ -72,7 +72,8 @@ pub fn steps_of(chain: &Chain) -> Option<Steps> {
     let [mut positive, mut negative, mut nans] = [const { Vec::new() }; 3];
     let [lo, hi] = chain.bounds.map(f32::from_bits);
     let sizes = |lo: f32, hi: f32| (lo.max(0.0).abs().to_bits(), hi.abs().to_bits());
-    for (sign, (lo, hi), steps) in [(0, (lo, hi), &mut positive), (SIGN, (-hi, -lo), &mut negative)] {
+    for (sign, (lo, hi), steps) in [(0, (lo, hi), &mut positive), (SIGN, (-hi, -lo), &mut negative)]
+    {
         if hi >= 0.0 {
             let (least, most) = sizes(lo, hi);
             search.halve(sign, sign | !SIGN, (sign | least, sign | most), steps)?;
@@ -129,7 +130,9 @@ impl Search<'_> {
                 }
             });
         }
-        ends(self.chain.dtype, *self.values.last()?).filter(|ends| ends[0] == ends[1]).map(|ends| ends[0])
+        ends(self.chain.dtype, *self.values.last()?)
+            .filter(|ends| ends[0] == ends[1])
+            .map(|ends| ends[0])
     }
 }
 
@@ -152,11 +155,18 @@ fn ends(dtype: DType, range: Range) -> Option<[u64; 2]> {
 fn hull<const N: usize>(dtype: DType, all: [u64; N]) -> Range {
     if !dtype.is_float() {
         let values = all.map(|bits| scalar::to_i64(dtype, bits));
-        return Range::Ints(values.into_iter().fold(i64::MAX, i64::min), values.into_iter().fold(i64::MIN, i64::max));
+        return Range::Ints(
+            values.into_iter().fold(i64::MAX, i64::min),
+            values.into_iter().fold(i64::MIN, i64::max),
+        );
     }
     let mut values = all.map(|bits| scalar::to_f64(dtype, bits));
     values.sort_unstable_by(f64::total_cmp);
-    if values.iter().any(|x| x.is_nan()) { Range::Any } else { Range::Floats(values[0], values[N - 1]) }
+    if values.iter().any(|x| x.is_nan()) {
+        Range::Any
+    } else {
+        Range::Floats(values[0], values[N - 1])
+    }
 }
 
 fn truth(always: bool, never: bool) -> Range {
@@ -172,8 +182,12 @@ fn apply(op: Op, [from, to]: [DType; 2], args: [Range; 3], nan: Option<u32>) -> 
         (Op::Select | Op::Math(_) | Op::Library(..) | Op::Philox(_) | Op::Rem, _) => Range::Any,
         _ if args.contains(&Range::Any) => Range::Any,
         _ if args.iter().any(|arg| matches!(arg, Range::Nan(_))) => on_nan(op, to, args, nan),
-        (_, [Range::Ints(a, b), Range::Ints(c, d), _]) if op.compares() => compare(op, (a, b), (c, d)),
-        (_, [Range::Floats(a, b), Range::Floats(c, d), _]) if op.compares() => compare(op, (a, b), (c, d)),
+        (_, [Range::Ints(a, b), Range::Ints(c, d), _]) if op.compares() => {
+            compare(op, (a, b), (c, d))
+        }
+        (_, [Range::Floats(a, b), Range::Floats(c, d), _]) if op.compares() => {
+            compare(op, (a, b), (c, d))
+        }
         (_, [Range::Ints(a, b), Range::Ints(c, d), _]) => on_ints(op, [from, to], (a, b), (c, d)),
         _ => on_floats(op, [from, to], args),
     }
@@ -198,7 +212,9 @@ fn on_nan(op: Op, to: DType, args: [Range; 3], nan: Option<u32>) -> Range {
         (Op::Abs, Range::Nan(Some((lo, hi)))) if nan.is_none_or(|nan| (lo, hi) == (nan, nan)) => {
             Range::Nan(Some((lo & !SIGN, hi & !SIGN)))
         }
-        (Op::Add | Op::Sub | Op::Mul | Op::Div | Op::Fma | Op::Minimum | Op::Maximum, _) if to == DType::F32 => {
+        (Op::Add | Op::Sub | Op::Mul | Op::Div | Op::Fma | Op::Minimum | Op::Maximum, _)
+            if to == DType::F32 =>
+        {
             Range::Nan(nan.map(|bits| (bits, bits)))
         }
         (Op::Bitcast(_) | Op::Cast(DType::E4M3Fnuz | DType::E5M2Fnuz), _) => Range::Any,
@@ -223,7 +239,11 @@ fn on_floats(op: Op, dtypes @ [_, to]: [DType; 2], args: [Range; 3]) -> Range {
     let has_zero = |lo: f64, hi: f64| lo <= 0.0 && hi >= 0.0;
     let is_monotonic = match op {
         // Both signs at once would hide a turn, or a zero of the other sign.
-        _ if a.is_sign_negative() != b.is_sign_negative() || c.is_sign_negative() != d.is_sign_negative() => false,
+        _ if a.is_sign_negative() != b.is_sign_negative()
+            || c.is_sign_negative() != d.is_sign_negative() =>
+        {
+            false
+        }
         Op::Cast(DType::I32) => a > f64::from(i32::MIN) && b < f64::from(i32::MAX),
         Op::Cast(_) => matches!(to, DType::F64 | DType::F32 | DType::BF16 | DType::F16),
         Op::Bitcast(_) => to == DType::I32,
@@ -243,7 +263,9 @@ fn on_ints(op: Op, dtypes @ [_, to]: [DType; 2], (a, b): (i64, i64), (c, d): (i6
         Op::Bitcast(DType::F32) if keeps_sign => return floats(a as u32, b as u32),
         Op::Bitcast(_) if to.is_float() => return Range::Any,
         _ if a == b && c == d => return corners(op, dtypes, args),
-        Op::Cast(DType::F32 | DType::F64) | Op::Min | Op::Max | Op::Not => return corners(op, dtypes, args),
+        Op::Cast(DType::F32 | DType::F64) | Op::Min | Op::Max | Op::Not => {
+            return corners(op, dtypes, args);
+        }
         Op::Shr | Op::ShrU if keeps_sign && c == d => return corners(op, dtypes, args),
         Op::Cast(_) | Op::Bitcast(_) if to.is_int() => (a, b),
         Op::Add => (a + c, b + d),

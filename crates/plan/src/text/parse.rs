@@ -6,8 +6,8 @@ use qfuse_ir::fold::Order;
 use qfuse_ir::{DType, Op, ParseError, scalar};
 
 use crate::{
-    Access, Affine, Axis, AxisSet, Buffer, Carry, Effect, Expr, Fold, Kernel, Plan, Sink, Table,
-    Value, ValueId,
+    Access, Affine, Axis, AxisSet, Buffer, Carry, Effect, Expr, Factor, Fold, Kernel, Plan,
+    Product, Sink, Table, Value, ValueId,
 };
 
 type Parsed<T> = Result<T, String>;
@@ -110,8 +110,32 @@ impl<'a> Cursor<'a> {
             .or_else(|| self.numbered("tmp").map(Buffer::Temp))
     }
 
+    fn factor(&mut self) -> Parsed<Factor> {
+        let (buffer, offset, step) =
+            (self.buffer(), self.after("at", Self::number)?, self.after("by", Self::number)?);
+        buffer
+            .and_then(|buffer| Factor::new(buffer, offset, step))
+            .ok_or("a factor lacks its buffer".into())
+    }
+
+    fn product(&mut self, dtype: DType) -> Parsed<Access> {
+        self.expect("(")?;
+        self.expect(&dtype.to_string())?;
+        let &[rows, depth, columns] = &self.list(Self::number::<u32>)?[..] else {
+            return self.expected("three sizes");
+        };
+        let [rows, depth, columns] = [rows, depth, columns].map(|size| i64::from(size.max(1)));
+        let factors = [self.after("of", Self::factor)?, self.after(",", Self::factor)?];
+        self.expect(")")?;
+        self.place_in(Buffer::Product(Product { dtype, rows, depth, columns, factors }))
+    }
+
     fn access(&mut self) -> Parsed<Access> {
         let Some(buffer) = self.buffer() else { return self.expected("a buffer such as in0") };
+        self.place_in(buffer)
+    }
+
+    fn place_in(&mut self, buffer: Buffer) -> Parsed<Access> {
         self.expect("[")?;
         let at = self.affine()?;
         self.expect("]")?;
@@ -136,6 +160,7 @@ impl<'a> Cursor<'a> {
         }
         let op = |name| Op::from_name(name, dtype).ok_or_else(|| format!("unknown op `{name}`"));
         Ok(match self.word() {
+            "product" => Expr::Load(self.product(dtype)?),
             "index" => Expr::Index(self.affine()?),
             "row" => self.row().map(|(table, position)| Expr::Lookup(table, position))?,
             "reduce" => {

@@ -4,11 +4,18 @@ use std::fmt;
 
 use qfuse_ir::{DType, scalar};
 
-use crate::{Access, Buffer, Carry, Effect, Expr, Fold, Kernel, Plan, Sink, Table, Value, ValueId};
+use crate::{
+    Access, Buffer, Carry, Effect, Expr, Fold, Kernel, Plan, Product, Sink, Table, Value, ValueId,
+};
 
 impl fmt::Display for Buffer {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
+            Buffer::Product(Product { dtype, rows, depth, columns, factors }) => {
+                let [left, right] =
+                    factors.map(|it| format!("{} at {} by {}", it.buffer(), it.offset, it.step));
+                write!(f, "product({dtype} [{rows}, {depth}, {columns}] of {left}, {right})")
+            }
             Buffer::Input(position) => write!(f, "in{position}"),
             Buffer::Output(position) => write!(f, "out{position}"),
             Buffer::Temp(position) => write!(f, "tmp{position}"),

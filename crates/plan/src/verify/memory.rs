@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use qfuse_ir::{DType, Graph, Layout, NodeId};
 
 use super::{Checked, Fault, furthest, require};
-use crate::{Access, Buffer, Expr, Kernel, Plan, Sink};
+use crate::{Access, Affine, Buffer, Expr, Kernel, Plan, Product, Sink};
 
 /// The bytes that one load, lookup or store goes over.
 struct Reach<'a> {
@@ -124,6 +124,7 @@ impl Run<'_> {
             (layout.span() * dtype.size(), Some(dtype))
         };
         match buffer {
+            Buffer::Product(it) => Some((it.rows.saturating_mul(it.row_bytes()), Some(it.dtype))),
             Buffer::Input(n) => self.graph.inputs().get(n).map(|it| tensor(it.node, &it.layout)),
             Buffer::Output(n) => self.graph.outputs().get(n).map(|it| tensor(it.node, &it.layout)),
             Buffer::Temp(n) => self.plan.temps.get(n).map(|&bytes| (bytes, None)),
@@ -151,7 +152,21 @@ impl Run<'_> {
         let mut numbers = at.terms().iter().map(|term| term.1).chain([at.offset]);
         require!(numbers.all(|number| number % dtype.size() == 0), "it is misaligned for {dtype}");
         require!(end <= bytes, "it needs {end} bytes, and the buffer has {bytes}");
-        if let (1.., Buffer::Input(n)) = (written, buffer) {
+        if let Buffer::Product(Product { rows, depth, columns, factors, .. }) = buffer {
+            require!(written == 0, "it writes a product");
+            for (factor, (rows, columns)) in
+                factors.into_iter().zip([(rows, depth), (depth, columns)])
+            {
+                let access =
+                    &Access { buffer: factor.buffer(), at: Affine::constant(factor.offset) };
+                let end = factor
+                    .step
+                    .saturating_mul(rows - 1)
+                    .saturating_add(factor.offset)
+                    .saturating_add(columns * dtype.size());
+                self.reach(&Reach { access, dtype, end, written, is_scatter })?;
+            }
+        } else if let (1.., Buffer::Input(n)) = (written, buffer) {
             require!(
                 self.graph.writes().iter().any(|write| write.input == n),
                 "it writes an input"

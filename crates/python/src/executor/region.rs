@@ -37,6 +37,7 @@ pub struct Settings {
     threads: usize,
     uses_onednn: bool,
     is_deterministic: bool,
+    blas: isize,
     is_capturing: bool,
 }
 
@@ -89,6 +90,8 @@ pub struct Region {
     pub target: Target,
     /// Whether it may have a call that eager hands to oneDNN.
     minds_onednn: bool,
+    /// Whether it has one that eager hands to cuBLAS.
+    multiplies: bool,
     /// Whether deterministic algorithms change one of its ops, and whether it draws from a generator.
     minds_determinism: bool,
     pub draws: bool,
@@ -135,6 +138,7 @@ impl Region {
             dialect: dialect.0.clone(),
             target: dialect::target(target)?,
             minds_onednn: false,
+            multiplies: false,
             minds_determinism: false,
             draws: false,
             plans: Mutex::default(),
@@ -158,6 +162,7 @@ impl Region {
                 .map(|&id| &schedule.graph[id])
                 .any(|node| node.scatters() || node.name().contains("empty")),
             draws: calls_of().any(|call| call.op.traits.draws),
+            multiplies: calls_of().any(|call| call.op.name == "aten.mm"),
             minds_onednn: calls_of()
                 .any(|call| call.op.name == "aten.gelu" || call.op.traits.is_defined),
             calls: calls.clone(),
@@ -184,7 +189,8 @@ impl Region {
         let is_deterministic = self.minds_determinism && torch.is_deterministic(py)?;
         if self.dialect.device != qfuse_aten::Device::Cpu {
             let is_capturing = self.draws && torch.is_capturing(py)?;
-            return Ok(Settings { is_deterministic, is_capturing, ..Settings::default() });
+            let blas = if self.multiplies { torch.blas_settings(py)? } else { 0 };
+            return Ok(Settings { is_deterministic, blas, is_capturing, ..Settings::default() });
         }
         Ok(Settings {
             threads: torch.thread_count(py)?,
@@ -240,7 +246,8 @@ impl Region {
         if self.minds_onednn {
             dialect.uses_onednn = settings.uses_onednn;
         }
-        dialect.is_deterministic = settings.is_deterministic;
+        (dialect.is_deterministic, dialect.blas_settings) =
+            (settings.is_deterministic, settings.blas);
         let dialect = &dialect;
         let written =
             match contained(|| self.calls.write(&self.schedule.graph, operands, dialect, &host)) {
