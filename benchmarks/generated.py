@@ -57,7 +57,7 @@ class Recipe:
 
     def _grouped(self, x: Tensor) -> Tensor:
         rows, cols = self.group
-        return x.unflatten(1, (-1, cols or x.shape[1])).unflatten(0, (-1, rows))
+        return torch.unflatten(torch.unflatten(x, 1, (-1, cols or x.shape[1])), 0, (-1, rows))
 
     def _quantize(self, x: Tensor) -> tuple[Tensor, ...]:
         groups, most = self._grouped(x).float(), 2**self.packing.bits - 1

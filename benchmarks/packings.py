@@ -83,7 +83,7 @@ class Words(Packing):
         return shifts[:, None] if self.dim == 0 else shifts
 
     def pack(self, codes: Tensor) -> Tensor:
-        runs = codes.int().unflatten(self.dim, (-1, len(self.order)))
+        runs: Tensor = codes.int().unflatten(self.dim, (-1, len(self.order)))
         if self.at_once:
             return (runs << self._shifts(codes)).sum(self.dim + 1, dtype=torch.int32)
         parts = enumerate(self.order)
@@ -94,7 +94,7 @@ class Words(Packing):
             runs = data.unsqueeze(self.dim + 1) >> self._shifts(data)
         else:
             runs = torch.stack([data >> self.bits * place for place in self.order], self.dim + 1)
-        return (runs & (2**self.bits - 1)).flatten(self.dim, self.dim + 1).to(torch.uint8)
+        return (runs & (1 << self.bits) - 1).flatten(self.dim, self.dim + 1).to(torch.uint8)
 
 
 class BitPlanes(Packing):
@@ -135,7 +135,7 @@ class BitStream(Packing):
             _union(_shifted(runs[at], -by) for n, at, by in overlaps if n == code)
             for code in range(8)
         ]
-        return torch.stack(parts, 2).flatten(1) & (2**self.bits - 1)
+        return torch.stack(parts, 2).flatten(1) & (1 << self.bits) - 1
 
 
 def _shifted(x: Tensor, left: int) -> Tensor:

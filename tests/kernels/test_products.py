@@ -61,19 +61,21 @@ def in_place(x, w):
     return x + 1
 
 
+# For factors that aren't aligned cuBLAS has another order, and the product stays with it.
+SKEW = 3 if IS_SIMULATED else 8
 USES = {
     "long_rows": (lambda x, w: centred(x @ w, 4096), 1),
     "sliced": (lambda x, w: (x @ w).view(-1, 512)[3:, 5:402].relu(), 1),
     "transposed": (lambda x, w: (x @ w).view(-1, 256).t().contiguous(), 1),
     "halves": (packed, 1),
-    "parts_of_factors": (lambda x, w: (x[1:, 3:19] @ w[2:18, 1:17]).relu(), 1),
+    "parts_of_factors": (lambda x, w: (x[1:, SKEW:][:, :16] @ w[2:18, SKEW:][:, :16]).relu(), 1),
     "beside_its_factor": (lambda x, w: (x @ w) - x, 1),
     "linear": (lambda x, w: centred(torch.nn.functional.linear(x, w), 32), 2),
     "computed_factor": (lambda x, w: centred(x.abs() @ w, 32), 2),
     "twice": (lambda x, w: ((x @ w.sign()) @ w.sign()).relu(), 3),
     "every_third": (lambda x, w: (x @ w).flatten()[::3].relu(), 2),
     "whole_tensor": (lambda x, w: centred(x @ w, x.numel()), 4),
-    "in_place": (in_place, 2),
+    "in_place": (in_place, 3),
 }
 
 

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from conformance import check, every_value
+from conformance import assert_identical, call_fused, check, every_value
 
+import qfuse
 from benchmarks.layouts import NF4_EDGES
 from benchmarks.workloads import _to_e2m1
 
@@ -64,3 +65,15 @@ def test_of_a_quotient(name, target):
     x = torch.where(x.isnan(), 0, x)
     scale = torch.tensor([0.25, 3.0, 0.37, 1e-3, -2.0, 7e4, 0.1, 1e-30], device=target)
     check(lambda x, scale: SPELLINGS[name](x / scale), x, scale.repeat(len(x) // 8)[:, None])
+
+
+@pytest.mark.parametrize("op", [torch.add, torch.sub, torch.mul, torch.div])
+def test_a_constant_in_host_memory_is_part_of_the_kernel(op, device):
+    def fn(x):
+        return op(x, torch.tensor(0x4A80_0001, dtype=torch.int32).view(torch.float32)), op(
+            x, torch.tensor(0.1)
+        )
+
+    x = torch.randn(64, 256, device=device)
+    assert_identical(call_fused(qfuse.jit(fn), x), fn(x))
+    assert len(qfuse.explain(fn, x).kernels) == 1

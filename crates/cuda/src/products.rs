@@ -19,6 +19,8 @@ pub struct Slots {
     /// For each row of the stage, and in all.
     pub per_row: i64,
     pub count: i64,
+    /// Whether the stage's rows start and end with rows of the product.
+    pub is_aligned: bool,
     /// The tiles of each warp.
     pub tiles: i64,
 }
@@ -33,7 +35,7 @@ impl Slots {
         let per_row = (footprint.run - 1) / row + if is_aligned { 1 } else { 2 };
         let count = footprint.rows * per_row;
         let tiles = (count - 1).checked_div(TILE * (threads / WARP))? + 1;
-        let slots = Slots { product, per_row, count, tiles };
+        let slots = Slots { product, per_row, count, is_aligned, tiles };
         (slots.sums() <= MOST_SUMS).then_some(slots)
     }
 

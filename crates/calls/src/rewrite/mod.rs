@@ -4,6 +4,7 @@
 
 mod bytes;
 mod functions;
+mod scalars;
 
 use qfuse_ir::DType;
 
@@ -28,6 +29,7 @@ pub fn inline_constants(graph: &mut Graph, host: &dyn Host) -> Result<(), HostEr
             full.kwargs.push(("device".into(), Arg::Device(x.device)));
             graph.replace(id, Kind::Call(full));
         }
+        scalars::inline(graph, id);
     }
     Ok(())
 }

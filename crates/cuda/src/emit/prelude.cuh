@@ -418,7 +418,8 @@ template <bool BF16> __device__ __forceinline__ void add_terms(float* d, const u
 
 // Column `c` of instruction `j` stands for column `c * EACH + j` of the product, so that a thread
 // loads and stores neighbours. LEFT and RIGHT are the factors' alignments, and PIECE that of the stage's rows.
-template <bool BF16, int DEPTH, int COLUMNS, int LEFT, int RIGHT, int PIECE, int BIT, int N>
+// Unless those hold WHOLE rows of the product, some pieces lie outside them.
+template <bool BF16, int DEPTH, int COLUMNS, int LEFT, int RIGHT, int PIECE, bool WHOLE, int BIT, int N>
 __device__ __forceinline__ void multiply(char* stage, const Slots<N>& slots, const char* right, long long step) {
     constexpr int EACH = COLUMNS / 8, WIDE = (2 * EACH | RIGHT) & -(2 * EACH | RIGHT);
     const int quarter = threadIdx.x % 4, column = threadIdx.x % 32 / 4;
@@ -446,7 +447,7 @@ __device__ __forceinline__ void multiply(char* stage, const Slots<N>& slots, con
             const int along = slots.along[n] + 4 * EACH * quarter + p * PIECE;
             Words<(PIECE + 3) / 4, 4> piece;
             FOR(w, (PIECE + 3) / 4) piece.word[w] = words[p * PIECE / 4 + w] >> p * PIECE % 4 * 8;
-            if ((unsigned)along < (unsigned)slots.length[n]) store_run<PIECE, PIECE, BIT>(stage, slots.row[n] + along, piece);
+            if (WHOLE ? slots.length[n] > 0 : (unsigned)along < (unsigned)slots.length[n]) store_run<PIECE, PIECE, BIT>(stage, slots.row[n] + along, piece);
         }
     }
 }

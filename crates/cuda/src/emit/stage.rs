@@ -51,6 +51,11 @@ impl Emitter<'_> {
         Row { start: sum(terms), length, inside }
     }
 
+    /// Whether the tensor may end within a row of a stage.
+    fn is_cut_short(&self, Stage { footprint, .. }: &Stage) -> bool {
+        self.splits[footprint.steps[footprint.joined - 1].0].ragged
+    }
+
     /// Moves a stage's rows to or from memory, with neighbouring threads on neighbouring bytes.
     pub(super) fn copy_stage(&mut self, number: usize, stage: &Stage) {
         let Stage { group, footprint: print, swizzle } = stage;
@@ -70,7 +75,7 @@ impl Emitter<'_> {
             inside.extend(self.first_block_only(self.kernel.axes() - group.access.at.axes()));
         }
         inside.extend((pieces % threads != 0).then(|| format!("piece < {pieces}")));
-        if self.splits[print.steps[print.joined - 1].0].ragged && !print.is_skewed {
+        if self.is_cut_short(stage) && !print.is_skewed {
             inside.push(format!("along < {length}"));
         }
         let first = self.pointer(
@@ -95,7 +100,7 @@ impl Emitter<'_> {
 
     /// Fills a stage with its part of a product. A slot that is outside computes the first row, and stores nothing.
     fn multiply_into(&mut self, number: usize, stage: &Stage, slots: Slots) {
-        let Slots { product, per_row, count, tiles } = slots;
+        let Slots { product, per_row, count, is_aligned, tiles } = slots;
         let (bytes, offset) = (product.row_bytes(), stage.group.access.at.offset);
         let factors = product.factors.into_iter().zip([("left", offset / bytes), ("right", 0)]);
         let (mut pointers, mut aligns) = (Vec::new(), Vec::new());
@@ -110,33 +115,38 @@ impl Emitter<'_> {
             );
         }
         let [(left, left_step), (right, right_step)] = &pointers[..] else { return };
-        self.out.open(format!("if (threadIdx.x / {WARP} * {} < {count}) ", tiles * TILE));
+        let each = tiles * TILE;
+        self.out.open(format!("if (threadIdx.x / {WARP} * {each} < {count}) "));
         self.out.line(format!("Slots<{}> slots;", 2 * tiles));
         self.out.open(format!("FOR(n, {}) ", 2 * tiles));
-        self.out.line(format!(
-            "const unsigned slot = threadIdx.x / {WARP} * {} + n * 8 + threadIdx.x % {WARP} / 4;",
-            tiles * TILE
-        ));
-        self.out.line(format!("const int row = slot / {per_row};"));
+        self.out.line(format!("const int slot = (int)(threadIdx.x / {WARP} * {each} + threadIdx.x % {WARP} / 4) + n * 8;"));
+        self.out.line(match stage.footprint.rows {
+            1 => "const int row = 0, within = slot;".into(),
+            _ => format!(
+                "const int row = (unsigned)slot / {per_row}, within = (unsigned)slot % {per_row};"
+            ),
+        });
         let Row { start, length, mut inside } = self.row_of(stage);
         self.out.line(format!(
             "const unsigned {} start = {};",
             self.index,
             sum([start, (offset % bytes).to_string()])
         ));
-        self.out.line(format!("const int along = (int)(slot % {per_row} * {bytes}) - (int)(start % {bytes}), length = {length};"));
-        inside.extend([format!("slot < {count}"), "along < length".into()]);
-        self.out.line(format!("const bool is_inside = {};", inside.join(" && ")));
-        self.out.line(format!("slots.factor[n] = {left} + (is_inside ? start / {bytes} + slot % {per_row} : 0) * (long long){left_step};"));
-        self.out.line(format!(
-            "slots.row[n] = {}, slots.along[n] = along, slots.length[n] = is_inside ? length : 0;",
-            times("row", stage.footprint.pitch)
-        ));
+        let skew = if is_aligned { String::new() } else { format!(" - (int)(start % {bytes})") };
+        self.out.line(format!("const int along = within * {bytes}{skew}, length = {length};"));
+        inside.extend((count % each != 0).then(|| format!("slot < {count}")));
+        inside.extend((!is_aligned || self.is_cut_short(stage)).then(|| "along < length".into()));
+        let tests = if inside.is_empty() { "true".into() } else { inside.join(" && ") };
+        self.out.line(format!("const bool is_inside = {tests};"));
+        self.out.line(format!("slots.factor[n] = {left} + (is_inside ? ((long long)(start / {bytes}) + within) * {left_step} : 0);"));
+        let row = times("row", stage.footprint.pitch);
+        self.out.line(format!("slots.row[n] = {row}, slots.along[n] = along, slots.length[n] = is_inside ? length : 0;"));
         self.out.close();
         let piece = 1 << (stage.footprint.width | (bytes / 4)).trailing_zeros();
         let sizes =
             format!("{}, {}, {}", product.dtype == DType::BF16, product.depth, product.columns);
-        let layouts = format!("{}, {}, {piece}, {}", aligns[0], aligns[1], stage.swizzle);
+        let layouts =
+            format!("{}, {}, {piece}, {is_aligned}, {}", aligns[0], aligns[1], stage.swizzle);
         self.out.line(format!(
             "multiply<{sizes}, {layouts}>(stage{number}, slots, {right}, {right_step});"
         ));

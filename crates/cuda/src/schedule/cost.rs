@@ -157,7 +157,11 @@ impl<'a> Model<'a> {
             let footprint = staging::footprint(self.kernel, group, splits);
             let side = usize::from(group.is_written);
             let used = group.access.at.axes().iter().map(|axis| self.used(axis, splits));
-            e.bytes += group.unit as f64 * used.product::<f64>() / self.sharers(group, splits);
+            // A block may have only a part of each record.
+            let parts =
+                group.inner.iter().map(|axis| self.used(axis, splits) / self.extents[axis] as f64);
+            e.bytes += group.unit as f64 * used.chain(parts).product::<f64>()
+                / self.sharers(group, splits);
             if self.kernel.axes().within(group.access.at.axes() | group.inner) {
                 e.runs[side] += footprint.rows as f64;
             }
