@@ -30,8 +30,9 @@ pub fn inline(graph: &mut Graph, id: Id) -> Option<()> {
 /// The bits of a 0-d tensor in host memory, if they are known.
 fn constant(graph: &Graph, id: Id) -> Option<(DType, u64)> {
     let x = graph[id].ty.tensor().filter(|x| x.device == Device::Cpu && x.shape.is_empty())?;
-    let is_view = graph[id].is("aten.view", "dtype");
-    let source = if is_view { graph[id].sources[0] } else { id };
+    // A view of one element of the same size has the same bits.
+    let source = std::iter::successors(Some(id), |&id| graph.viewed(id)).last()?;
+    graph[source].ty.tensor().filter(|own| own.element.size == x.element.size)?;
     let (call, own) = (graph[source].call()?, graph[source].ty.tensor()?.element.dtype?);
     let bits = match (call.op.name.as_str(), own, call.args.get(1)?.number()?) {
         ("aten.full", DType::I32 | DType::I64, Number::Int(n)) => n as u64 & own.mask(),

@@ -22,6 +22,8 @@ const REGISTERS: f64 = 65536.0;
 const MOST_REGISTERS: f64 = 200.0;
 /// With more in a thread, a kernel takes long to compile.
 const MOST_ELEMENTS: f64 = 160.0;
+/// A block that only just spills is as slow as if this many ran together.
+const SPILLING: f64 = 0.2;
 const THREADS: f64 = 2048.0;
 const SHARED_BYTES: f64 = (200 << 10) as f64;
 
@@ -202,7 +204,7 @@ impl<'a> Model<'a> {
         let shared = (staging::room(self.kernel, splits) - room + 1024) as f64;
         let span: i64 = splits.iter().map(Split::span).product();
         let in_all = if self.elements < FILLING {
-            (self.elements / span) as f64 / MULTIPROCESSORS
+            (self.elements / span).max(1) as f64 / MULTIPROCESSORS
         } else {
             f64::MAX
         };
@@ -213,15 +215,14 @@ impl<'a> Model<'a> {
             32.0,
         ];
         e.resident = limits.into_iter().fold(f64::MAX, f64::min).floor().min(in_all);
-        // What doesn't fit the registers is spilled, which rules a schedule out.
-        if e.registers > MOST_REGISTERS
-            || elements[0].max(elements[1]) > MOST_ELEMENTS
-            || e.resident <= 0.0
-        {
-            e.resident = f64::EPSILON;
+        // What doesn't fit the registers is spilled, and the less of that the better.
+        let available = MOST_REGISTERS.min(REGISTERS / threads as f64);
+        let excess = (e.registers / available).max(elements[0].max(elements[1]) / MOST_ELEMENTS);
+        if excess > 1.0 {
+            e.resident = SPILLING / excess.powi(4);
         }
         if e.lacks_product {
-            e.resident = f64::EPSILON.powi(2);
+            e.resident = f64::EPSILON;
         }
         e
     }
