@@ -1,7 +1,10 @@
 """The `qfuse` command, run as a user runs it."""
 
 import ast
+import gzip
 import html.parser
+import os
+import resource
 import subprocess
 import sys
 
@@ -150,3 +153,30 @@ def test_explain_takes_a_log_and_names_its_source_lines():
     (graph,) = qfuse_json("explain", LOGS / "exported_program.txt", "--device", "cpu")["graphs"]
     assert not graph["fallbacks"] and "aten.mean" in graph["kernels"][0]["ops"]
     assert graph["kernels"][-1]["source_lines"][0]["file"] == "/home/user/project/run.py"
+
+
+def test_a_write_that_fails_leaves_no_file(tmp_path):
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+
+    args = "extract", LOGS / "graph_code.log", "-o", tmp_path
+    no_cache = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    done = qfuse(*args, status=2, preexec_fn=limit_files, env=no_cache)
+    assert "File too large" in done.stderr and "graph_0_dynamo.py" in done.stderr
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        ("def forward(self):".encode("utf-16-le"), "isn't text"),
+        (b"a = torch.ops.aten.abs(x)\nb = torch.ops.aten.abs(a)\n", "first line is missing"),
+        (gzip.compress(bytes(range(32, 127)) * 999)[:-30], "truncated"),
+    ],
+    ids=["empty", "binary", "headless", "truncated"],
+)
+def test_a_log_that_gives_no_graph_says_why(tmp_path, content, cause):
+    (tmp_path / "log").write_bytes(content)
+    message = qfuse("extract", tmp_path / "log", status=2).stderr
+    assert cause in message and "there is no graph" not in message

@@ -36,7 +36,11 @@ def attend(x):
 
 @pytest.mark.parametrize(
     ("opaque", "name"),
-    [(lambda x: x @ x[1:].t(), "aten.mm"), (attend, "scaled_dot_product"), (flip, "qfuse_tests.flip")],
+    [
+        (lambda x: x @ x[1:].t(), "aten.mm"),
+        (attend, "scaled_dot_product"),
+        (flip, "qfuse_tests.flip"),
+    ],
 )
 def test_regions_around_an_unknown_op_are_fused(device, opaque, name):
     def fn(x):

@@ -206,11 +206,10 @@ pub fn first_warp(at: &Affine, splits: &[Split]) -> [i64; WARP as usize] {
 }
 
 pub fn base_align(graph: &Graph, buffer: Buffer) -> i64 {
-    match buffer {
-        Buffer::Input(n) if let Residence::Device { align } = graph.inputs()[n].residence => {
-            align.min(WIDEST)
-        }
-        _ => WIDEST,
+    let Buffer::Input(position) = buffer else { return WIDEST };
+    match graph.inputs()[position].residence {
+        Residence::Device { align } => align.min(WIDEST),
+        Residence::Host => WIDEST,
     }
 }
 

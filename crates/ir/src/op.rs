@@ -258,8 +258,11 @@ impl Op {
         match name {
             "cast" => Some(Op::Cast(result)),
             "bitcast" => Some(Op::Bitcast(result)),
-            _ if let Some(word) = name.strip_prefix("philox") => word.parse().ok().map(Op::Philox),
-            _ if let Some((library, function)) = name.split_once('.') => {
+            _ if name.starts_with("philox") => {
+                name.strip_prefix("philox")?.parse().ok().map(Op::Philox)
+            }
+            _ if name.contains('.') => {
+                let (library, function) = name.split_once('.')?;
                 let library = LIBRARIES.iter().find(|entry| entry.1 == library)?.0;
                 let own = OPS
                     .iter()

@@ -21,6 +21,15 @@ pub enum Error {
         /// The name of the packing.
         packing: &'static str,
     },
+    /// The input holds no graph, and isn't text.
+    #[error(
+        "cannot read {file}: it isn't text, since it has NUL bytes; if it is UTF-16 with no byte \
+         order mark, save it as UTF-8"
+    )]
+    NotText {
+        /// The path as given.
+        file: String,
+    },
     /// The caller asked to stop.
     #[error("reading was interrupted")]
     Interrupted,
@@ -97,6 +106,10 @@ pub(crate) enum Fault {
          <GRAPH_EXPORT> blocks that PYTORCH_JIT_LOG_LEVEL=\">>tensorexpr_fuser\" logs"
     )]
     ControlFlow(String),
+    #[error(
+        "cannot tell whether `{0}` is part of this graph; mend the line, or log the graph again"
+    )]
+    Stray(String),
     #[error("the graph is over {0}; compile and log a smaller part of the model")]
     Limit(Limit),
 }

@@ -13,8 +13,7 @@ use crate::scan::{Block, Scanner};
 use crate::text::{Decoder, Piece, Unwrapper};
 
 /// Files in a folder that hold no graph, or only quote one.
-const IRRELEVANT: [&str; 13] =
-    ["json", "jsonl", "css", "js", "svg", "png", "so", "o", "pyc", "pt", "pkl", "cubin", "zip"];
+const IRRELEVANT: &str = "json css js svg png so o pyc pt pth bin safetensors pkl cubin zip";
 
 struct Unopened {
     file: String,
@@ -72,15 +71,16 @@ impl Blocks {
                 return Err(Error::Interrupted);
             }
             if self.current.is_some() {
-                self.read_chunk();
+                self.read_chunk()?;
                 continue;
             }
             let Some(unopened) = self.single.take().or_else(|| self.next_in_folder()) else {
                 return Ok(None);
             };
             match self.start(unopened, proceed) {
-                Err(Error::Packed { .. }) if self.folder.is_some() => {}
-                Err(error @ Error::Unreadable { .. }) if self.folder.is_some() => {
+                Err(error @ (Error::Unreadable { .. } | Error::Packed { .. }))
+                    if self.folder.is_some() =>
+                {
                     self.warnings.add(error.to_string());
                 }
                 started => started?,
@@ -100,7 +100,7 @@ impl Blocks {
                 }
             };
             let extension = path.extension().and_then(|text| text.to_str()).unwrap_or_default();
-            if !path.is_file() || IRRELEVANT.contains(&extension) {
+            if !path.is_file() || IRRELEVANT.split(' ').any(|it| it == extension) {
                 continue;
             }
             // tlparse names each file after the record that it holds.
@@ -123,16 +123,18 @@ impl Blocks {
     ) -> Result<(), Error> {
         let Unopened { file, bytes, title } = unopened;
         let decoder = Decoder::new(bytes, &file, proceed)?;
-        if !(decoder.is_binary() && self.folder.is_some()) {
-            let scanner = Scanner::new(&file, title);
-            self.current =
-                Some(Current { file, decoder, unwrapper: Unwrapper::default(), scanner });
+        if decoder.is_empty && self.folder.is_none() {
+            self.warnings.add(format!("{file} is empty"));
         }
+        let scanner = Scanner::new(&file, title);
+        self.current = Some(Current { file, decoder, unwrapper: Unwrapper::default(), scanner });
         Ok(())
     }
 
-    fn read_chunk(&mut self) {
-        let Some(Current { file, decoder, unwrapper, scanner }) = &mut self.current else { return };
+    fn read_chunk(&mut self) -> Result<(), Error> {
+        let Some(Current { file, decoder, unwrapper, scanner }) = &mut self.current else {
+            return Ok(());
+        };
         let mut done = Vec::new();
         let more = decoder.advance(&mut |piece| match piece {
             Piece::Line(raw, number) => {
@@ -152,9 +154,21 @@ impl Blocks {
                 .add(format!("{file} is truncated or damaged, and was read in part: {cause}"));
         }
         if !more.unwrap_or(false) {
+            unwrapper
+                .finish(decoder.line(), &mut |writer, line| scanner.read(writer, &line, &mut done));
             scanner.finish(&mut done);
+            let (is_binary, headless) = (decoder.has_zeros && !scanner.has_graph, scanner.headless);
+            let file = std::mem::take(file);
             self.current = None;
+            if is_binary && self.folder.is_none() {
+                return Err(Error::NotText { file });
+            } else if let Some(line) = headless {
+                self.warnings.add(format!(
+                    "{file}: line {line} is in a graph whose first line is missing or unreadable"
+                ));
+            }
         }
         self.ready.extend(done);
+        Ok(())
     }
 }

@@ -3,7 +3,7 @@
 //! A log is data: nothing in it is executed, and no input makes the reader panic. It streams
 //! through these stages:
 //!
-//! 1. `text` turns bytes into lines without their wrapping: gzip, UTF-16, markup and prefixes.
+//! 1. `text` turns bytes into lines without their wrapping: gzip, JSON, markup and prefixes.
 //! 2. `scan` separates the lines of each process, and gathers each graph's lines into a block,
 //!    with the `context` that the log gives around it.
 //! 3. `formats` holds what each format looks like, and parses a block to [`Graph`]s.

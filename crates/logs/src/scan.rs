@@ -9,7 +9,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::context::{Context, Tensors, Title};
-use crate::error::{Fault, Limit};
+use crate::error::{Fault, Limit, excerpt};
 use crate::formats::{self, Collector, Format, Step};
 use crate::graph::{Graph, Kind};
 use crate::text::{Line, Writer};
@@ -19,6 +19,8 @@ const MOST_WRITERS: usize = 1 << 14;
 /// How much may wait behind an untyped graph for its guards.
 const HELD_BYTES: usize = 8 << 20;
 const HELD_BLOCKS: usize = 32;
+/// How far apart two statements in a row may be.
+const COMMENT_LINES: usize = 4;
 
 /// The lines of one graph, and what the log says about it.
 pub struct Block {
@@ -37,6 +39,8 @@ pub struct Block {
     statements: usize,
     /// The limit that a line went over. No later line is kept.
     overflow: Option<(Limit, usize)>,
+    /// The first line among its own that looks like one of them, but wasn't kept.
+    stray: Option<(String, usize)>,
 }
 
 impl Block {
@@ -71,13 +75,19 @@ impl Block {
     /// Equal for blocks that parse to the same graphs.
     pub fn digest(&self) -> u128 {
         let mut hasher = Xxh3Default::new();
-        (&self.text, self.overflow.map(|(_, line)| line)).hash(&mut hasher);
+        (&self.text, &self.stray, self.overflow.map(|(_, line)| line)).hash(&mut hasher);
         // These decide whether the text counts as a graph, and of which stage.
         (self.title.as_ref().map(|title| title.kind), &self.class).hash(&mut hasher);
         if self.awaits_types() {
             self.tensors.hash(&mut hasher);
         }
         hasher.digest128()
+    }
+
+    /// What its graph is called, unless that says itself.
+    pub fn name(&self) -> &str {
+        let title = self.title.as_ref().map(|title| &title.name).or(self.class.as_ref());
+        title.map_or(self.format.name, String::as_str)
     }
 
     pub fn parse(&self) -> Vec<Graph> {
@@ -95,8 +105,10 @@ impl Block {
                 graph.line = self.line;
             }
             if graph.name.is_empty() {
-                let title = self.title.as_ref().map(|title| &title.name).or(self.class.as_ref());
-                graph.name = title.map_or(self.format.name, String::as_str).to_owned();
+                graph.name = self.name().to_owned();
+            }
+            if let Some((text, line)) = &self.stray {
+                graph.problem = Some(format!("line {line}: {}", Fault::Stray(text.clone())));
             }
             self.tensors.apply(graph);
         }
@@ -109,6 +121,25 @@ struct Open {
     collector: Box<dyn Collector>,
     /// How many lines in a row were not the block's.
     strays: usize,
+    /// The first of them that looks like it.
+    suspect: Option<(String, usize)>,
+}
+
+impl Open {
+    fn suspect(&mut self, line: &Line) -> bool {
+        let resembles = self.collector.resembles(line);
+        if resembles && self.suspect.is_none() {
+            self.suspect = Some((excerpt(line.code, 80), line.number));
+        }
+        resembles
+    }
+
+    /// The graph goes on, so any suspect line was inside it.
+    fn keep(&mut self, text: &str, number: usize) {
+        self.strays = 0;
+        self.block.stray = self.block.stray.take().or(self.suspect.take());
+        self.block.push(text, number);
+    }
 }
 
 /// The state of one process's lines.
@@ -121,40 +152,48 @@ struct Stream {
 }
 
 impl Stream {
+    /// Says whether the line is part of a graph, or announces one.
     #[inline]
-    fn read(&mut self, line: &Line, file: &Arc<str>, done: &mut Vec<Block>) {
+    fn read(&mut self, line: &Line, file: &Arc<str>, done: &mut Vec<Block>) -> bool {
         if let Some(open) = &mut self.open {
             match open.collector.step(line) {
-                Step::Keep(text) => {
-                    open.strays = 0;
-                    return open.block.push(text, line.number);
-                }
-                Step::Skip => return,
+                Step::Keep(text) => open.keep(text, line.number),
+                Step::Skip => {}
                 Step::Last(text) => {
-                    open.block.push(text, line.number);
-                    return self.close(done);
+                    open.keep(text, line.number);
+                    self.close(done);
                 }
                 Step::Foreign => {
+                    let is_suspect = open.suspect(line);
                     open.strays += 1;
                     if open.strays > open.block.format.patience {
                         self.close(done);
                     }
+                    return self.read_outside(line, file, done) || is_suspect;
                 }
             }
+            return true;
         }
+        self.read_outside(line, file, done)
+    }
+
+    #[inline]
+    fn read_outside(&mut self, line: &Line, file: &Arc<str>, done: &mut Vec<Block>) -> bool {
         if let Some((format, collector)) = formats::opening(line) {
             self.close(done);
             let block = self.start(format, line, file);
-            let open = self.open.insert(Open { block, collector, strays: 0 });
+            let open = self.open.insert(Open { block, collector, strays: 0, suspect: None });
             match open.collector.step(line) {
                 Step::Keep(text) | Step::Last(text) => open.block.push(text, line.number),
                 Step::Skip | Step::Foreign => {}
             }
         } else if self.context.observe(line.code) {
             self.close(done);
-        } else if let Some(untyped) = self.held.first_mut() {
-            untyped.tensors.observe(line.code);
+        } else {
+            self.held.first_mut().map(|untyped| untyped.tensors.observe(line.code));
+            return false;
         }
+        true
     }
 
     fn start(&mut self, format: &'static Format, line: &Line, file: &Arc<str>) -> Block {
@@ -171,6 +210,7 @@ impl Stream {
             numbers: Vec::new(),
             statements: 0,
             overflow: None,
+            stray: None,
         }
     }
 
@@ -193,6 +233,12 @@ pub struct Scanner {
     positions: HashMap<Writer, usize>,
     /// The last line's writer, and the position of its stream.
     last: (Writer, usize),
+    /// The writer of the latest line that was part of a graph.
+    busy: Writer,
+    pub has_graph: bool,
+    /// The first of several statements in a row that are part of no graph, and the latest such line.
+    pub headless: Option<usize>,
+    loose: Option<usize>,
 }
 
 impl Scanner {
@@ -203,7 +249,16 @@ impl Scanner {
             plain.context.entitle(title);
         }
         let last = (Writer::default(), 0);
-        Self { file: file.into(), streams: vec![plain], positions: HashMap::from([last]), last }
+        Self {
+            file: file.into(),
+            streams: vec![plain],
+            positions: HashMap::from([last]),
+            last,
+            busy: last.0,
+            has_graph: false,
+            headless: None,
+            loose: None,
+        }
     }
 
     /// Reads a line, and adds to `done` the blocks that it completes.
@@ -212,7 +267,27 @@ impl Scanner {
         if writer != self.last.0 {
             self.switch_to(writer, done);
         }
-        self.streams[self.last.1].read(line, &self.file, done);
+        let stream = &mut self.streams[self.last.1];
+        if !stream.read(line, &self.file, done) {
+            self.note_loose(line);
+        } else if stream.open.is_some() {
+            (self.busy, self.has_graph, self.loose) = (writer, true, None);
+        }
+    }
+
+    /// A statement outside every graph may be one whose prefix was misread, or one whose graph was missed.
+    fn note_loose(&mut self, line: &Line) {
+        if line.from_jit || !formats::is_statement(line.code) {
+            return;
+        }
+        let open = self.positions.get(&self.busy).and_then(|&at| self.streams[at].open.as_mut());
+        if !open.is_some_and(|open| open.suspect(line)) {
+            let earlier = self
+                .loose
+                .replace(line.number)
+                .filter(|earlier| line.number - earlier <= COMMENT_LINES);
+            self.headless = self.headless.or(earlier);
+        }
     }
 
     fn switch_to(&mut self, writer: Writer, done: &mut Vec<Block>) {

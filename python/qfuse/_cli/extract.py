@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qfuse._base.errors import BadInput, CantRun, printable
+from qfuse._base.files import write_whole
 from qfuse._cli.subjects import LoggedGraph, any_failed, chosen_graphs, logged_graphs, title_of
 from qfuse._cli.worker import Worker
 from qfuse._tools.logs.logged import Graph, Input, spell, spell_shape
@@ -48,7 +49,7 @@ def _write(subject: LoggedGraph, folder: Path, worker: Worker) -> dict[str, str 
     for suffix in itertools.chain([""], map("_{}".format, itertools.count(2))):
         path = folder / f"{stem}{suffix}.py"
         if not path.is_symlink() and not path.exists():
-            path.write_bytes(text.encode())
+            write_whole(path, text)
         if path.is_file() and path.read_bytes() == text.encode():
             break
     return {"path": str(path), "error": None}

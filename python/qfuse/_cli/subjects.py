@@ -60,10 +60,14 @@ def warn(message: str) -> None:
 
 
 def chosen_graphs(paths: Sequence[str], chosen: list[int] | None, whole: bool) -> Iterator[Graph]:
-    count = 0
-    for count, graph in enumerate(read_graphs(paths, whole, warn), 1):  # noqa: B007
+    count, skipped = 0, list[str]()
+    for count, graph in enumerate(read_graphs(paths, whole, skipped.append), 1):  # noqa: B007
         if chosen is None or graph["index"] in chosen:
             yield graph
+    if count == 0 and skipped:
+        raise BadInput(f"no graph could be read: {'; '.join(skipped)}")
+    for message in skipped:
+        warn(message)
     if count == 0:
         raise BadInput(
             f"there is no graph in {', '.join(paths)}. "

@@ -5,10 +5,10 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from qfuse._base.errors import BadInput, CantRun
+from qfuse._base.files import write_whole
 from qfuse._cli import page, table
 from qfuse._cli.progress import clear_progress
 from qfuse._cli.subjects import Subject, any_failed, logged_graphs, user_function
@@ -59,7 +59,7 @@ def _run(subjects: Sequence[Subject], options: argparse.Namespace) -> int:
         print(f"{failures.count(False)} of {len(done)} graphs ran.")
     if options.html:
         sections = [(subject.title(), outcome) for subject, outcome in done]
-        Path(options.html).write_text(page.render(options.target, sections), encoding="utf-8")
+        write_whole(options.html, page.render(options.target, sections))
     ours = [
         result for _, outcome in done for result in outcome.results if result.backend == "qfuse"
     ]

@@ -3,9 +3,9 @@
 import argparse
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
+from qfuse._base.files import write_whole
 from qfuse._base.verification import Verification
 from qfuse._cli import table
 from qfuse._cli.subjects import any_failed, either_kind, warn
@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     if options.repro:
         found = next((report.divergence for report in reports if report.divergence), None)
         if found:
-            Path(options.repro).write_text(found.script, encoding="utf-8")
+            write_whole(options.repro, found.script)
         warn(
             f"wrote {options.repro}"
             if found

@@ -2,6 +2,7 @@
 
 import torch._inductor.inductor_prims  # Registers the prims that post-grad graphs call.
 import torch._inductor.utils
+import torch.ao.quantization.fx._decomposed  # And the ops of quantized graphs.
 
 list_options = torch._inductor.list_options
 list_mode_options = torch._inductor.list_mode_options

@@ -113,8 +113,12 @@ impl Emitter {
             let constant = this.splat(dtype, bits);
             this.on(opcode, &[x[0], constant])
         };
+        if let (Op::Shl, Some(16)) = (op, count)
+            && let Some(raised) = self.load_raised(x[0])
+        {
+            return Some(raised);
+        }
         Some(match (op, direct, count) {
-            (Op::Shl, _, Some(16)) if let Some(raised) = self.load_raised(x[0]) => raised,
             (Op::ShrU, _, Some(count @ ..32)) if dtype == DType::I32 => {
                 let shifted = self.with(by_immediate, &x[..1], count as u8);
                 self.note(shifted, Source::ShiftedRight(x[0], count as u32))

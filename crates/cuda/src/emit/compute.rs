@@ -223,11 +223,10 @@ impl Emitter<'_> {
                     self.round_keys(operands[0])
                 )
             }
-            (_, &Expr::Apply(op, _)) if let Some(known) = self.dealt(id, op) => known,
             (_, Expr::Apply(op, operands)) => {
                 let operands: Vec<_> =
                     operands.iter().map(|&x| (self.value(x), &kernel[x])).collect();
-                expression(*op, &operands, &kernel[id])
+                self.dealt(id, *op).unwrap_or_else(|| expression(*op, &operands, &kernel[id]))
             }
             _ => self.value(id),
         }

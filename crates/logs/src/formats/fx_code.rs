@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use ruff_python_ast::Stmt;
 
-use super::{Collector, Format, INTERRUPTION, Step};
+use super::{Collector, Format, INTERRUPTION, Step, is_statement, submodules};
 use crate::brackets;
 use crate::builder::Builder;
 use crate::error::{Fault, excerpt};
@@ -42,9 +42,12 @@ enum Part {
     Signature,
     Body,
     Return,
+    /// After the `return`, where a submodule's class may follow, and then after its first line.
+    Returned,
+    Declared,
 }
 
-/// Gathers a `forward` up to its `return`.
+/// Gathers a `forward` up to its `return`, and then the submodules if it calls any.
 pub struct Forward {
     part: Part,
     /// The brackets that the signature or the `return` has open.
@@ -52,12 +55,39 @@ pub struct Forward {
     indent: usize,
     body_indent: Option<usize>,
     interrupted: bool,
+    /// The indentation of the outermost `forward`, once that has called a submodule.
+    caller: Option<usize>,
 }
 
 impl Forward {
     pub fn new(line: &Line) -> Self {
         let indent = line.indent();
-        Self { part: Part::Start, open: 0, indent, body_indent: None, interrupted: false }
+        Self {
+            part: Part::Start,
+            open: 0,
+            indent,
+            body_indent: None,
+            interrupted: false,
+            caller: None,
+        }
+    }
+
+    pub fn has_returned(&self) -> bool {
+        matches!(self.part, Part::Returned | Part::Declared)
+    }
+
+    fn between_modules<'a>(&mut self, line: &Line<'a>) -> Step<'a> {
+        if self.caller.is_some_and(|indent| line.indent() >= indent.max(1))
+            && submodules::declared(line.code).is_some()
+        {
+            self.part = Part::Declared;
+            Step::Keep(line.text)
+        } else if matches!(self.part, Part::Declared) && is_start(line) {
+            *self = Self { caller: self.caller, ..Self::new(line) };
+            self.step(line)
+        } else {
+            Step::Foreign
+        }
     }
 
     fn owns(&self, line: &Line) -> bool {
@@ -82,11 +112,19 @@ impl Forward {
 
 impl Collector for Forward {
     fn step<'a>(&mut self, line: &Line<'a>) -> Step<'a> {
+        if self.has_returned() {
+            return self.between_modules(line);
+        }
         self.interrupted = !self.owns(line);
         if self.interrupted {
             return Step::Foreign;
         }
         if matches!(self.part, Part::Body) && !line.code.starts_with('#') {
+            let called =
+                line.code.split_once(" = self.").and_then(|(_, rest)| rest.split_once('('));
+            if called.is_some_and(|(name, _)| !name.contains([' ', ';'])) {
+                self.caller.get_or_insert(self.indent);
+            }
             let indent = *self.body_indent.get_or_insert(line.indent());
             let result = line.code.strip_prefix("return").filter(|_| line.indent() == indent);
             if result.is_some_and(|result| result.is_empty() || result.starts_with([' ', '('])) {
@@ -96,12 +134,20 @@ impl Collector for Forward {
         if !matches!(self.part, Part::Body) {
             self.open += brackets::balance(line.code);
             match self.part {
+                Part::Return if self.open <= 0 && self.caller.is_some() => {
+                    self.part = Part::Returned
+                }
                 Part::Return if self.open <= 0 => return Step::Last(line.text),
                 Part::Return => {}
                 _ => self.part = if self.open > 0 { Part::Signature } else { Part::Body },
             }
         }
         Step::Keep(line.text)
+    }
+
+    fn resembles(&self, line: &Line) -> bool {
+        let is_in_place = Some(line.indent()) == self.body_indent && line.code.contains(" = ");
+        !self.has_returned() && (is_in_place || is_statement(line.code))
     }
 }
 
@@ -125,7 +171,9 @@ pub struct Function {
     pub builder: Builder,
     /// The types that the body declares for inputs that it will unpack.
     declared: HashMap<String, Type>,
-    result: Option<Value>,
+    /// How many of the inputs the signature has.
+    pub parameters: usize,
+    pub result: Option<Value>,
 }
 
 impl Function {
@@ -157,6 +205,7 @@ impl Function {
             let name = parameter.name().as_str();
             let ty = parameter.annotation().map(|annotation| annotated(annotation, name));
             self.builder.input(name, ty.unwrap_or_default());
+            self.parameters += 1;
         }
         Ok(())
     }
@@ -234,8 +283,10 @@ fn parse(block: &Block) -> Vec<Graph> {
     if !generated_class && block.title.is_none() && !marked() {
         return Vec::new();
     }
-    let graph = Function::read(block.lines()).finish();
+    let (graph, inner) = submodules::read(&block.lines().collect::<Vec<_>>());
     let joint = block.lines().next().is_some_and(|line| line.code.contains("primals, tangents"));
     let kind = stage.or(joint.then_some(Kind::AotJoint)).or_else(|| stage_by_inputs(&graph));
-    vec![Graph { kind: kind.unwrap_or(Kind::Fx), ..graph }]
+    let (kind, outer) = (kind.unwrap_or(Kind::Fx), block.name());
+    let named = |graph: Graph| Graph { kind, name: format!("{outer}{}", graph.name), ..graph };
+    [graph].into_iter().chain(inner).map(named).collect()
 }

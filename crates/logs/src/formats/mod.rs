@@ -5,12 +5,17 @@ mod fx_code;
 mod nodes;
 mod output_code;
 mod runnable;
+mod submodules;
 mod table;
 pub mod torchscript;
 
+use std::sync::LazyLock;
+
+use regex::bytes::Regex;
+
 use crate::graph::{Graph, Kind};
 use crate::scan::Block;
-use crate::text::Line;
+use crate::text::{Line, pattern};
 
 /// What a format is called, how its lines are found and how they are parsed.
 pub struct Format {
@@ -41,6 +46,21 @@ pub enum Step<'a> {
 /// Picks one graph's lines, starting with the line that opened it.
 pub trait Collector: Send {
     fn step<'a>(&mut self, line: &Line<'a>) -> Step<'a>;
+
+    /// Whether a line that isn't the graph's, by its place or its prefix, still looks like it.
+    fn resembles(&self, line: &Line) -> bool {
+        is_statement(line.code)
+    }
+}
+
+/// Whether a line has the marks of a statement in some format's graph, wherever they stand in it.
+pub fn is_statement(code: &str) -> bool {
+    static MARKS: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(
+            r";\ \ [\w\ =]+=\ None$ | \ =\ torch\.ops\. | \ =\ call_\w+\[target= | %\S+\ :\ .*\ =\ (aten|prim):: | call_(function|method|module)\ \ .*\}$",
+        )
+    });
+    !code.starts_with(['#', '"', '{']) && MARKS.is_match(code.as_bytes())
 }
 
 /// The patience of a format whose lines come together, unless other output interrupts them.

@@ -1,13 +1,14 @@
-//! The `fx_graph_runnable` script: an untyped `forward`, whose inputs `load_args` describes.
+//! The scripts that Inductor and the minifiers write: an untyped `forward`, and code that makes its inputs.
 
 use std::collections::{BTreeMap, HashMap};
 
 use ruff_python_ast::{Expr, ExprCall, Stmt};
 
-use super::fx_code::{self, Forward, Function};
-use super::{Collector, Format, Step};
+use super::fx_code::{self, Forward};
+use super::{Collector, Format, Step, submodules};
+use crate::brackets;
 use crate::graph::{Graph, Kind, Size, Type, TypeKind};
-use crate::python;
+use crate::python::{self, Statement};
 use crate::scan::Block;
 use crate::size::contiguous_strides;
 use crate::text::Line;
@@ -15,68 +16,164 @@ use crate::text::Line;
 pub const FORMAT: Format = Format {
     name: "fx_graph_runnable",
     kind: Kind::Runnable,
-    opens: |line| {
-        (line.code == "class Repro(torch.nn.Module):").then(|| Box::new(Script::Preamble) as _)
-    },
+    opens: |line| is_start(line.code).then(|| Box::<Script>::default() as _),
     // The constructor has a line or more for each constant.
     patience: 100_000,
     parse,
 };
 
-enum Script {
-    Preamble,
-    Forward(Forward),
-    Arguments,
+const CLASS: &str = "class Repro(torch.nn.Module):";
+
+/// The inputs may come before the module or after it.
+fn is_start(code: &str) -> bool {
+    code == CLASS || code == "def load_args(reader):" || code.starts_with("args = [((")
+}
+
+#[derive(Default)]
+struct Script {
+    has_class: bool,
+    has_forward: bool,
+    has_arguments: bool,
+    forward: Option<Forward>,
+    /// The brackets that the statement which is being kept has open.
+    open: isize,
 }
 
 fn is_argument(code: &str) -> bool {
-    code.starts_with("reader.") || code.contains(" = reader.")
+    let is_list = code.starts_with("args = [") && !code.contains(" for ");
+    is_list
+        || code.starts_with("args.append(")
+        || code.starts_with("reader.")
+        || code.contains(" = reader.")
+}
+
+fn is_constant(code: &str) -> bool {
+    code.starts_with("self.") && code.contains("torch.rand")
 }
 
 impl Collector for Script {
     fn step<'a>(&mut self, line: &Line<'a>) -> Step<'a> {
-        if matches!(self, Self::Preamble) && fx_code::is_start(line) {
-            *self = Self::Forward(Forward::new(line));
+        let code = line.code;
+        if self.has_class && !self.has_forward && fx_code::is_start(line) {
+            (self.forward, self.has_forward) = (Some(Forward::new(line)), true);
         }
-        match self {
-            Self::Preamble => Step::Foreign,
-            Self::Forward(forward) => match forward.step(line) {
+        if let Some(forward) = &mut self.forward {
+            match forward.step(line) {
+                Step::Foreign if forward.has_returned() => self.forward = None,
                 Step::Last(text) => {
-                    *self = Self::Arguments;
-                    Step::Keep(text)
+                    self.forward = None;
+                    return Step::Keep(text);
                 }
-                step => step,
-            },
-            Self::Arguments if is_argument(line.code) => Step::Keep(line.text),
-            Self::Arguments if line.code.starts_with("mod = ") => Step::Last(line.text),
-            Self::Arguments => Step::Foreign,
+                step => return step,
+            }
         }
+        if line.indent() == 0 && !code.starts_with([')', ']']) {
+            self.open = 0;
+        }
+        if self.open > 0 || is_argument(code) || (is_constant(code) && !self.has_forward) {
+            self.has_arguments |= is_argument(code);
+            self.open = (self.open + brackets::balance(code)).max(0);
+            Step::Keep(line.text)
+        } else if code == CLASS && !std::mem::replace(&mut self.has_class, true) {
+            Step::Skip
+        } else if is_start(code) && code != CLASS && !self.has_arguments {
+            Step::Skip
+        } else if self.has_forward
+            && self.has_arguments
+            && (code.starts_with("mod = ") || code.starts_with("if __name__"))
+        {
+            Step::Last(line.text)
+        } else {
+            Step::Foreign
+        }
+    }
+
+    fn resembles(&self, line: &Line) -> bool {
+        self.forward.as_ref().is_some_and(|forward| forward.resembles(line))
     }
 }
 
-/// What `load_args` says.
+/// What the script says of the inputs.
 #[derive(Default)]
 struct Arguments {
     /// The device of each storage.
     devices: HashMap<String, String>,
     types: Vec<Type>,
+    /// The module's own tensors, by the names of the inputs that stand for them.
+    constants: HashMap<String, Type>,
     hints: BTreeMap<String, i64>,
 }
 
+/// The shape, strides, dtype and device that `rand_strided` takes.
+fn strided(items: &[Expr], code: &str) -> Option<Type> {
+    let [shape, strides, dtype, device, ..] = items else { return None };
+    Some(Type {
+        dtype: python::dtype_name(&python::dotted(dtype)?),
+        shape: Some(python::sizes(shape, code)?),
+        strides: python::sizes(strides, code),
+        device: python::device(device),
+        ..Type::of_kind(TypeKind::Tensor)
+    })
+}
+
+/// An item of `args`: a tensor, its description or a size.
+fn item(expr: &Expr, code: &str) -> Option<Type> {
+    match expr {
+        Expr::Tuple(tuple) => strided(&tuple.elts, code),
+        Expr::Call(call) => strided(&call.arguments.args, code),
+        _ => python::size(expr, code).map(Type::int),
+    }
+}
+
+/// `torch.randn([4], dtype=torch.float32)` or the like, within whatever moves or wraps it.
+fn random(expr: &Expr, code: &str) -> Option<Type> {
+    let call = expr.as_call_expr()?;
+    let Some(dtype) = call.arguments.find_keyword("dtype") else {
+        let receiver = call.func.as_attribute_expr().map(|method| &*method.value);
+        return receiver
+            .into_iter()
+            .chain(&call.arguments.args)
+            .find_map(|inner| random(inner, code));
+    };
+    Some(Type {
+        dtype: python::dtype_name(&python::dotted(&dtype.value)?),
+        shape: python::sizes(call.arguments.find_argument_value("size", 0)?, code),
+        ..Type::of_kind(TypeKind::Tensor)
+    })
+}
+
 impl Arguments {
-    fn read(&mut self, line: Line) -> Option<()> {
-        let (parsed, statement) = python::parse_line(line)?;
-        match parsed {
-            Stmt::Assign(storage) => {
-                let device = storage.value.as_call_expr()?.arguments.find_keyword("device");
-                let device = device.map_or(Some("cpu".to_owned()), |to| python::device(&to.value));
-                self.devices.insert(python::dotted(storage.targets.first()?)?, device?);
+    fn read(&mut self, statement: &Statement) -> Option<()> {
+        let code = &statement.code;
+        match statement.parse().ok()?.into_iter().next()? {
+            Stmt::Assign(assign) => {
+                let (name, value) = (python::dotted(assign.targets.first()?)?, &*assign.value);
+                if let Expr::List(items) = value {
+                    self.types =
+                        items.iter().map(|it| item(it, code).unwrap_or_default()).collect();
+                } else if is_constant(code) {
+                    self.constants.insert(name.replace('.', "_"), random(value, code)?);
+                } else {
+                    let device = value.as_call_expr()?.arguments.find_keyword("device");
+                    let device =
+                        device.map_or(Some("cpu".to_owned()), |to| python::device(&to.value));
+                    self.devices.insert(name, device?);
+                }
             }
             Stmt::Expr(argument) => {
                 let call = argument.value.as_call_expr()?;
+                let first = call.arguments.args.first();
                 let ty = match python::dotted(&call.func)?.as_str() {
-                    "reader.tensor" => self.tensor(call, &statement.code),
-                    "reader.symint" => self.symint(call, &statement.code),
+                    "self.register_buffer" => {
+                        let name = format!("self_{}", python::string(first?)?);
+                        return self
+                            .constants
+                            .insert(name, random(&argument.value, code)?)
+                            .map(drop);
+                    }
+                    "reader.tensor" => self.tensor(call, code),
+                    "reader.symint" => self.symint(call, code),
+                    "args.append" => item(first?, code),
                     _ => None,
                 };
                 self.types.push(ty.unwrap_or_default());
@@ -117,16 +214,18 @@ impl Arguments {
 }
 
 fn parse(block: &Block) -> Vec<Graph> {
-    if block.text.is_empty() {
-        return Vec::new();
-    }
-    let mut graph = Function::read(block.lines()).finish();
+    let lines: Vec<Line> = block.lines().collect();
+    let Some(start) = lines.iter().position(fx_code::is_start) else { return Vec::new() };
+    let (mut graph, _) = submodules::read(&lines[start..]);
     let mut arguments = Arguments::default();
-    for line in block.lines().filter(|line| is_argument(line.code)) {
-        arguments.read(line);
+    for statement in python::statements(block.lines()) {
+        if is_argument(statement.line.code) || is_constant(statement.line.code) {
+            arguments.read(&statement);
+        }
     }
-    for (input, ty) in graph.inputs.iter_mut().zip(&arguments.types) {
-        input.ty.complete(ty);
+    for (position, input) in graph.inputs.iter_mut().enumerate() {
+        let told = arguments.constants.get(&input.name).or(arguments.types.get(position));
+        told.into_iter().for_each(|ty| input.ty.complete(ty));
     }
-    vec![Graph { kind: Kind::Runnable, hints: arguments.hints, ..graph }]
+    vec![Graph { kind: Kind::Runnable, line: block.line, hints: arguments.hints, ..graph }]
 }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Cursor, Read};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::UTF_8;
 use flate2::read::MultiGzDecoder;
 
 use crate::error::{Error, Limit};
@@ -10,7 +10,7 @@ use crate::error::{Error, Limit};
 pub type Bytes = Box<dyn Read + Send>;
 
 const CHUNK: usize = 128 << 10;
-/// How much of a stream's start decides its encoding.
+/// How much of a stream's start shows how it is packed, and how its lines end.
 const HEAD: usize = 4096;
 const GZIP: &[u8] = b"\x1f\x8b";
 /// A download may compress a compressed file again.
@@ -34,7 +34,10 @@ pub struct Decoder {
     /// The error that ended the stream while its start was being examined.
     failure: Option<io::Error>,
     decoder: encoding_rs::Decoder,
-    binary: bool,
+    /// Whether it has no bytes.
+    pub is_empty: bool,
+    /// Whether there has been a NUL character, which no text has.
+    pub has_zeros: bool,
     chunk: Vec<u8>,
     text: String,
     lines: Splitter,
@@ -59,30 +62,14 @@ fn head(
     Ok((head, failure))
 }
 
-/// Logs are mostly ASCII, so in UTF-16 every other byte is zero. That is better evidence than a
-/// byte order mark, which may be missing, or be two stray bytes.
-fn encoding(head: &[u8]) -> &'static Encoding {
-    let zeros = |from| head.iter().skip(from).step_by(2).filter(|&&byte| byte == 0).count();
-    let (even, odd) = (zeros(0), zeros(1));
-    let enough = head.len() / if Encoding::for_bom(head).is_some() { 64 } else { 8 };
-    if odd > enough.max(4 * even) {
-        UTF_16LE
-    } else if even > enough.max(4 * odd) {
-        UTF_16BE
-    } else {
-        UTF_8
-    }
-}
-
 /// Drops what stray bytes and editors leave behind, and makes every space a plain one.
 fn scrub(text: &mut String) {
-    let bytes = text.as_bytes();
-    if !text.is_ascii() || memchr::memchr(0, bytes).is_some() {
+    if !text.is_ascii() {
         let mut clean = String::with_capacity(text.len());
         let mut start = 0;
-        let suspects = memchr::memchr3_iter(0, 0xc2, 0xef, bytes);
+        let suspects = memchr::memchr2_iter(0xc2, 0xef, text.as_bytes());
         for (at, c) in suspects.filter_map(|at| Some((at, text[at..].chars().next()?))) {
-            if matches!(c, '\0' | '\u{a0}' | '\u{feff}' | '\u{fffd}') {
+            if matches!(c, '\u{a0}' | '\u{feff}' | '\u{fffd}') {
                 clean.push_str(&text[start..at]);
                 clean.extend((c == '\u{a0}').then_some(' '));
                 start = at + c.len_utf8();
@@ -113,26 +100,26 @@ impl Decoder {
         if let Some(&(_, packing)) = PACKINGS.iter().find(|(magic, _)| start.starts_with(magic)) {
             return Err(Error::Packed { file: file.to_owned(), packing });
         }
-        let encoding = encoding(&start);
-        let zeros = start.iter().filter(|&&byte| byte == 0).count();
         let returns_only = !start.contains(&b'\n');
         Ok(Self {
-            binary: encoding == UTF_8 && zeros > start.len() / 32,
+            is_empty: start.is_empty(),
+            has_zeros: false,
             bytes: match failure {
                 Some(_) => Box::new(Cursor::new(start)),
                 None => Box::new(Cursor::new(start).chain(bytes)),
             },
             failure,
-            decoder: encoding.new_decoder_without_bom_handling(),
+            // A byte order mark makes it UTF-16.
+            decoder: UTF_8.new_decoder(),
             chunk: vec![0; CHUNK],
             text: String::new(),
             lines: Splitter { number: 1, returns_only, ..Splitter::default() },
         })
     }
 
-    /// Whether the stream starts with something other than text.
-    pub fn is_binary(&self) -> bool {
-        self.binary
+    /// The number of the line that it has reached.
+    pub fn line(&self) -> usize {
+        self.lines.number
     }
 
     /// Gives `emit` the lines of one more chunk, and says whether there may be more. An error ends
@@ -149,6 +136,7 @@ impl Decoder {
         self.text.clear();
         self.text.reserve(self.decoder.max_utf8_buffer_length(count).unwrap_or(4 * CHUNK));
         _ = self.decoder.decode_to_string(&self.chunk[..count], &mut self.text, false);
+        self.has_zeros |= self.text.contains('\0');
         scrub(&mut self.text);
         self.lines.split(&self.text, emit);
         if count > 0 {

@@ -41,9 +41,13 @@ fn element(rest: &str) -> Option<&str> {
     (known && rest[length..].starts_with([' ', '>', '/'])).then_some(name)
 }
 
+/// Whether a line starts with a tag, or has one with which a page or its text starts.
 pub fn starts_html(text: &str) -> bool {
-    let Some(rest) = text.trim_ascii_start().strip_prefix('<') else { return false };
-    element(rest).is_some() || rest.get(..8).is_some_and(|tag| tag.eq_ignore_ascii_case("!doctype"))
+    memchr::memchr_iter(b'<', text.as_bytes()).any(|at| {
+        let (is_first, rest) = (text[..at].trim_ascii_end().is_empty(), &text[at + 1..]);
+        element(rest).is_some_and(|name| is_first || matches!(name, "html" | "pre"))
+            || rest.get(..8).is_some_and(|tag| tag.eq_ignore_ascii_case("!doctype"))
+    })
 }
 
 /// The text without its tags, and with a line feed for each that starts a new row on the page.

@@ -102,9 +102,9 @@ fn edited_logs() {
         let mut log = which.get(&logs).1.clone().into_bytes();
         edits.iter().for_each(|edit| apply(&mut log, edit));
         log.extend(format!("\n{}", forward("f32[2]", "y = x.survives()")).bytes());
-        let graphs = read(log);
+        let graphs = read(&log);
         graphs.iter().for_each(assert_well_formed);
         let survives = |graph: &Graph| graph.problem.is_none() && graph.ops().eq(["survives"]);
-        prop_assert!(graphs.iter().any(survives));
+        prop_assert!(graphs.iter().any(survives), "{}", String::from_utf8_lossy(&log));
     });
 }

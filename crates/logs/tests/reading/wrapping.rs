@@ -5,6 +5,7 @@ use std::io::{Cursor, Read, Write};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use qfuse_logs::{Error, Graph, Reader};
+use serde_json::json;
 
 use crate::{every_log, forward, read, render};
 
@@ -34,11 +35,37 @@ fn utf16(text: &str, order: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(order).collect()
 }
 
-fn with_stray_bytes(text: &str) -> Vec<u8> {
-    text.as_bytes().chunks(97).flat_map(|chunk| [b"\xff\xfe\x80", chunk].concat()).collect()
+fn windows(text: &str) -> Vec<u8> {
+    utf16(&format!("\u{feff}{}", text.replace('\n', "\r\n")), u16::to_le_bytes)
 }
 
-const PREFIXES: [&str; 13] = [
+fn numbered(text: &str, change: impl Fn(usize, &str) -> String) -> String {
+    text.lines().enumerate().map(|(n, line)| change(n, line) + "\n").collect()
+}
+
+fn record(field: &str, text: &str) -> String {
+    json!({"level": "info", field: text, "time": "2 Jan 03:04:05"}).to_string()
+}
+
+fn notebook(text: &str) -> serde_json::Value {
+    let lines: Vec<&str> = text.split_inclusive('\n').collect();
+    let output = json!({"name": "stderr", "output_type": "stream", "text": lines});
+    json!({"cells": [{"cell_type": "code", "outputs": [output], "source": ["model(x)"]}], "nbformat": 4})
+}
+
+fn with_stray_bytes(text: &str) -> Vec<u8> {
+    text.as_bytes().chunks(97).flat_map(|chunk| [b"\x80\xff\xfe", chunk].concat()).collect()
+}
+
+const PREFIXES: [&str; 21] = [
+    "trainer-1  | ",
+    "Jan 02 03:04:05 host python[123]: ",
+    "node01: ",
+    "[pod/train-0/main] ",
+    "12.3s 45 ",
+    "Epoch 2:  50%|\u{2588}\u{2588}\u{258c}     | 5/10 [00:01<00:01,  4.20it/s, loss=0.31]",
+    "# ",
+    "\u{65e5}\u{5fd7} ~~ ",
     "2024-05-10T00:56:18.9971234Z ",
     "[2024-05-10T00:56:18.997Z] ",
     "2024-05-10 00:56:18,997 ",
@@ -59,13 +86,13 @@ fn wrappings(text: &str) -> Vec<(&'static str, Vec<u8>)> {
     let crlf = text.replace('\n', "\r\n");
     let all = prefixed(&coloured(&prefixed(text, "[rank0]:")), "> 2024-05-10T00:56:18Z ");
     let mut forms = vec![
-        ("CRLF", crlf.clone().into()),
+        ("CRLF", crlf.into()),
         ("CR CR LF", text.replace('\n', "\r\r\n").into()),
         ("CR", text.replace('\n', "\r").into()),
         ("BOM", format!("\u{feff}{text}").into()),
-        ("UTF-16 with a BOM", utf16(&format!("\u{feff}{crlf}"), u16::to_le_bytes)),
-        ("UTF-16", utf16(text, u16::to_le_bytes)),
-        ("big-endian UTF-16", utf16(text, u16::to_be_bytes)),
+        ("UTF-16 with a BOM", windows(text)),
+        ("zeros first", format!("\0\0\0\0{text}").into()),
+        ("big-endian UTF-16", utf16(&format!("\u{feff}{text}"), u16::to_be_bytes)),
         ("colours", coloured(text).into()),
         ("entities", escaped(text).into()),
         ("entities twice", escaped(&escaped(&prefixed(text, "> "))).into()),
@@ -74,7 +101,14 @@ fn wrappings(text: &str) -> Vec<(&'static str, Vec<u8>)> {
         ("trailing spaces", each_line(text, |line| format!("{line}  ")).into()),
         ("gzip twice", gzip(&gzip(text.as_bytes()))),
         ("stray bytes", with_stray_bytes(text)),
-        ("everything", gzip(&utf16(&escaped(&all).replace('\n', "\r\n"), u16::to_le_bytes))),
+        ("everything", gzip(&windows(&escaped(&all)))),
+        ("counters", numbered(text, |n, line| format!("{}.{}s {n} {line}", n * 7, n % 10)).into()),
+        ("JSON lines", each_line(text, |line| record("log", &format!("{line}\n"))).into()),
+        ("JSON lines with no ends", each_line(text, |line| record("any name", line)).into()),
+        (
+            "JSON lines of a service",
+            prefixed(&each_line(text, |line| record("msg", line)), "web-1 | ").into(),
+        ),
     ];
     forms.extend(PREFIXES.map(|prefix| (prefix, prefixed(text, prefix).into())));
     forms
@@ -98,15 +132,28 @@ fn contents(graphs: &[Graph]) -> Vec<String> {
 }
 
 #[test]
-fn markdown_fences_and_pages_change_only_line_numbers() {
+fn markdown_pages_and_notebooks_change_only_line_numbers() {
     for (name, text) in every_log().into_iter().filter(|(name, _)| !name.ends_with(".html")) {
         let row = |line: &str| format!("<span id=\"L1\">{}</span>", escaped(line));
+        let pieces = text.split_inclusive('\n').flat_map(|line| {
+            let (start, end) =
+                line.split_at(if line.len() > 400 { line.ceil_char_boundary(200) } else { 0 });
+            [start, end].map(|piece| record("log", piece) + "\n")
+        });
         for wrapped in [
+            notebook(&text).to_string(),
+            serde_json::to_string_pretty(&notebook(&text)).unwrap(),
+            record("message", &text),
+            pieces.collect(),
             prefixed(&format!("It fails:\n```python\n{text}\n```\nAny idea?"), "> "),
             format!("<html><body><pre><code>{}</code></pre></body></html>", escaped(&text)),
             format!("<pre>{}</pre>", text.lines().map(row).collect::<String>()),
         ] {
-            assert_eq!(contents(&read(wrapped)), contents(&read(&text)), "{name}");
+            assert_eq!(
+                contents(&read(&wrapped)),
+                contents(&read(&text)),
+                "{name} in {wrapped:.40}"
+            );
         }
     }
 }
@@ -121,13 +168,18 @@ fn interleaved_ranks_are_read_apart() {
         all.sort();
         all
     };
-    for pair in texts.windows(2) {
-        let ranks = [prefixed(pair[0], "[rank0]:"), prefixed(pair[1], "[rank1]:")];
+    let labels = [
+        ["[rank0]:", "[rank1]:"],
+        ["node01: ", "node02: "],
+        ["[pod/job-ab/main] ", "[pod/job-xy/main] "],
+    ];
+    for (pair, labels) in texts.windows(2).flat_map(|pair| labels.map(|labels| (pair, labels))) {
+        let ranks = [prefixed(pair[0], labels[0]), prefixed(pair[1], labels[1])];
         let mut lines: Vec<_> =
             ranks.iter().flat_map(|log| log.split_inclusive('\n').enumerate()).collect();
         lines.sort_by_key(|&(number, _)| number);
         let mixed: String = lines.into_iter().map(|(_, line)| line).collect();
-        assert_eq!(fingerprints(&mixed), fingerprints(&ranks.concat()));
+        assert_eq!(fingerprints(&mixed), fingerprints(&ranks.concat()), "{labels:?}");
     }
 }
 
@@ -135,6 +187,46 @@ fn interleaved_ranks_are_read_apart() {
 fn a_progress_bar_may_precede_a_graph_or_interrupt_it() {
     let text = forward("f32[2]", "a = x.abs()\ny = a.neg();  a = None");
     assert_eq!(read(prefixed(&text, " 50%|#####     | 5/10\r"))[0].calls, read(text)[0].calls);
+}
+
+#[test]
+fn a_progress_bar_before_any_one_line_loses_nothing() {
+    const BAR: &str = "fine-tune:  50%|#####     | 5/10 [00:01<00:01,  4.20it/s]";
+    let plain = forward("f32[2]", "a = x.abs()\nclamp_ = a.clamp_(0, 1)\ny = a.neg();  a = None");
+    let logged = prefixed(&plain, "V1225 05:14:00.044000 5239 file.py:3279] [0/0] [__graph_code] ");
+    for text in [prefixed(&logged, "node01: "), prefixed(&plain, "node01: "), logged, plain] {
+        for barred in 0..text.lines().count() {
+            let log = numbered(&text, |n, line| {
+                let (host, rest) = line.split_at(if line.starts_with("node") { 8 } else { 0 });
+                format!("{host}{}{rest}", if n == barred { BAR } else { "" })
+            });
+            assert_eq!(read(&log), read(&text), "{log}");
+        }
+    }
+}
+
+#[test]
+fn a_line_of_a_graph_that_cannot_be_placed_is_reported() {
+    let text =
+        forward("f32[2]", "a = x.abs()\nclamp_ = a.clamp_(0, 1);  clamp_ = None\ny = a.neg()");
+    let unindented = text.replace("        clamp_", "saved!clamp_");
+    let of_another_rank =
+        prefixed(&text, "[rank0]:").replace("0]:        clamp_", "7]:        clamp_");
+    for log in [unindented, of_another_rank] {
+        let problem = read(log).remove(0).problem.unwrap();
+        assert!(
+            problem.starts_with("line 4: cannot tell") && problem.contains("clamp_"),
+            "{problem}"
+        );
+    }
+}
+
+#[test]
+fn a_graph_that_has_lost_its_first_line_is_warned_of() {
+    let text = forward("f32[2]", "a = x.abs();  x = None\ny = a.neg();  a = None");
+    let mut reader = Reader::from_text(&text.replace("forward", "for"));
+    assert!(reader.next().is_none());
+    assert!(matches!(reader.warnings(), [warning] if warning.contains("line 3 is in a graph")));
 }
 
 #[test]
@@ -155,7 +247,7 @@ impl Read for Trickle {
 #[test]
 fn characters_may_be_split_between_reads() {
     let text = "-\r\n".repeat(2000) + &forward("f32[2]", "y = x.f('\u{3b1}\u{1f600}')");
-    for bytes in [text.clone().into_bytes(), utf16(&text, u16::to_le_bytes)] {
+    for bytes in [text.clone().into_bytes(), utf16(&format!("\u{feff}{text}"), u16::to_le_bytes)] {
         let reader = Reader::from_bytes("log", Trickle(Cursor::new(bytes)));
         assert_eq!(reader.map(Result::unwrap).collect::<Vec<_>>(), read(&text));
     }
@@ -177,6 +269,7 @@ fn unreadable_input_is_an_error() {
         |bytes: &'static [u8]| Reader::from_bytes("log", bytes).next().unwrap().unwrap_err();
     assert!(matches!(first(b"\x1f\x8bnot gzip at all"), Error::Unreadable { .. }));
     assert!(matches!(first(b"PK\x03\x04"), Error::Packed { packing: "zip", .. }));
+    assert!(matches!(first(b"d\0e\0f\0 \0"), Error::NotText { .. }));
     let missing = Reader::open("no/such.log").err().unwrap();
     assert!(missing.to_string().starts_with("cannot read no/such.log: "));
 }

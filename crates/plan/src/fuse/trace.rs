@@ -90,17 +90,16 @@ pub fn trace(storage: &mut Storage, root: &Root, switches: Switches) -> Result<T
                     reductions: tracer.reductions,
                 });
             }
-            Err(Restart::Cut(node)) if let Some(torn) = tracer.storage.loop_of(node) => {
-                return Err(torn);
-            }
-            Err(Restart::Cut(node)) => storage.cut(node),
-            Err(Restart::Split(axis, _))
-                if let Some((&Some(torn), _)) =
-                    tracer.loops.iter().find(|entry| entry.1.steps == axis) =>
-            {
-                return Err(torn);
-            }
+            Err(Restart::Cut(node)) => match tracer.storage.loop_of(node) {
+                Some(torn) => return Err(torn),
+                None => storage.cut(node),
+            },
             Err(Restart::Split(axis, inner)) => {
+                if let Some((&Some(torn), _)) =
+                    tracer.loops.iter().find(|entry| entry.1.steps == axis)
+                {
+                    return Err(torn);
+                }
                 let ((dim, position), extent) =
                     (tracer.homes[axis], tracer.builder.kernel().extents[axis]);
                 let list = factors.entry(dim).or_insert_with(|| vec![extent]);

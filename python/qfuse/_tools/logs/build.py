@@ -7,19 +7,19 @@ import keyword
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate, map_arg
 
 from qfuse._base.errors import CantRun, describe, printable
-from qfuse._tools.logs import targets, torchscript
+from qfuse._tools.logs import requirements, targets, torchscript
 from qfuse._tools.logs.devices import Placement, is_device_name
 from qfuse._tools.logs.dry_run import DryRun, NeedsGpu, TooLarge
 from qfuse._tools.logs.inputs import TensorSpec
-from qfuse._tools.logs.logged import Call, Graph, evaluate, references
+from qfuse._tools.logs.logged import Call, Graph, evaluate, references, tagged
 from qfuse._tools.logs.standins import stand_in
 from qfuse._torch.modes import enter_autocast, exit_autocast
 from qfuse._torch.ops import OpOverloadPacket
@@ -31,6 +31,15 @@ _FACTORIES = frozenset(
 )
 
 
+class Need(NamedTuple):
+    """An operand, by its name in the graph, should have another `shape`, `dtype` or `value`."""
+
+    name: str
+    field: str
+    present: Any
+    wanted: Any
+
+
 class Stuck(CantRun):
     """A call fails on these inputs. Others might do."""
 
@@ -40,6 +49,7 @@ class Stuck(CantRun):
         self.is_about_types = not isinstance(cause, TooLarge | NeedsGpu)
         # The shapes of the call's tensors, and its lists of sizes.
         self.shapes: list[tuple[int, ...]] = [*_shapes_in(operands)]
+        self.needs: list[Need] = []
 
 
 def _shapes_in(values: Sequence[Any]) -> Iterator[tuple[int, ...]]:
@@ -84,7 +94,15 @@ def _target(call: Call, graph: Graph) -> Any:
         return "item"
     if graph["kind"] == "torchscript" and name in ("__getitem__", "floordiv"):
         return torchscript.ON_NUMBERS[name]
+    if "higher_order" in target and (inner := _wrapped_op(call)):
+        targets.resolve(inner)
     return stand_in(target) or targets.resolve(target)
+
+
+def _wrapped_op(call: Call) -> str | None:
+    """The op that `auto_functionalized` or the like runs, which is the better one to name."""
+    names = (name for _, name in tagged(call["args"], "constant"))
+    return next((name for name in names if name.startswith("torch.ops.")), None)
 
 
 class _Tracer(fx.proxy.GraphAppendingTracer):
@@ -157,10 +175,18 @@ def _identifier(name: str) -> str:
 
 class Builder:
     def __init__(
-        self, graph: Graph, place: Placement, symbols: Mapping[str, int], hold_to_types: bool
+        self,
+        graph: Graph,
+        place: Placement,
+        symbols: Mapping[str, int],
+        hold_to_types: bool,
+        guessed: Collection[tuple[str, str]],
     ) -> None:
+        """`guessed` has the field and the input's name for all that the log leaves out."""
         self.logged, self.place, self.symbols = graph, place, symbols
-        self.hold_to_types = hold_to_types
+        self.hold_to_types, self.guessed = hold_to_types, guessed
+        # An input whose shape is guessed is in most doubt, and then what is computed from one.
+        self.doubt = {name: 2 for field, name in guessed if field == "shape"}
         self.tracer, self.dry_run = _Tracer(), DryRun(place.device)
         self.names: dict[str, Any] = {}
         # How many names hold each node. The caller holds the inputs.
@@ -229,16 +255,51 @@ class Builder:
     def _add(self, position: int, call: Call) -> None:
         self.tracer.name, self.tracer.stack_trace = _identifier(call["name"]), self._trace(call)
         args: list[Any] = []
+        needs: list[Need] = []
         try:
             args = [*map(self._argument, call["args"])]
             kwargs = {key: self._argument(arg) for key, arg in call["kwargs"].items()}
+            needs = self._needs(call, args, kwargs) if self.guessed else []
             result = self.names[call["name"]] = self._call(call, args, kwargs)
+            # A run without memory doesn't check all that a real one does.
+            for need in (need for need in needs if (need.field, need.name) in self.guessed):
+                raise CantRun(f"it takes {need.name} with the {need.field} {need.wanted}")
             self.holders.update(_nodes_in(result))
             self._check_type(call, result)
         except Exception as error:  # PyTorch raises every kind on arguments that it rejects.
             message = f"line {call['line']}: {call['target']}: {describe(error)}"
             operands = [*self.tracer.value_of(args), self._logged_shape(call) or ()]
-            raise Stuck(message, position, operands, error) from None
+            stuck = Stuck(message, position, operands, error)
+            stuck.needs = needs
+            raise stuck from None
+
+    def _needs(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> list[Need]:
+        """How its operands differ from what its op requires."""
+        if any(name in self.doubt for name in references(operands_of(call))):
+            self.doubt[call["name"]] = 1
+        target = _target(call, self.logged)
+        is_op = call["target"].startswith("torch.ops.")
+        op = call["target"].split(".")[3 if is_op else -1]
+        logged = requirements.parameters(target, op, call["args"], call["kwargs"])
+        names = {key: x["ref"] for key, x in logged.items() if isinstance(x, dict) and "ref" in x}
+        values = requirements.parameters(target, op, *self.tracer.value_of((args, kwargs)))
+        seen = requirements.Call(op, values, self._logged_shape(call))
+        doubt = {key: self.doubt.get(name, 0) for key, name in names.items()}
+        needs = [
+            *(
+                (k, "shape", tuple(values[k].shape), x)
+                for k, x in requirements.shapes(seen, doubt).items()
+            ),
+            *((k, "dtype", values[k].dtype, x) for k, x in requirements.dtypes(seen).items()),
+            *(
+                (k, "value", None, x)
+                for k, x in requirements.lists(seen).items()
+                if isinstance(values[k], Tensor)
+            ),
+        ]
+        return [
+            Need(names[key], *rest) for key, *rest in needs if key in names and rest[1] != rest[2]
+        ]
 
     def _call(self, call: Call, args: list[Any], kwargs: dict[str, Any]) -> Any:
         target, tracer = _target(call, self.logged), self.tracer

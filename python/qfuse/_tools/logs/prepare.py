@@ -102,13 +102,14 @@ class _Preparation:
         except CantRun as error:
             raise Stuck(str(error), -1, [], error) from None
         guesses_shapes = any(key.field == "shape" for key in guess) and not self.shapes
-        builder = Builder(self.graph, self.place, symbols, hold_to_types=guesses_shapes)
+        guessed = {(key.field, key.name) for key in guess}
+        builder = Builder(self.graph, self.place, symbols, guesses_shapes, guessed)
         return builder.build(inputs), inputs, [*builder.notes]
 
     def _input(self, name: str, type_: Type, guess: Guess, symbols: Mapping[str, int]) -> Any:
         number = self.numbers.get(name, guess.get(Unknown("value", name)))
         if number is not None:
-            return number
+            return [*number] if isinstance(number, tuple) else number
         if type_["kind"] in _USUAL_NUMBER:
             value = evaluate(type_["value"], symbols)
             if value is None:
@@ -150,7 +151,8 @@ class _Preparation:
             if type_["kind"] in ("float", "bool") and type_["value"] is None:
                 value = None if name in self.numbers else _USUAL_NUMBER[type_["kind"]]  # type: ignore[assignment]
             if value is not None:
-                notes.append(f"{name}: the log has no value: chose {value}")
+                shown = [*value] if isinstance(value, tuple) else value
+                notes.append(f"{name}: the log has no value: chose {shown}")
                 continue
             if isinstance(shape, tuple):
                 facts = search.forced(guess, Unknown("shape", name))

@@ -1,7 +1,8 @@
 """Finds shapes, dtypes and sizes that a graph accepts, where its log leaves them out.
 
-From a first guess, it dry-runs the graph and changes one unknown at a time that the failing call
-depends on. A change is kept if the dry run gets further. New sizes come from the failure itself.
+From a first guess, it dry-runs the graph. Where a call fails, the unknowns behind it are given what
+its op requires. If that isn't known or enough, they are changed one at a time, to sizes that the
+failure mentions. A change is kept if the dry run gets further.
 """
 
 import math
@@ -79,6 +80,8 @@ class Search(Generic[_Built]):
                     return guess, outcome
                 if outcome.position > (best or start).stuck.position:
                     best = _Trial(guess, outcome)
+                    if trial.stuck.needs and guess == self._meeting_needs(trial.guess, trial.stuck):
+                        break
                 elif outcome.position == start.stuck.position and str(outcome) not in failures:
                     failures.add(str(outcome))
                     frontier += [_Trial(guess, outcome)] * (len(frontier) < 24)
@@ -94,6 +97,7 @@ class Search(Generic[_Built]):
             smaller = {key: _shrunk(choice) for key, choice in guess.items()}
             yield from [smaller] * (stuck.too_large and smaller != guess)
             return
+        yield from [met] if (met := self._meeting_needs(guess, stuck)) != guess else []
         mentioned = map(int, re.findall(r"(?<![\w.])\d{1,9}\b", str(stuck).split(": ", 2)[-1]))
         sizes = {*mentioned, *(size for shape in stuck.shapes for size in shape)}
         ordered = sorted((size for size in sizes if size > 1), reverse=True)[:8]
@@ -108,6 +112,15 @@ class Search(Generic[_Built]):
             for choice in dict.fromkeys(_choices(key, guess[key], stuck, ordered)):
                 if choice != guess[key]:
                     yield {**guess, **dict.fromkeys([key, *others], choice)}
+
+    def _meeting_needs(self, guess: Guess, stuck: Stuck) -> Guess:
+        """An operand is taken to have its shape or dtype from the unknowns that have the same."""
+        met = dict(guess)
+        for need in stuck.needs:
+            keys = [key for key in self._upstream([need.name], guess) if key.field == need.field]
+            alike = [key for key in keys if guess[key] == need.present]
+            met |= dict.fromkeys(alike or keys[:1], need.wanted)
+        return met
 
     def _upstream(self, names: list[str], guess: Guess) -> list[Unknown]:
         """The unknowns that some values depend on, the nearest first."""

@@ -54,7 +54,8 @@ _METHODS = frozenset(
     ).split()
 )
 ATTRIBUTES = frozenset(
-    ("shape dtype device ndim T mT data real imag values indices min max").split()
+    "shape dtype device ndim T mT data real imag values indices min max is_cpu is_cuda is_meta "
+    "is_nested is_quantized is_sparse itemsize layout nbytes requires_grad".split()
 )
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, float)
 

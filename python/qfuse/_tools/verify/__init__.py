@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from qfuse._base.errors import describe
+from qfuse._base.files import write_whole
 from qfuse._base.quiet import filtered_warnings
 from qfuse._base.verification import Comparison, Verification
 from qfuse._tools.measure.backends import check_backends, compiled_with, uncompiled
@@ -61,7 +61,7 @@ def verify(
             if comparison.error and kind == "given":
                 break
     if repro is not None and divergence is not None:
-        Path(repro).write_text(divergence.script, encoding="utf-8")
+        write_whole(repro, divergence.script)
     name = backend if isinstance(backend, str) else getattr(backend, "__name__", "the back end")
     return Verification(backend=name, comparisons=comparisons, divergence=divergence)
 

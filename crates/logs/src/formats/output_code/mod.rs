@@ -108,6 +108,12 @@ impl Lines {
 }
 
 impl Collector for Lines {
+    fn resembles(&self, line: &Line) -> bool {
+        let is_launch =
+            line.code.contains("buf") && line.code.contains('(') && !line.code.starts_with('#');
+        self.function.is_some() && is_launch
+    }
+
     fn step<'a>(&mut self, line: &Line<'a>) -> Step<'a> {
         let code = line.code;
         let first = !std::mem::replace(&mut self.started, true);

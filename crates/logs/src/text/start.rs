@@ -1,0 +1,191 @@
+//! Finds where PyTorch's text starts in a line, whatever stands before it.
+//!
+//! Some text is surely PyTorch's wherever it stands, such as a logger's header or the first line of
+//! a graph. What precedes such an *anchor* is a *margin*. The lines that follow may have no anchor,
+//! so a margin is remembered, and is taken off every line that has it with other numbers.
+
+use std::sync::LazyLock;
+
+use regex::bytes::{Regex, RegexBuilder};
+
+use super::prefix::{Prefixes, Writer};
+
+/// How many margins are remembered, and the bytes of the longest.
+const MARGINS: usize = 32;
+const LONGEST: usize = 1024;
+
+pub fn pattern(text: &str) -> Regex {
+    let built = RegexBuilder::new(text).unicode(false).ignore_whitespace(true).build();
+    built.expect("the patterns are constants")
+}
+
+static ANCHOR: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r#"\[rank\d+\] | [VDIWECF]\d{4}\ \d\d:\d\d:\d\d\.\d | \[\d+/\d[\d/_!-]*\]\ (\[__|torch\.) | \[__\w+\]
+        | torch\.[\w.]+:\ \[[A-Z]+\] | [A-Z]+:torch\.[\w.]+: | \[(DUMP|DEBUG|UPDATE)\ \w+\.(cpp|h):
+        | \{"\w+": | ={5,}\ .*\ ===== | TRACED\ GRAPH | ExportedProgram: | create_symbol\ [su]\d
+        | <eval_with_key> | ([\w./\\-]+\.py\ )?class\ [\w<>]+\(torch\.nn\.Module\):
+        | def\ (forward|load_args)\( | \#\ File:\  | \bargs\ =\ \[\(\(
+        | %\S+\ :\ .*=\ placeholder\[target= | opcode\ +name\ +target | placeholder\ .*\ \(\)\ +\{\}
+        | \bgraph\((%|\):) | with\ prim:: | <GRAPH_EXPORT>
+        | \#\ AOT\ ID: | \#\ Graph\ fragment: | async_compile\ =\ AsyncCompile | def\ call\((self,\ )?args\):
+        | void\ (AOTInductorModel::run_impl|inductor_entry_impl)\("#,
+    )
+});
+
+/// A statement of a graph, with its indentation. A comment is one as a whole.
+static STATEMENT: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(
+        r#"^\s*(\#|\w+\ =\ ) | (^\s*|\ {4,})(\w+:\ "\w+[\[(] | \w+\ =\ [\w.]+[(\[] | \w+\ \S*=\ .*;\ \ \w+\ =
+        | return\ [(\[] | %\S+\ :\ )"#,
+    )
+});
+
+/// The parts of a margin that tell processes apart, such as `node01`, `python[123]` and Slurm's `3:`.
+static NAME: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r"[A-Za-z]{2,}([-_]\w+|\[?\d+)+ | pid=\d+ | ^\s*\d+:(\s|$) | ^\[\d+,\d+\]")
+});
+
+/// A margin with `0` for each run of digits, and a space for each run of spaces.
+struct Margin {
+    shape: Vec<u8>,
+    /// Whether a space parts it from the text.
+    is_spaced: bool,
+}
+
+fn class(byte: u8) -> u8 {
+    match byte {
+        b'0'..=b'9' => b'0',
+        b'\t' => b' ',
+        _ => byte,
+    }
+}
+
+impl Margin {
+    fn new(text: &str) -> Margin {
+        let mut shape: Vec<u8> = text.trim_ascii().bytes().map(class).collect();
+        shape.dedup_by(|a, b| a == b && matches!(a, b'0' | b' '));
+        Margin { shape, is_spaced: text.ends_with([' ', '\t']) }
+    }
+
+    /// Where it ends in a line that has it.
+    fn end(&self, line: &str) -> Option<usize> {
+        let mut rest = line.trim_ascii_start().as_bytes();
+        for &wanted in &self.shape {
+            let most = if matches!(wanted, b'0' | b' ') { rest.len() } else { 1 };
+            let run = rest.iter().take(most).take_while(|&&byte| class(byte) == wanted).count();
+            rest = rest.get(run..).filter(|_| run > 0)?;
+        }
+        let is_parted = rest.first().is_none_or(|&byte| class(byte) == b' ');
+        (is_parted || !self.is_spaced).then(|| line.len() - rest.len())
+    }
+}
+
+/// The margins of one file.
+#[derive(Default)]
+pub struct Margins {
+    /// The latest comes first.
+    known: Vec<Margin>,
+    /// A margin may stand before the first line alone, as `Out[3]:` does. So its writer is that of
+    /// the lines with none, and another takes its place if it doesn't come again.
+    first: Option<Writer>,
+    is_first_settled: bool,
+    follows_plain_line: bool,
+}
+
+impl Margins {
+    /// PyTorch's text in a line.
+    #[inline]
+    pub fn strip<'a>(&mut self, line: &'a str, prefixes: &mut Prefixes) -> &'a str {
+        let line = prefixes.strip(line);
+        if prefixes.is_message {
+            self.follows_plain_line = true;
+            return line;
+        }
+        let is_statement = |found: regex::bytes::Match| {
+            found.start() == 0 && !line.trim_ascii_start().starts_with('#')
+        };
+        if line.starts_with("    ")
+            && STATEMENT.find(line.as_bytes()).is_some_and(is_statement)
+            && !line.contains("graph(")
+        {
+            self.follows_plain_line = true;
+            return line;
+        }
+        // One string may quote all of a graph's lines.
+        let is_quoted =
+            |&at: &usize| line[..at].contains(['"', '\'']) && line[at..].contains("\\n");
+        let anchor =
+            ANCHOR.find(line.as_bytes()).map(|found| found.start()).filter(|at| !is_quoted(at));
+        let before = &line[..anchor.unwrap_or(line.len())];
+        let (mut end, mut writer) = self.recall(line, before.len());
+        if anchor.is_some() {
+            let rest = before[end..].trim_ascii();
+            if rest.is_empty() {
+                self.forget_marks_after(&before[..end]);
+            } else if before.len() <= LONGEST {
+                let new = Margin::new(before);
+                // The first line had more before it than the others have.
+                self.follows_plain_line |=
+                    self.known.iter().any(|it| it.shape.starts_with(&new.shape));
+                self.known.truncate(MARGINS - 1);
+                self.known.insert(0, new);
+                (end, writer) = self.recall(line, before.len());
+            } else {
+                end = before.trim_ascii_end().len();
+            }
+        }
+        if end == 0 {
+            self.follows_plain_line = true;
+        } else if !self.is_first(writer) {
+            prefixes.writer = prefixes.writer.with(writer);
+        }
+        let text = prefixes.strip(&line[end..]);
+        // What stands before one statement alone, such as a progress bar, ends at its indentation.
+        let statement = STATEMENT.find(text.as_bytes()).filter(|_| anchor.is_none());
+        &text[statement.map_or(0, |found| found.start())..]
+    }
+
+    /// The end of the line's longest margin within `most` bytes, and the writer that the shortest names.
+    fn recall(&mut self, line: &str, most: usize) -> (usize, Writer) {
+        let found = self.known.iter().enumerate().filter_map(|(place, margin)| {
+            margin.end(line).filter(|&end| end <= most).map(|end| (end, place))
+        });
+        let mut found: Vec<(usize, usize)> = found.collect();
+        found.sort_unstable();
+        let Some(&(end, place)) = found.last() else { return (0, Writer::default()) };
+        let named = |&(end, _): &(usize, usize)| {
+            let names = NAME.find_iter(&line.as_bytes()[..end]);
+            names
+                .fold(Writer::default(), |writer, name| writer.within(name.as_bytes().trim_ascii()))
+        };
+        let writer = found.iter().map(named).find(|&writer| writer != Writer::default());
+        self.known[..=place].rotate_right(1);
+        let is_spaced = self.known[0].is_spaced && end < most;
+        (end + usize::from(is_spaced), writer.unwrap_or_default())
+    }
+
+    /// A graph that isn't quoted or commented out has begun, so a `#` is its own again.
+    fn forget_marks_after(&mut self, margin: &str) {
+        let shape = Margin::new(margin).shape;
+        let is_mark = |more: &[u8]| !more.is_empty() && !more.iter().any(u8::is_ascii_alphanumeric);
+        self.known.retain(|other| !other.shape.strip_prefix(&shape[..]).is_some_and(is_mark));
+    }
+
+    fn is_first(&mut self, writer: Writer) -> bool {
+        let follows_plain_line = std::mem::take(&mut self.follows_plain_line);
+        if writer == Writer::default() {
+            return true;
+        } else if self.first == Some(writer) {
+            self.is_first_settled = true;
+        } else if self.first.is_none() || (follows_plain_line && !self.is_first_settled) {
+            self.first = Some(writer);
+        }
+        self.first == Some(writer)
+    }
+}
+
+/// Whether some text has anything that is surely PyTorch's.
+pub fn has_anchor(text: &str) -> bool {
+    ANCHOR.is_match(text.as_bytes())
+}
