@@ -8,9 +8,11 @@ export PATH := $(BIN):$(PATH)
 # pip compiles nothing, since most of what it installs is never imported. Without a cache of the rest,
 # each process that a test starts would compile PyTorch's source again.
 unexport PYTHONDONTWRITEBYTECODE
+# The oldest release of PyTorch that pyproject.toml allows.
+OLDEST := $(shell sed -n 's/^dependencies = ."torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SIMULATED := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto -p simulator --gpu
 
-.PHONY: demo test test-gpu test-simulated test-libraries exhaustive opinfo reciprocals fuzz-graphs fuzz-parsers lint lint-arm format bench develop wheel
+.PHONY: demo test test-gpu test-simulated test-libraries test-oldest test-arm exhaustive opinfo reciprocals fuzz-graphs fuzz-parsers lint format bench develop wheel dist
 
 demo: develop
 	$(BIN)/python -m benchmarks.demo
@@ -19,6 +21,7 @@ test: lint develop
 	cargo test --locked
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
 	$(SIMULATED) tests/kernels/test_simulator.py tests/kernels/test_transposes.py tests/kernels/test_gpu_orders.py \
+		tests/kernels/test_products.py \
 		tests/kernels/test_workloads.py::test_hard_values tests/kernels/test_rows.py::test_rows_of_every_width
 	$(SIMULATED) --architecture 75 tests/kernels/test_workloads.py::test_hard_values
 
@@ -29,7 +32,7 @@ test-gpu: develop
 # The part of that half which compares kernels with eager, with the kernels run on the CPU.
 test-simulated: develop
 	$(SIMULATED) $(ARGS) $(foreach suite,simulator transposes workloads rewrites random_graphs \
-		reciprocals lookups rows edge_cases exhaustive functions gpu_orders,tests/*/test_$(suite).py)
+		reciprocals lookups rows edge_cases exhaustive functions gpu_orders layouts steps products,tests/*/test_$(suite).py)
 
 # `qfuse.patch` with llm-compressor, HQQ and bitsandbytes.
 test-libraries: .venv-libraries/installed
@@ -37,6 +40,18 @@ test-libraries: .venv-libraries/installed
 		.venv-libraries/bin/maturin develop --release --locked --features test-hooks
 	.venv-libraries/bin/pytest tests/libraries/test_patch.py $(ARGS)
 	.venv-libraries/bin/pytest tests/package/test_package.py -k patch.md
+
+# The Python suite on the oldest PyTorch, with none of the other libraries.
+test-oldest: .venv-oldest/installed
+	env -u CONDA_PREFIX VIRTUAL_ENV=$(CURDIR)/.venv-oldest PYO3_PYTHON=$(CURDIR)/.venv-oldest/bin/python \
+		.venv-oldest/bin/maturin develop --release --locked --features test-hooks
+	OMP_WAIT_POLICY=passive .venv-oldest/bin/pytest --numprocesses auto $(ARGS)
+
+# The conformance suite for the aarch64 wheel that `make dist` has built. It takes Debian's qemu-user.
+ARM_SUITES ?= tests/pytorch/test_probes.py tests/graph tests/definitions/test_fake_quantize.py \
+	$(foreach suite,workloads layouts steps rewrites exhaustive sums library_functions nvrtc,tests/kernels/test_$(suite).py)
+test-arm: .venv/installed
+	release/emulate $(OLDEST) --numprocesses auto $(ARM_SUITES) $(ARGS)
 
 # The long forms of the checks in docs/testing.md.
 exhaustive opinfo reciprocals: develop
@@ -58,10 +73,6 @@ lint: .venv/installed
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# The compiler with its x86 code left out. It takes `rustup target add aarch64-unknown-linux-gnu`.
-lint-arm:
-	cargo clippy --locked --target aarch64-unknown-linux-gnu -p qfuse -p qfuse-aten -- --deny warnings
-
 format: .venv/installed
 	cargo fmt
 	$(BIN)/ruff format
@@ -75,6 +86,12 @@ develop: .venv/installed
 wheel: .venv/installed
 	$(BIN)/maturin build --release --locked --out dist
 
+# What a release consists of. It takes micromamba.
+dist: .venv/installed
+	$(BIN)/python -m pip install --quiet --requirement requirements-release.txt
+	release/build
+	release/try
+
 .venv/installed: requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-compile --requirement requirements-dev.txt
@@ -83,4 +100,10 @@ wheel: .venv/installed
 .venv-libraries/installed: requirements-libraries.txt
 	test -x .venv-libraries/bin/python || $(PYTHON) -m venv .venv-libraries
 	.venv-libraries/bin/python -m pip install --quiet --no-compile --requirement requirements-libraries.txt
+	touch $@
+
+.venv-oldest/installed: pyproject.toml
+	test -x .venv-oldest/bin/python || $(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --quiet --no-compile 'torch==$(OLDEST).*' \
+		'maturin>=1.9.4,<2' numpy pytest pytest-xdist expecttest hypothesis
 	touch $@

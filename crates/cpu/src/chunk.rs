@@ -131,6 +131,7 @@ pub struct Chunks {
     extents: Vec<i64>,
     shape: Vec<i64>,
     backwards: bool,
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub serial: AxisSet,
     /// How many times over its loops work on each element.
     repeats: i64,

@@ -150,15 +150,13 @@ impl Body<'_> {
     fn node(&mut self, node: &Node, values: &[(DType, Registers)], col: i64) -> (DType, Registers) {
         match *node {
             Node::Const(dtype, bits) => (dtype, self.emitter.constant(dtype, bits)),
-            Node::Read { operand, phase }
-                if let Pattern::Spaced(bytes) = self.routine.operands[operand].pattern =>
-            {
-                let Operand { dtype, .. } = self.routine.operands[operand];
+            Node::Read { operand, phase } => {
+                let Operand { dtype, pattern, .. } = self.routine.operands[operand];
+                let Pattern::Spaced(bytes) = pattern else {
+                    return (dtype, self.read(operand, col)[phase].clone());
+                };
                 let address = Address::Operand(operand, col * dtype.size() + phase as i64 * bytes);
                 (dtype, self.emitter.load(dtype, address, 1))
-            }
-            Node::Read { operand, phase } => {
-                (self.routine.operands[operand].dtype, self.read(operand, col)[phase].clone())
             }
             Node::Lookup { operand, position } => self.lookup(operand, values[position].1[0]),
             Node::Apply(op, ref operands) => {

@@ -123,9 +123,8 @@ impl Selector<'_> {
             Some((Op::Cast(DType::I32), &[x])) if self.kernel[x].dtype == DType::F32 => {
                 (self.kernel[x].facts.lo.trunc().min(0.0), self.kernel[x].facts.hi.trunc().max(0.0))
             }
-            Some((op @ (Op::Min | Op::Max), &[x, bound]))
-                if let Some(bound) = self.number(bound) =>
-            {
+            Some((op @ (Op::Min | Op::Max), &[x, bound])) => {
+                let Some(bound) = self.number(bound) else { return (facts.lo, facts.hi) };
                 let (clamp, (lo, hi)) =
                     (if op == Op::Min { f64::min } else { f64::max }, self.range(x));
                 (clamp(lo, bound), clamp(hi, bound))
