@@ -19,6 +19,8 @@ class Dialect:
         e8m0_rounds_subnormals_up: bool | None,
         other_casts_are_standard: bool | None,
         f64_rounds_once: bool | None,
+        f64_to_f16_rounds_once: bool | None,
+        u16_casts_wrap: bool,
         wide_clamp_bounds: bool,
         clamp_tie: str | None,
         extreme_tie: str | None,

@@ -16,6 +16,7 @@ from random_choices import FP8
 
 from qfuse import _native
 from qfuse._torch.compare import RAW
+from qfuse._torch.dialect import probe
 
 NARROW_FLOATS = [torch.bfloat16, torch.float16, *FP8]
 NARROW_INTEGERS = [torch.bool, torch.uint8, torch.int8, torch.int16, torch.uint16]
@@ -46,8 +47,13 @@ def cast_to(to):
     return operator.methodcaller("to", to, copy=True)
 
 
+def is_fused(dtype, device, to):
+    is_open = dtype.is_floating_point and to == torch.uint16 and device.type == "cpu"
+    return not is_open or probe(device)["u16_casts_wrap"]
+
+
 def assert_casts(x):
-    for to in DTYPES:
+    for to in filter(functools.partial(is_fused, x.dtype, x.device), DTYPES):
         given = castable(x, to)
         assert_identical(call_fused(traced(cast_to(to), given), given), given.to(to))
 
@@ -64,6 +70,8 @@ def test_casts_around_every_tie(target, dtype):
 
 @pytest.mark.parametrize("to", [dtype for dtype in DTYPES if dtype != torch.float32], ids=str)
 def test_casts_from_every_f32(target, to, long):
+    if not is_fused(torch.float32, torch.device(target), to):
+        pytest.skip("this PyTorch's cast varies, and stays with it")
     block = 2**23 if target == "cuda" else 2**18
     starts = range(-(2**31), 2**31, block)
     steps = torch.arange(block, dtype=torch.int32, device=target)

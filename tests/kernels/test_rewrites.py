@@ -58,6 +58,10 @@ def stepped(size, first=2, least=0.5):
     return (size / step).round() * step
 
 
+def counted(x, edges):
+    return sum((x > edge).to(uint8) for edge in edges)
+
+
 HALVES = (bf16, torch.float16)
 BYTE_ENDS = ((0, 15), (1, 255), (0, 256), (-1, 255), (-127, 127), (-129, 5), (-128, 128), (9, 9))
 
@@ -158,6 +162,10 @@ EDGES = {
         lambda x, n: (x < 0).int() << 3,
         lambda x, n: [(x < 0).int() << places for places in (30, 31, 32)],
         lambda x, n: ((x < 0).byte() << 7, (x < 0).byte() << 8, (x < 0).char() << 7),
+    ],
+    "respell_steps": [
+        lambda x, n: counted(x, (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)),
+        lambda x, n: (counted(x, (-2, -0.0, 1e-40, 1, 1e30)), counted(x.abs(), range(1, 16))),
     ],
     "flatten_extremes": [
         lambda x, n: (y := x - (x.amax(-1, keepdim=True) + 0.0))[:, ::2] + y[:, 1::2],

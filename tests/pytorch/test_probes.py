@@ -34,6 +34,10 @@ STRANGE = {
         *_truncating(torch.bfloat16, torch.float64),
         lambda x: x.double().bfloat16(),
     ),
+    "f64_to_f16_rounds_once": (
+        *_truncating(torch.float16, torch.float64),
+        lambda x: x.double().half(),
+    ),
     "clamp_tie": (aten.clamp.default, lambda x, *_: x.nan_to_num(), lambda x: x.clamp(-1, 1)),
     "extreme_tie": (aten.maximum.default, torch.fmax, lambda x: torch.maximum(x, -x - 1)),
     "division": (aten.div.Tensor, lambda x, by: x * (1 / by), lambda x: x / 3),

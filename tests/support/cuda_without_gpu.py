@@ -19,6 +19,8 @@ def dialect(cuda=True, newest=True, fast=True):
         e8m0_rounds_subnormals_up=not newest,
         other_casts_are_standard=True,
         f64_rounds_once=newest,
+        f64_to_f16_rounds_once=newest,
+        u16_casts_wrap=not cuda,
         wide_clamp_bounds=True,
         clamp_tie="ordered" if cuda else "first",
         extreme_tie="ordered" if cuda else "first",

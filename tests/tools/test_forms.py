@@ -71,8 +71,10 @@ LOADED += "    reader.tensor(buf0, (5, 67), dtype=torch.bfloat16)\n"
         f"{MODULE}args = []\nargs.append(rand_strided({DESCRIBED}))  # shape\n",
         f"{MODULE}args = [\n    ({DESCRIBED}),\n]\nmod = Repro()\n",
         LOADED + MODULE,
+        f"{MODULE}args = [torch.randn(5, 67, dtype=torch.bfloat16)]\n",
+        f"{MODULE}args = [rand_strided(torch.Size([5, 67]), (67, 1), dtype=torch.bfloat16)]\n",
     ],
-    ids=["before", "appended", "formatted", "loaded_before"],
+    ids=["before", "appended", "formatted", "loaded_before", "drawn", "by_keywords"],
 )
 def test_a_script_states_its_types_anywhere(text):
     assert types(replayed(text)[1]) == [(BF16, [5, 67]), (torch.float16, [67])]
@@ -128,6 +130,10 @@ def test_the_forms_without_shapes():
 ATEN, DECOMPOSED = "torch.ops.aten.", "torch.ops.quantized_decomposed."
 CONV = ATEN + "convolution.default"
 REQUIRED = {
+    f"h = {CONV}(x, a, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1)\n"
+    f"y = {CONV}(h, b, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 32) + x": [4, 4, 4],
+    f"y = {ATEN}convolution_backward.default(x, a, b, None, [2, 2], [1, 1], [1, 1], False, "
+    "[0, 0], 1, [True, True, False])[0]": [4, 4, 4],
     f"y = {CONV}(x, a, b, [2], [0], [1], False, [0], 4)": [3, 3, 1],
     f"y = {CONV}(x, a, b, [1, 1, 1], [1, 1, 1], [1, 1, 1], True, [0, 0, 0], 2)": [5, 5, 1],
     f'y: "f32[2, 6, 7, 7]" = {CONV}(x, a, b, [2, 2], [3, 3], [1, 1], False, [0, 0], 3)': [4, 4, 1],

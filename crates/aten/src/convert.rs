@@ -120,16 +120,21 @@ impl Lowering<'_> {
         let through = |this: &mut Self, middle| {
             this.convert(node, middle).and_then(|node| this.convert(node, to))
         };
+        let rounds_once = if to == F16 {
+            self.dialect.f64_to_f16_rounds_once
+        } else {
+            self.dialect.f64_rounds_once
+        };
         match (from, to) {
             _ if from == to => Ok(node),
+            (_, U16) if from.is_float() && !self.on_cuda() && !self.dialect.u16_casts_wrap => {
+                decline("this PyTorch's casts of negative floats to uint16 vary")
+            }
             _ if from != compute_type(from) && to != compute_type(from) => {
                 through(self, compute_type(from))
             }
             (_, Bool) => self.with(Op::Ne, node, 0.0),
-            (F64, _)
-                if to.is_narrow_float()
-                    && recognised(self.dialect.f64_rounds_once, "cast from f64")? =>
-            {
+            (F64, _) if to.is_narrow_float() && recognised(rounds_once, "cast from f64")? => {
                 let odd = self.round_to_odd(node)?;
                 self.convert(odd, to)
             }

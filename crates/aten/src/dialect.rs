@@ -58,6 +58,10 @@ pub struct Dialect {
     pub other_casts_are_standard: bool,
     /// Whether `F64` goes to a narrow float in one rounding. Otherwise it goes through `F32`.
     pub f64_rounds_once: Option<bool>,
+    /// The same for `F16`, which Arm has an instruction for.
+    pub f64_to_f16_rounds_once: Option<bool>,
+    /// Whether a CPU wraps a negative float that it casts to `U16`, in all of eager's loops.
+    pub u16_casts_wrap: bool,
     /// Whether an integer clamp takes a bound past its dtype's range. Otherwise it raises.
     pub wide_clamp_bounds: bool,
     /// The tie in a clamp to numbers, where the clamped value is first.
@@ -93,6 +97,8 @@ impl Dialect {
             e8m0_rounds_subnormals_up: None,
             other_casts_are_standard: false,
             f64_rounds_once: None,
+            f64_to_f16_rounds_once: None,
+            u16_casts_wrap: false,
             wide_clamp_bounds: false,
             clamp_tie: None,
             extreme_tie: None,

@@ -7,6 +7,7 @@
 
 use qfuse_plan::{Access, Affine, Axis, AxisSet, Kernel};
 
+use crate::products::Slots;
 use crate::schedule::Split;
 use crate::streams::{Direction, LINE, SECTOR, Stream, WARP, WIDEST, first_warp};
 
@@ -56,6 +57,8 @@ pub struct Stage {
     /// Three bits of an offset, from this one up, shuffle the 16-byte parts of its line, so that
     /// threads which are far apart use different banks.
     pub swizzle: u32,
+    /// How it is filled, if it holds part of a product.
+    pub slots: Option<Slots>,
 }
 
 /// The bytes that a kernel's stages may take.
@@ -127,13 +130,14 @@ fn record(kernel: &Kernel, streams: &[Stream], first: &Group, size: i64) -> Opti
         streams.iter().filter(|other| is_alike(other)).map(|other| other.access.at.offset);
     let start = offsets.filter(|offset| own.access.at.offset - offset < size).min()?;
     let inner = |stream: &Stream| stream.access.at.axes() - outer(own).axes();
+    let end = |stream: &Stream| {
+        let at = &stream.access.at;
+        let reach = inner(stream).iter().map(|axis| at.step(axis) * (kernel.extents[axis] - 1));
+        at.offset + reach.sum::<i64>() + stream.unit()
+    };
     let is_member = |&number: &usize| {
         let other = &streams[number];
-        let reach =
-            inner(other).iter().map(|axis| other.access.at.step(axis) * (kernel.extents[axis] - 1));
-        is_alike(other)
-            && other.access.at.offset >= start
-            && other.access.at.offset + reach.sum::<i64>() + other.unit() <= start + size
+        is_alike(other) && other.access.at.offset >= start && end(other) <= start + size
     };
     let members: Vec<usize> = (0..streams.len()).filter(is_member).collect();
     let all = || members.iter().map(|&number| &streams[number]);
@@ -141,7 +145,10 @@ fn record(kernel: &Kernel, streams: &[Stream], first: &Group, size: i64) -> Opti
         all().map(|stream| inner(stream).volume(&kernel.extents) * stream.unit()).sum();
     let inner = all().fold(AxisSet::EMPTY, |axes, stream| axes | inner(stream));
     let access = Access { at: outer(own).shifted(start), ..own.access };
-    let fills = members.len() > 1 && members.contains(&first.members[0]) && bytes == size;
+    // Loads may overlap, and the last record must still end inside the tensor.
+    let is_to_the_end = all().any(|stream| end(stream) == start + size);
+    let fills =
+        members.len() > 1 && is_to_the_end && members.contains(&first.members[0]) && bytes == size;
     fills.then(|| Group { members, access, unit: size, inner, ..first.clone() })
 }
 
@@ -229,7 +236,8 @@ pub fn stage(
         .max_by_key(|stream| stream.axes().iter().count())?;
     let offsets = first_warp(&footprint.place(group, largest), splits);
     let swizzle = (7..14).min_by_key(|&bit| most_in_one_bank(&offsets, bit))?;
-    Some(Stage { group: group.clone(), footprint, swizzle })
+    let slots = Slots::new(group, &footprint, splits.iter().map(|split| split.threads).product());
+    Some(Stage { group: group.clone(), footprint, swizzle, slots })
 }
 
 fn most_in_one_bank(offsets: &[i64], swizzle: u32) -> usize {

@@ -25,6 +25,8 @@ pub struct Builder {
     slots: HashMap<String, Slot>,
     /// Bytes copied out of `scope`, which `a = [a, a]` repeated would double without end.
     copied: usize,
+    /// What has been [claimed](Self::claim).
+    claimed: HashSet<String>,
     over_limit: bool,
 }
 
@@ -141,6 +143,13 @@ impl Builder {
             }
         }
         Ok(())
+    }
+
+    /// Notes a node's name or its whole line, which no other node may have.
+    pub fn claim(&mut self, name: &str) {
+        if !self.claimed.insert(name.to_owned()) {
+            self.report(Fault::Mixed(excerpt(name, 80)));
+        }
     }
 
     pub fn is_bound(&self, name: &str) -> bool {

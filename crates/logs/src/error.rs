@@ -110,6 +110,10 @@ pub(crate) enum Fault {
         "cannot tell whether `{0}` is part of this graph; mend the line, or log the graph again"
     )]
     Stray(String),
+    #[error(
+        "`{0}` is defined twice, so the lines of several processes are mixed; pass on those of one"
+    )]
+    Mixed(String),
     #[error("the graph is over {0}; compile and log a smaller part of the model")]
     Limit(Limit),
 }

@@ -33,7 +33,7 @@ fn division(name: &str) -> PyResult<Division> {
 #[pymethods]
 impl Dialect {
     #[new]
-    #[pyo3(signature = (*, cuda, default_float, division, e4m3_saturates, e8m0_rounds_subnormals_up, other_casts_are_standard, f64_rounds_once, wide_clamp_bounds, clamp_tie, extreme_tie, add_contracts, lerp_contracts, processors, uses_onednn, fast))]
+    #[pyo3(signature = (*, cuda, default_float, division, e4m3_saturates, e8m0_rounds_subnormals_up, other_casts_are_standard, f64_rounds_once, f64_to_f16_rounds_once, u16_casts_wrap, wide_clamp_bounds, clamp_tie, extreme_tie, add_contracts, lerp_contracts, processors, uses_onednn, fast))]
     #[allow(clippy::too_many_arguments)]
     fn new(
         cuda: bool,
@@ -43,6 +43,8 @@ impl Dialect {
         e8m0_rounds_subnormals_up: Option<bool>,
         other_casts_are_standard: Option<bool>,
         f64_rounds_once: Option<bool>,
+        f64_to_f16_rounds_once: Option<bool>,
+        u16_casts_wrap: bool,
         wide_clamp_bounds: bool,
         clamp_tie: Option<&str>,
         extreme_tie: Option<&str>,
@@ -61,6 +63,8 @@ impl Dialect {
             e8m0_rounds_subnormals_up,
             other_casts_are_standard: other_casts_are_standard == Some(true),
             f64_rounds_once,
+            f64_to_f16_rounds_once,
+            u16_casts_wrap,
             wide_clamp_bounds,
             clamp_tie: clamp_tie.map(tie).transpose()?,
             extreme_tie: extreme_tie.map(tie).transpose()?,

@@ -31,7 +31,11 @@ def _pool(dtype: torch.dtype, device: torch.device, is_mild: bool) -> Tensor:
     sizes = torch.empty(_POOL, dtype=torch.float32, device="cpu")
     sizes.random_(1, 9, generator=options["generator"])
     values = torch.rand(_POOL, dtype=torch.float64, **options).sub_(0.45).mul_(sizes * sizes / 4)
-    if is_mild or not dtype.is_floating_point:
+    if not (is_mild or dtype.is_floating_point):
+        # Two libraries may agree on the few smallest whole numbers.
+        values[::2] *= 2 ** torch.randint(13, values[::2].shape, **options)
+        return values.long().to(dtype).to(device)
+    if is_mild:
         return values.to(dtype).to(device)
     if dtype.itemsize == 2:
         return torch.randperm(_POOL, **options).to(torch.int16).view(dtype).to(device)

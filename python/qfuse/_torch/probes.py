@@ -62,9 +62,26 @@ def other_casts_are_standard(device: torch.device) -> bool | None:
     return True
 
 
+def _rounds_once(device: torch.device, dtype: torch.dtype) -> bool | None:
+    step = torch.finfo(dtype).eps
+    just_past_a_tie = _tensor([1 + step / 2 + 2**-40], device, torch.float64)
+    return _which(just_past_a_tie.to(dtype), {True: [1 + step], False: [1]})
+
+
 def f64_rounds_once(device: torch.device) -> bool | None:
-    just_past_a_tie = _tensor([1 + 2**-8 + 2**-40], device, torch.float64)
-    return _which(just_past_a_tie.to(torch.bfloat16), {True: [1 + 2**-7], False: [1]})
+    return _rounds_once(device, torch.bfloat16)
+
+
+def f64_to_f16_rounds_once(device: torch.device) -> bool | None:
+    return _rounds_once(device, torch.float16)
+
+
+def u16_casts_wrap(device: torch.device) -> bool:
+    """C++ leaves this open, and on Arm it depends on the dtype."""
+    floats = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    negatives = (torch.full((2 * _LENGTH + 6,), -1, dtype=each, device=device) for each in floats)
+    parts = (part for x in negatives for part in (x[: _LENGTH + 3], x[::2]))
+    return all(set(part.to(torch.uint16).tolist()) == {2**16 - 1} for part in parts)
 
 
 def wide_clamp_bounds(device: torch.device) -> bool:
@@ -130,6 +147,8 @@ PROBES: dict[Callable[[torch.device], Any], str] = {
     e8m0_rounds_subnormals_up: "casts to float8_e8m0fnu",
     other_casts_are_standard: "casts to narrow floats",
     f64_rounds_once: "casts from float64 to narrow floats",
+    f64_to_f16_rounds_once: "casts from float64 to float16",
+    u16_casts_wrap: "casts of floats to uint16",
     wide_clamp_bounds: "integer clamps",
     clamp_tie: "clamps to numbers",
     extreme_tie: "minimum, maximum and clamps to tensors",

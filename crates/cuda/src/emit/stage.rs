@@ -58,9 +58,9 @@ impl Emitter<'_> {
 
     /// Moves a stage's rows to or from memory, with neighbouring threads on neighbouring bytes.
     pub(super) fn copy_stage(&mut self, number: usize, stage: &Stage) {
-        let Stage { group, footprint: print, swizzle } = stage;
+        let Stage { group, footprint: print, swizzle, slots } = stage;
         let (threads, width) = (self.threads(), print.width);
-        if let Some(slots) = Slots::new(group, print, threads) {
+        if let Some(slots) = *slots {
             return self.multiply_into(number, stage, slots);
         }
         // A row that starts anywhere overlaps one more aligned piece.
@@ -102,19 +102,20 @@ impl Emitter<'_> {
     fn multiply_into(&mut self, number: usize, stage: &Stage, slots: Slots) {
         let Slots { product, per_row, count, is_aligned, tiles } = slots;
         let (bytes, offset) = (product.row_bytes(), stage.group.access.at.offset);
-        let factors = product.factors.into_iter().zip([("left", offset / bytes), ("right", 0)]);
-        let (mut pointers, mut aligns) = (Vec::new(), Vec::new());
-        for (factor, (side, skipped)) in factors {
-            let address =
-                Parameter::Address(factor.buffer(), factor.offset + skipped * factor.step);
-            let first = self.parameter("const char*", format!("{side}{number}"), address);
-            pointers.push((first, self.step(format!("{side}{number}_step"), factor.step, false)));
-            aligns.push(
-                1 << (base_align(self.graph, factor.buffer()) | factor.offset | factor.step)
-                    .trailing_zeros(),
-            );
-        }
-        let [(left, left_step), (right, right_step)] = &pointers[..] else { return };
+        let factors =
+            [("left", product.factors[0], offset / bytes), ("right", product.factors[1], 0)];
+        let [(left, left_step, left_align), (right, right_step, right_align)] =
+            factors.map(|(side, factor, skipped)| {
+                let address =
+                    Parameter::Address(factor.buffer(), factor.offset + skipped * factor.step);
+                let first = self.parameter("const char*", format!("{side}{number}"), address);
+                let bits = base_align(self.graph, factor.buffer()) | factor.offset | factor.step;
+                (
+                    first,
+                    self.step(format!("{side}{number}_step"), factor.step, false),
+                    1 << bits.trailing_zeros(),
+                )
+            });
         let each = tiles * TILE;
         self.out.open(format!("if (threadIdx.x / {WARP} * {each} < {count}) "));
         self.out.line(format!("Slots<{}> slots;", 2 * tiles));
@@ -146,7 +147,7 @@ impl Emitter<'_> {
         let sizes =
             format!("{}, {}, {}", product.dtype == DType::BF16, product.depth, product.columns);
         let layouts =
-            format!("{}, {}, {piece}, {is_aligned}, {}", aligns[0], aligns[1], stage.swizzle);
+            format!("{left_align}, {right_align}, {piece}, {is_aligned}, {}", stage.swizzle);
         self.out.line(format!(
             "multiply<{sizes}, {layouts}>(stage{number}, slots, {right}, {right_step});"
         ));

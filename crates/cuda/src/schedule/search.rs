@@ -7,6 +7,7 @@ use super::cost::Model;
 use super::{
     LARGEST_BLOCK, Split, ceil_div, finish, is_free, longest_vector, round_up, usual_order,
 };
+use crate::streams::WARP;
 
 /// A smaller kernel takes less time than its launch.
 const LEAST_ELEMENTS: i64 = 1 << 17;
@@ -16,7 +17,6 @@ const NEAR_THE_LIMIT: f64 = 1.12;
 /// The schedules whose neighbours are tried.
 const ROUNDS: usize = 10;
 const MOST_POSITIONS: i64 = 128;
-const WARP: i64 = 32;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Candidate {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ruff_python_ast::Stmt;
+use ruff_python_ast::{Expr, Stmt};
 
 use super::{Collector, Format, INTERRUPTION, Step, is_statement, submodules};
 use crate::brackets;
@@ -160,7 +160,7 @@ fn source(comment: &str) -> Option<Source> {
     Some(Source { file: excerpt(file, 400), line: line.parse().ok()?, code: excerpt(code, 400) })
 }
 
-fn annotated(annotation: &ruff_python_ast::Expr, name: &str) -> Type {
+fn annotated(annotation: &Expr, name: &str) -> Type {
     let text = python::string(annotation).map(str::to_owned).or_else(|| python::dotted(annotation));
     python::annotation(&text.unwrap_or_default(), name)
 }
@@ -228,7 +228,18 @@ impl Function {
         if statement.code.starts_with("_guards_fn = self._guards_fn(") {
             return Ok(());
         }
-        for part in statement.parse()? {
+        let parts = statement.parse()?;
+        if parts.first().is_some_and(|first| self.is_cut_short(first)) {
+            return Err(Fault::syntax(statement.line.code));
+        }
+        // Code that someone has edited may repeat a step on its own result.
+        let first = statement.code.split(';').next().unwrap_or_default();
+        let mut words = first.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '.');
+        let name = words.next().unwrap_or_default();
+        if first.contains(" = ") && !words.any(|word| word.split('.').next() == Some(name)) {
+            self.builder.claim(&statement.code);
+        }
+        for part in parts {
             if let Stmt::AnnAssign(declaration) = &part
                 && declaration.value.is_none()
                 && let Some(name) = python::dotted(&declaration.target)
@@ -241,6 +252,21 @@ impl Function {
             self.result = self.result.take().or(lowering.statement(&part)?);
         }
         Ok(())
+    }
+
+    /// What is left of a line may still be Python, but is nothing that FX prints.
+    fn is_cut_short(&self, statement: &Stmt) -> bool {
+        let is_global = |value: &Expr| {
+            python::dotted(value).is_some_and(|path| path.split('.').next() == Some("torch"))
+        };
+        match statement {
+            Stmt::Expr(expression) => !expression.value.is_call_expr(),
+            Stmt::Assign(assign) => is_global(&assign.value),
+            Stmt::AnnAssign(typed) => {
+                typed.value.as_deref().map_or(!self.builder.graph.calls.is_empty(), is_global)
+            }
+            _ => false,
+        }
     }
 
     /// Replaces the arguments by their leaves. In 2023 each was annotated in place, which is not

@@ -211,7 +211,9 @@ fn statement(builder: &mut Builder, code: &str) -> Result<Option<Value>, Fault> 
     if let Some(result) = code.strip_prefix("return ") {
         return Arguments { builder, mark: "", has_dict: false }.value(result, 0).map(Some);
     }
-    Node::split(code).ok_or_else(|| Fault::syntax(code))?.lower(builder).map(|()| None)
+    let node = Node::split(code).ok_or_else(|| Fault::syntax(code))?;
+    builder.claim(node.name);
+    node.lower(builder).map(|()| None)
 }
 
 fn parse(block: &Block) -> Vec<Graph> {

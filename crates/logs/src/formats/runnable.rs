@@ -24,9 +24,17 @@ pub const FORMAT: Format = Format {
 
 const CLASS: &str = "class Repro(torch.nn.Module):";
 
+/// The end of the comment that stands for an input of any other kind.
+const UNSUPPORTED: &str = " was unsupported type for dumping";
+
 /// The inputs may come before the module or after it.
 fn is_start(code: &str) -> bool {
-    code == CLASS || code == "def load_args(reader):" || code.starts_with("args = [((")
+    code == CLASS
+        || code == "def load_args(reader):"
+        || (is_argument(code)
+            && ["((", "rand_strided(", "torch."].iter().any(|item| {
+                code.strip_prefix("args = [").is_some_and(|rest| rest.starts_with(item))
+            }))
 }
 
 #[derive(Default)]
@@ -42,6 +50,7 @@ struct Script {
 fn is_argument(code: &str) -> bool {
     let is_list = code.starts_with("args = [") && !code.contains(" for ");
     is_list
+        || code.ends_with(UNSUPPORTED)
         || code.starts_with("args.append(")
         || code.starts_with("reader.")
         || code.contains(" = reader.")
@@ -105,13 +114,13 @@ struct Arguments {
 }
 
 /// The shape, strides, dtype and device that `rand_strided` takes.
-fn strided(items: &[Expr], code: &str) -> Option<Type> {
-    let [shape, strides, dtype, device, ..] = items else { return None };
+fn strided<'a>(part: impl Fn(&str, usize) -> Option<&'a Expr>, code: &str) -> Option<Type> {
+    let dtype = part("dtype", 2).map_or(Some("torch.float32".into()), python::dotted);
     Some(Type {
-        dtype: python::dtype_name(&python::dotted(dtype)?),
-        shape: Some(python::sizes(shape, code)?),
-        strides: python::sizes(strides, code),
-        device: python::device(device),
+        dtype: python::dtype_name(&dtype?),
+        shape: Some(python::sizes(part("size", 0)?, code)?),
+        strides: python::sizes(part("stride", 1)?, code),
+        device: part("device", 3).and_then(python::device),
         ..Type::of_kind(TypeKind::Tensor)
     })
 }
@@ -119,25 +128,33 @@ fn strided(items: &[Expr], code: &str) -> Option<Type> {
 /// An item of `args`: a tensor, its description or a size.
 fn item(expr: &Expr, code: &str) -> Option<Type> {
     match expr {
-        Expr::Tuple(tuple) => strided(&tuple.elts, code),
-        Expr::Call(call) => strided(&call.arguments.args, code),
+        Expr::Tuple(tuple) => strided(|_, position| tuple.elts.get(position), code),
+        Expr::Call(_) => made(expr, code),
         _ => python::size(expr, code).map(Type::int),
     }
 }
 
 /// `torch.randn([4], dtype=torch.float32)` or the like, within whatever moves or wraps it.
-fn random(expr: &Expr, code: &str) -> Option<Type> {
-    let call = expr.as_call_expr()?;
-    let Some(dtype) = call.arguments.find_keyword("dtype") else {
-        let receiver = call.func.as_attribute_expr().map(|method| &*method.value);
-        return receiver
-            .into_iter()
-            .chain(&call.arguments.args)
-            .find_map(|inner| random(inner, code));
-    };
+fn made(expr: &Expr, code: &str) -> Option<Type> {
+    let ExprCall { func, arguments, .. } = expr.as_call_expr()?;
+    let name = python::dotted(func).unwrap_or_default();
+    if name.ends_with("rand_strided") {
+        return strided(|name, position| arguments.find_argument_value(name, position), code);
+    } else if !["torch.rand", "torch.zeros", "torch.ones", "torch.empty"]
+        .iter()
+        .any(|it| name.starts_with(it))
+    {
+        let receiver = func.as_attribute_expr().map(|method| &*method.value);
+        return receiver.into_iter().chain(&arguments.args).find_map(|inner| made(inner, code));
+    }
+    let usual = if name == "torch.randint" { "torch.int64" } else { "torch.float32" };
+    let dtype =
+        arguments.find_keyword("dtype").map_or(Some(usual.into()), |it| python::dotted(&it.value));
+    let mut given = arguments.args.iter().chain(arguments.find_keyword("size").map(|it| &it.value));
+    let each = || arguments.args.iter().map(|size| python::size(size, code)).collect();
     Some(Type {
-        dtype: python::dtype_name(&python::dotted(&dtype.value)?),
-        shape: python::sizes(call.arguments.find_argument_value("size", 0)?, code),
+        dtype: python::dtype_name(&dtype?),
+        shape: given.find_map(|it| python::sizes(it, code)).or_else(each),
         ..Type::of_kind(TypeKind::Tensor)
     })
 }
@@ -145,6 +162,7 @@ fn random(expr: &Expr, code: &str) -> Option<Type> {
 impl Arguments {
     fn read(&mut self, statement: &Statement) -> Option<()> {
         let code = &statement.code;
+        self.types.extend(statement.is_comment().then(Type::default));
         match statement.parse().ok()?.into_iter().next()? {
             Stmt::Assign(assign) => {
                 let (name, value) = (python::dotted(assign.targets.first()?)?, &*assign.value);
@@ -152,7 +170,7 @@ impl Arguments {
                     self.types =
                         items.iter().map(|it| item(it, code).unwrap_or_default()).collect();
                 } else if is_constant(code) {
-                    self.constants.insert(name.replace('.', "_"), random(value, code)?);
+                    self.constants.insert(name.replace('.', "_"), made(value, code)?);
                 } else {
                     let device = value.as_call_expr()?.arguments.find_keyword("device");
                     let device =
@@ -166,10 +184,7 @@ impl Arguments {
                 let ty = match python::dotted(&call.func)?.as_str() {
                     "self.register_buffer" => {
                         let name = format!("self_{}", python::string(first?)?);
-                        return self
-                            .constants
-                            .insert(name, random(&argument.value, code)?)
-                            .map(drop);
+                        return self.constants.insert(name, made(&argument.value, code)?).map(drop);
                     }
                     "reader.tensor" => self.tensor(call, code),
                     "reader.symint" => self.symint(call, code),

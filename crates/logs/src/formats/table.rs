@@ -131,6 +131,7 @@ fn row(builder: &mut Builder, text: &str) -> Result<Option<Value>, Fault> {
     let kwargs =
         kwargs.iter().map(|item| (item.key.as_ref().and_then(python::string), &item.value));
     lowering.arguments(&mut call, &args.elts, kwargs)?;
+    builder.claim(name);
     builder.define(name, call).map(|()| None)
 }
 

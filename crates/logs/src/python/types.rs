@@ -51,7 +51,15 @@ pub fn abbreviated_dtype(abbreviation: &str) -> Option<&'static str> {
 
 /// `float32` for `torch.float32`.
 pub fn dtype_name(constant: &str) -> Option<String> {
-    let name = constant.strip_prefix("torch.")?;
+    let name = match constant.strip_prefix("torch.")? {
+        "half" => "float16",
+        "float" => "float32",
+        "double" => "float64",
+        "short" => "int16",
+        "int" => "int32",
+        "long" => "int64",
+        name => name,
+    };
     DTYPES.iter().any(|&(_, known)| known == name).then(|| name.to_owned())
 }
 
@@ -121,6 +129,9 @@ pub fn sizes(expr: &Expr, code: &str) -> Option<Vec<Size>> {
     let items = match expr {
         Expr::Tuple(tuple) => &tuple.elts,
         Expr::List(list) => &list.elts,
+        Expr::Call(call) if dotted(&call.func)? == "torch.Size" => {
+            return sizes(call.arguments.args.first()?, code);
+        }
         _ => return None,
     };
     let sizes = items.iter().map(|item| size(item, code).unwrap_or(Size::Unknown));

@@ -6,16 +6,21 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
+use serde_bytes::ByteBuf;
 
 use super::prefix::Writer;
 use super::start::{has_anchor, pattern};
 use crate::error::Limit;
 
 const MOST_FIELDS: usize = 64;
+/// A container's runtime cuts a long line into several records, of at least this many bytes.
+const PIECE: usize = 4096;
 
 /// The fields of a record that tell processes apart.
 static SOURCE: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r#"(?i)"\w*(rank|pid|process|host|node|pod|container)(_?name|_id)?":\s*("[^"]*"|\d+)"#)
+    pattern(
+        r#"(?i)"\w*(rank|pid|process|host|node|pod|container|stream)(_?name|_id)?":\s*("[^"]*"|\d+)"#,
+    )
 });
 
 #[derive(Default)]
@@ -34,8 +39,9 @@ pub struct Json {
 fn strings(mut line: &str) -> impl Iterator<Item = (String, bool)> {
     std::iter::from_fn(move || {
         line = &line[line.find('"')?..];
-        let mut values = serde_json::Deserializer::from_str(line).into_iter();
-        let text = values.next()?.ok()?;
+        // As bytes, a string may have half of a surrogate pair.
+        let mut values = serde_json::Deserializer::from_str(line).into_iter::<ByteBuf>();
+        let text = String::from_utf8_lossy(&values.next()?.ok()?).into_owned();
         line = &line[values.byte_offset()..];
         Some((text, line.trim_ascii_start().starts_with(':')))
     })
@@ -46,7 +52,8 @@ impl Json {
     pub fn open(&mut self, line: &str, number: usize) -> Option<Vec<(Writer, String)>> {
         match line.trim_ascii_end() {
             "{" | "[" if number == 1 => self.in_document = true,
-            "}" | "]" => self.in_document = false,
+            // All but its first and last lines are indented.
+            _ if !line.starts_with([' ', '\t', '"']) => self.in_document = false,
             _ => {}
         }
         let is_record = line.strip_prefix(['[', ',']).unwrap_or(line).starts_with("{\"");
@@ -76,17 +83,16 @@ impl Json {
         if texts.is_empty() {
             return self.in_document.then(Vec::new);
         }
-        let is_alone = is_record && texts.len() == 1;
+        let is_alone = is_record && matches!(&texts[..], [text] if text.len() >= PIECE);
         let sources = SOURCE.find_iter(line.as_bytes()).filter(|_| is_record);
         let writer = sources.fold(Writer::default(), |writer, it| writer.within(it.as_bytes()));
         let mut pieces: Vec<_> = texts.into_iter().map(|text| (writer, text)).collect();
         match self.unfinished.take() {
-            Some((own, start)) if own == writer => pieces[0].1.insert_str(0, &start),
+            Some((own, start)) if own == writer => pieces[0].1 = start + &pieces[0].1,
             other => _ = pieces.splice(..0, other),
         }
-        // A runtime cuts a long line into several records.
         let goes_on = |piece: &mut (Writer, String)| {
-            !piece.1.ends_with('\n') && piece.1.len() < Limit::LineBytes.value()
+            !piece.1.ends_with('\n') && (PIECE..Limit::LineBytes.value()).contains(&piece.1.len())
         };
         self.unfinished = pieces.pop_if(|piece| is_alone && has_line_ends && goes_on(piece));
         Some(pieces)

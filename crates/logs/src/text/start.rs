@@ -26,7 +26,8 @@ static ANCHOR: LazyLock<Regex> = LazyLock::new(|| {
         | \{"\w+": | ={5,}\ .*\ ===== | TRACED\ GRAPH | ExportedProgram: | create_symbol\ [su]\d
         | <eval_with_key> | ([\w./\\-]+\.py\ )?class\ [\w<>]+\(torch\.nn\.Module\):
         | def\ (forward|load_args)\( | \#\ File:\  | \bargs\ =\ \[\(\(
-        | %\S+\ :\ .*=\ placeholder\[target= | opcode\ +name\ +target | placeholder\ .*\ \(\)\ +\{\}
+        | %\S+\ :\ .*=\ placeholder\[target= | opcode\ +name\ +target 
+        | (placeholder|get_attr|call_(function|method|module)|output)\ \ +\w+\ \ +\S.*\ [(\[].*\{.*\}$
         | \bgraph\((%|\):) | with\ prim:: | <GRAPH_EXPORT>
         | \#\ AOT\ ID: | \#\ Graph\ fragment: | async_compile\ =\ AsyncCompile | def\ call\((self,\ )?args\):
         | void\ (AOTInductorModel::run_impl|inductor_entry_impl)\("#,
@@ -37,16 +38,19 @@ static ANCHOR: LazyLock<Regex> = LazyLock::new(|| {
 static STATEMENT: LazyLock<Regex> = LazyLock::new(|| {
     pattern(
         r#"^\s*(\#|\w+\ =\ ) | (^\s*|\ {4,})(\w+:\ "\w+[\[(] | \w+\ =\ [\w.]+[(\[] | \w+\ \S*=\ .*;\ \ \w+\ =
-        | return\ [(\[] | %\S+\ :\ )"#,
+        | \w+\ =\ \w+$ | reader\.\w+\( | return\b | %\S+\ :\ )"#,
     )
 });
 
 /// The parts of a margin that tell processes apart, such as `node01`, `python[123]` and Slurm's `3:`.
 static NAME: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"[A-Za-z]{2,}([-_]\w+|\[?\d+)+ | pid=\d+ | ^\s*\d+:(\s|$) | ^\[\d+,\d+\]")
+    pattern(
+        r"[A-Za-z]{2,}([-_]\w+|\[?\d+)+ | \b[A-Za-z]-\d+ | pid=\d+ | ^\s*\d+:(\s|$) | ^\[\d+,\d+\]
+        | ^\s*[A-Za-z][\w.]*\s*[:|](\s|$)",
+    )
 });
 
-/// A margin with `0` for each run of digits, and a space for each run of spaces.
+/// A margin with `0` for each number, and a space for each run of spaces.
 struct Margin {
     shape: Vec<u8>,
     /// Whether a space parts it from the text.
@@ -61,20 +65,37 @@ fn class(byte: u8) -> u8 {
     }
 }
 
+/// The bytes of the number, the spaces or the other byte that some text starts with.
+fn token(text: &[u8]) -> usize {
+    let goes_on = |&at: &usize| match class(text[0]) {
+        b'0' => {
+            text[at].is_ascii_digit()
+                || (text[at] == b'.' && text.get(at + 1).is_some_and(u8::is_ascii_digit))
+        }
+        b' ' => class(text[at]) == b' ',
+        _ => false,
+    };
+    1 + (1..text.len()).take_while(goes_on).count()
+}
+
 impl Margin {
     fn new(text: &str) -> Margin {
-        let mut shape: Vec<u8> = text.trim_ascii().bytes().map(class).collect();
-        shape.dedup_by(|a, b| a == b && matches!(a, b'0' | b' '));
-        Margin { shape, is_spaced: text.ends_with([' ', '\t']) }
+        let (mut shape, mut rest) = (Vec::new(), text.trim_ascii().as_bytes());
+        while let Some(&byte) = rest.first() {
+            shape.push(class(byte));
+            rest = &rest[token(rest)..];
+        }
+        // Spaces that come in fours are the text's own.
+        let spaces = text.len() - text.trim_ascii_end().len();
+        Margin { shape, is_spaced: !spaces.is_multiple_of(4) }
     }
 
     /// Where it ends in a line that has it.
     fn end(&self, line: &str) -> Option<usize> {
         let mut rest = line.trim_ascii_start().as_bytes();
         for &wanted in &self.shape {
-            let most = if matches!(wanted, b'0' | b' ') { rest.len() } else { 1 };
-            let run = rest.iter().take(most).take_while(|&&byte| class(byte) == wanted).count();
-            rest = rest.get(run..).filter(|_| run > 0)?;
+            rest.first().filter(|&&byte| class(byte) == wanted)?;
+            rest = &rest[token(rest)..];
         }
         let is_parted = rest.first().is_none_or(|&byte| class(byte) == b' ');
         (is_parted || !self.is_spaced).then(|| line.len() - rest.len())
@@ -128,7 +149,12 @@ impl Margins {
                 // The first line had more before it than the others have.
                 self.follows_plain_line |=
                     self.known.iter().any(|it| it.shape.starts_with(&new.shape));
-                self.known.truncate(MARGINS - 1);
+                self.known.truncate(MARGINS - 2);
+                // A quotation mark stands before the first line alone.
+                let unquoted = before.trim_end_matches(['"', '\'']);
+                if unquoted.len() < before.len() && !unquoted.trim_ascii().is_empty() {
+                    self.known.insert(0, Margin::new(unquoted));
+                }
                 self.known.insert(0, new);
                 (end, writer) = self.recall(line, before.len());
             } else {
@@ -155,7 +181,9 @@ impl Margins {
         found.sort_unstable();
         let Some(&(end, place)) = found.last() else { return (0, Writer::default()) };
         let named = |&(end, _): &(usize, usize)| {
-            let names = NAME.find_iter(&line.as_bytes()[..end]);
+            // A progress bar has a label too, which is no process's.
+            let names =
+                NAME.find_iter(&line.as_bytes()[..end]).filter(|_| !line[..end].contains("%|"));
             names
                 .fold(Writer::default(), |writer, name| writer.within(name.as_bytes().trim_ascii()))
         };

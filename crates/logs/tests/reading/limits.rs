@@ -107,7 +107,8 @@ fn a_long_line_elsewhere_is_skipped_with_a_warning() {
 fn a_graph_as_large_as_real_ones_is_read() {
     let inputs: Vec<_> =
         (0..20_000).map(|n| format!("arg{n}_1: \"bf16[64, 64][64, 1]cuda:0\"")).collect();
-    let body = "    y = torch.ops.aten.abs.default(arg19999_1)\n".repeat(120_000);
+    let call = |n| format!("    y = torch.ops.aten.add.Tensor(arg19999_1, {n})\n");
+    let body: String = (0..120_000).map(call).collect();
     let graph =
         &read(format!("def forward(self, {}):\n{body}    return y\n", inputs.join(", ")))[0];
     assert_eq!((graph.inputs.len(), graph.calls.len(), &graph.problem), (20_000, 120_000, &None));

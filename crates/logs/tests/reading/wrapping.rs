@@ -135,16 +135,10 @@ fn contents(graphs: &[Graph]) -> Vec<String> {
 fn markdown_pages_and_notebooks_change_only_line_numbers() {
     for (name, text) in every_log().into_iter().filter(|(name, _)| !name.ends_with(".html")) {
         let row = |line: &str| format!("<span id=\"L1\">{}</span>", escaped(line));
-        let pieces = text.split_inclusive('\n').flat_map(|line| {
-            let (start, end) =
-                line.split_at(if line.len() > 400 { line.ceil_char_boundary(200) } else { 0 });
-            [start, end].map(|piece| record("log", piece) + "\n")
-        });
         for wrapped in [
             notebook(&text).to_string(),
             serde_json::to_string_pretty(&notebook(&text)).unwrap(),
             record("message", &text),
-            pieces.collect(),
             prefixed(&format!("It fails:\n```python\n{text}\n```\nAny idea?"), "> "),
             format!("<html><body><pre><code>{}</code></pre></body></html>", escaped(&text)),
             format!("<pre>{}</pre>", text.lines().map(row).collect::<String>()),
@@ -171,6 +165,8 @@ fn interleaved_ranks_are_read_apart() {
     let labels = [
         ["[rank0]:", "[rank1]:"],
         ["node01: ", "node02: "],
+        ["alpha: ", "beta: "],
+        ["8.1s w-1 | ", "8.1s w-2 | "],
         ["[pod/job-ab/main] ", "[pod/job-xy/main] "],
     ];
     for (pair, labels) in texts.windows(2).flat_map(|pair| labels.map(|labels| (pair, labels))) {
@@ -192,7 +188,8 @@ fn a_progress_bar_may_precede_a_graph_or_interrupt_it() {
 #[test]
 fn a_progress_bar_before_any_one_line_loses_nothing() {
     const BAR: &str = "fine-tune:  50%|#####     | 5/10 [00:01<00:01,  4.20it/s]";
-    let plain = forward("f32[2]", "a = x.abs()\nclamp_ = a.clamp_(0, 1)\ny = a.neg();  a = None");
+    let plain =
+        forward("f32[2]", "b = x\na = b.abs()\nclamp_ = a.clamp_(0, 1)\ny = a.neg();  a = None");
     let logged = prefixed(&plain, "V1225 05:14:00.044000 5239 file.py:3279] [0/0] [__graph_code] ");
     for text in [prefixed(&logged, "node01: "), prefixed(&plain, "node01: "), logged, plain] {
         for barred in 0..text.lines().count() {
@@ -227,6 +224,31 @@ fn a_graph_that_has_lost_its_first_line_is_warned_of() {
     let mut reader = Reader::from_text(&text.replace("forward", "for"));
     assert!(reader.next().is_none());
     assert!(matches!(reader.warnings(), [warning] if warning.contains("line 3 is in a graph")));
+}
+
+#[test]
+fn json_records_are_joined_only_where_a_long_line_was_cut() {
+    let text = forward("f32[2]", &format!("y = x.f([{}])", "1, ".repeat(3000)));
+    let pieces = text.split_inclusive('\n').flat_map(|line| line.as_bytes().chunks(4096));
+    let cut: String = pieces.map(|it| record("log", str::from_utf8(it).unwrap()) + "\n").collect();
+    assert_eq!(contents(&read(cut)), contents(&read(&text)));
+    let short = forward("f32[2]", "y = x.abs()");
+    let messages = [&text[..]].into_iter().chain(short.lines()).map(|it| record("log", it) + "\n");
+    let log = messages.collect::<String>().replace("info", "\\udc80");
+    assert_eq!(contents(&read(log)), contents(&read(text + &short)));
+}
+
+#[test]
+fn lines_that_are_repeated_or_cut_short_are_reported() {
+    let line = "add_ = torch.ops.aten.add_.Tensor(a, 1)";
+    let problem = |lines: String| {
+        read(forward("f32[2]", &format!("a = x.abs()\n{lines}\ny = a.neg()"))).remove(0).problem
+    };
+    assert_eq!(problem(line.into()), None);
+    assert!(problem(format!("{line}\n{line}")).unwrap().contains("defined twice"));
+    for end in 1..line.len() {
+        assert!(problem(line[..end].into()).is_some(), "{}", &line[..end]);
+    }
 }
 
 #[test]

@@ -324,11 +324,12 @@ impl Executor {
         };
         let (found, mut signature);
         let settings = region.settings(py)?;
-        let (plan, bytes, mut addresses): (_, _, Few<usize>) = match memory {
-            Some((known, addresses))
-                if let Some(known) = known.get()
-                    && known.holds(settings, slots().map(|slot| addresses[slot])) =>
-            {
+        let remembered = memory.and_then(|(known, addresses)| {
+            let holds = known.get()?.holds(settings, slots().map(|slot| addresses[slot]));
+            known.get().filter(|_| holds).map(|known| (known, addresses))
+        });
+        let (plan, bytes, mut addresses): (_, _, Few<usize>) = match remembered {
+            Some((known, addresses)) => {
                 (&known.plan, known.bytes, slots().map(|slot| addresses[slot]).collect())
             }
             _ => {

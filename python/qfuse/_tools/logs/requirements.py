@@ -85,7 +85,7 @@ def _convolution(call: Call) -> _Forms | None:
     ins, outs = (_Size(name, usual, groups) for name in ("in", "out"))
     is_transposed = call.args.get("transposed") or "transpose" in call.name
     channels = [ins, _Size("out", usual)] if is_transposed else [outs, _Size("in", usual)]
-    kernel, sides, batch = [], [], _Size("batch", 8)
+    kernel, sides, results, batch = [], [], [], _Size("batch", 8)
     for dim in range(rank):
         padding, apart = call.along("padding", dim, 0), max(call.along("dilation", dim, 1), 1)
         taps, side = 2 * padding // apart + 1 if padding else 3, _USUAL_SIDE.get(rank, 8)
@@ -94,9 +94,12 @@ def _convolution(call: Call) -> _Forms | None:
             side = max(steps + apart * (taps - 1) + 1 - 2 * padding, 1)
         kernel.append(_Size(f"kernel {dim}", taps))
         sides.append(_Size(f"side {dim}", side))
-    result = [batch, outs, *_free(rank, 1)]
+        reach, stride = apart * (taps - 1) + 1 - 2 * padding, max(call.along("stride", dim, 1), 1)
+        after = (side - 1) * stride + reach if is_transposed else (side - reach) // stride + 1
+        results.append(_Size(f"result {dim}", after + call.along("output_padding", dim, 0)))
+    result = [batch, outs, *results]
     forms: _Forms = {call.first: [batch, ins, *sides], "weight": channels + kernel, "bias": [outs]}
-    return forms | ({} if "backward" in call.name else {RESULT: result})
+    return forms | {"grad_output" if "backward" in call.name else RESULT: result}
 
 
 def _window(call: Call) -> _Forms | None:

@@ -66,8 +66,20 @@ class Search(Generic[_Built]):
         """Raises the failure that came latest, if no guess gets through."""
         outcome = self.attempt(guess)
         while isinstance(outcome, Stuck):
-            guess, outcome = self._improve(_Trial(guess, outcome))
+            start = _Trial(guess, outcome)
+            guess, outcome = self._reason(start) or self._improve(start)
         return guess, outcome
+
+    def _reason(self, start: _Trial) -> tuple[Guess, _Built | Stuck] | None:
+        """Meets each failing call's needs in turn. One change may upset an earlier call first."""
+        guess, outcome, seen = start.guess, start.stuck, [start.guess]
+        while (guess := self._meeting_needs(guess, outcome)) not in seen and self.budget > 0:
+            seen.append(guess)
+            result = self.attempt(guess)
+            if not isinstance(result, Stuck) or result.position > start.stuck.position:
+                return guess, result
+            outcome = result
+        return None
 
     def _improve(self, start: _Trial) -> tuple[Guess, _Built | Stuck]:
         """Tries every single change, and then a second on those that altered the failure."""
@@ -80,8 +92,6 @@ class Search(Generic[_Built]):
                     return guess, outcome
                 if outcome.position > (best or start).stuck.position:
                     best = _Trial(guess, outcome)
-                    if trial.stuck.needs and guess == self._meeting_needs(trial.guess, trial.stuck):
-                        break
                 elif outcome.position == start.stuck.position and str(outcome) not in failures:
                     failures.add(str(outcome))
                     frontier += [_Trial(guess, outcome)] * (len(frontier) < 24)
@@ -97,7 +107,6 @@ class Search(Generic[_Built]):
             smaller = {key: _shrunk(choice) for key, choice in guess.items()}
             yield from [smaller] * (stuck.too_large and smaller != guess)
             return
-        yield from [met] if (met := self._meeting_needs(guess, stuck)) != guess else []
         mentioned = map(int, re.findall(r"(?<![\w.])\d{1,9}\b", str(stuck).split(": ", 2)[-1]))
         sizes = {*mentioned, *(size for shape in stuck.shapes for size in shape)}
         ordered = sorted((size for size in sizes if size > 1), reverse=True)[:8]
@@ -119,7 +128,13 @@ class Search(Generic[_Built]):
         for need in stuck.needs:
             keys = [key for key in self._upstream([need.name], guess) if key.field == need.field]
             alike = [key for key in keys if guess[key] == need.present]
-            met |= dict.fromkeys(alike or keys[:1], need.wanted)
+            if not alike and need.field == "shape" and len(need.present) == len(need.wanted):
+                # It is computed, so a size of it changes wherever that was chosen.
+                pairs = zip(need.present, need.wanted, strict=True)
+                sizes = {old: new for old, new in pairs if old != new}
+                met |= {key: _replaced(guess[key], sizes) for key in keys}
+            else:
+                met |= dict.fromkeys(alike or keys[:1], need.wanted)
         return met
 
     def _upstream(self, names: list[str], guess: Guess) -> list[Unknown]:
@@ -155,6 +170,10 @@ class Search(Generic[_Built]):
 
 def _with(shape: tuple[int, ...], dim: int, size: int) -> tuple[int, ...]:
     return (*shape[:dim], size, *shape[dim + 1 :])
+
+
+def _replaced(shape: Choice, sizes: dict[int, int]) -> Choice:
+    return tuple(sizes.get(size, size) for size in shape) if isinstance(shape, tuple) else shape
 
 
 def _shrunk(choice: Choice) -> Choice:
