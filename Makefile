@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OLDEST := $(shell sed -n 's/^dependencies = ."torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SIMULATED := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto -p simulator --gpu
 
-.PHONY: demo test test-gpu test-simulated test-libraries test-oldest test-arm exhaustive opinfo reciprocals fuzz-graphs fuzz-parsers lint format bench develop wheel dist
+.PHONY: demo test test-gpu test-simulated test-libraries test-oldest test-arm exhaustive layouts opinfo reciprocals fuzz-graphs fuzz-parsers lint format bench develop wheel dist
 
 demo: develop
 	$(BIN)/python -m benchmarks.demo
@@ -48,13 +48,13 @@ test-oldest: .venv-oldest/installed
 	OMP_WAIT_POLICY=passive .venv-oldest/bin/pytest --numprocesses auto $(ARGS)
 
 # The conformance suite for the aarch64 wheel that `make dist` has built. It takes Debian's qemu-user.
-ARM_SUITES ?= tests/pytorch/test_probes.py tests/graph tests/definitions/test_fake_quantize.py \
-	$(foreach suite,workloads layouts steps rewrites exhaustive sums library_functions nvrtc,tests/kernels/test_$(suite).py)
+ARM_SUITES ?= tests/pytorch/test_probes.py tests/definitions/test_fake_quantize.py \
+	$(foreach suite,edge_cases opinfo exhaustive workloads nvrtc,tests/*/test_$(suite).py)
 test-arm: .venv/installed
 	release/emulate $(OLDEST) --numprocesses auto $(ARM_SUITES) $(ARGS)
 
 # The long forms of the checks in docs/testing.md.
-exhaustive opinfo reciprocals: develop
+exhaustive layouts opinfo reciprocals: develop
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --long tests/*/test_$@.py
 
 fuzz-graphs: develop

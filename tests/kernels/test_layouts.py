@@ -10,6 +10,7 @@ from benchmarks.layouts import LAYOUTS
 from qfuse._tools.verify.hard import hardened
 
 GENERATED = [*generate(0, 48).values()]
+QUICK = 16
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -25,7 +26,9 @@ def test_a_layout_is_one_kernel(name, target):
 
 
 @pytest.mark.parametrize("number", range(len(GENERATED)))
-def test_a_generated_recipe(number, target):
+def test_a_generated_recipe(number, target, long):
+    if number >= QUICK and not (long or target == "cuda"):
+        pytest.skip("this is part of the long form")
     workload = GENERATED[number]
     args = workload.inputs(*[(384, 512), (512, 384), (128, 128)][number % 3], target)
     assert_identical(call_fused(qfuse.jit(workload.fn), *args), workload.fn(*args))

@@ -1,11 +1,9 @@
-"""The installed package, away from the checkout, and the commands that the README names."""
+"""The manual's snippets and the commands that the README names. `release/try` tests the wheel."""
 
 import importlib.util
 import json
-import os
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,41 +16,6 @@ from benchmarks import __main__ as benchmark
 from benchmarks import chart
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.mark.skipif(shutil.which("cargo") is None, reason="building the wheel needs cargo")
-def test_the_installed_wheel_needs_no_import_and_no_compiler(tmp_path):
-    tools = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    install = [
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-build-isolation",
-        "--target",
-        tmp_path,
-        ROOT,
-    ]
-    subprocess.run(
-        [sys.executable, "-m", "pip", *install], check=True, env=os.environ | {"PATH": tools}
-    )
-    script = """
-import sys, torch
-x = torch.randn(64, 64)
-fn = lambda x: (x / x.abs().amax() * 127).round().to(torch.int8)
-assert torch.equal(torch.compile(fn, backend="qfuse")(x), fn(x))
-native = sys.modules["qfuse._native"]
-assert not hasattr(native, "plant_panic")
-print(native.kernels_run(), native.__file__)
-"""
-    environment = {"PATH": "", "HOME": str(tmp_path), "PYTHONPATH": str(tmp_path)}
-    printed = subprocess.check_output(
-        [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
-    )
-    assert printed == f"1 {tmp_path}/qfuse/_native.abi3.so\n"
-    shipped = {path.name for path in tmp_path.rglob("*")}
-    assert {"py.typed", "_native.pyi", "LICENSE"} <= shipped
-    command = [tmp_path / "bin" / "qfuse", "extract", ROOT / "tests/logs/torch-2.16/graph_code.log"]
-    assert "graph 0" in subprocess.check_output(command, env=environment, text=True)
 
 
 def test_the_benchmark(device, tmp_path):

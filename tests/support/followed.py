@@ -1,12 +1,16 @@
 """Checks ops whose lowering follows eager's own kernel, on data that shows any other order."""
 
 import contextlib
+import platform
 
 import torch
 from conformance import assert_identical
 from direct import Tally, traced
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+# Part of each reason for which an op is known to stay with PyTorch. Its Arm build has some
+# functions and orders that qfuse lacks.
+UNMATCHED = ["f64 form", *["other bits on samples"] * (platform.machine() == "aarch64")]
 
 
 @contextlib.contextmanager
@@ -36,7 +40,7 @@ def problem(fn, *args):
     with Tally() as tally:
         actual = traced(fn, *args)(*args)
     # These few are known not to match, and are then checked like the rest.
-    if [each for each in tally.fallbacks if "f64 form" not in each.reason]:
+    if [each for each in tally.fallbacks if not any(part in each.reason for part in UNMATCHED)]:
         return f"{tally.fallbacks[0].op} runs in PyTorch: {tally.fallbacks[0].reason}"
     try:
         assert_identical(actual, fn(*args))

@@ -52,6 +52,9 @@ pub fn symbol(_library: &std::ffi::CStr, _name: &std::ffi::CStr) -> Option<NonNu
 
 /// The bytes in the vectors of the Sleef routines that this processor runs.
 fn sleef_width() -> Option<i64> {
+    if cfg!(target_arch = "aarch64") {
+        return Some(16);
+    }
     let widths = [(crate::Isa::Avx512, 64), (crate::Isa::Avx2, 32)];
     widths.into_iter().find(|entry| entry.0.is_available()).map(|entry| entry.1)
 }
@@ -127,8 +130,12 @@ impl Function {
                 }
                 #[cfg(target_arch = "x86_64")]
                 (Library::Sleef, _) => self.by_avx2(to, [a, b], count),
-                #[cfg(not(target_arch = "x86_64"))]
-                (Library::Sleef, _) => unreachable!("they are found only for x86's vectors"),
+                #[cfg(target_arch = "aarch64")]
+                (Library::Sleef, _) => self.by_neon(to, [a, b], count),
+                #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+                (Library::Sleef, _) => {
+                    unreachable!("they are found only for x86's and Arm's vectors")
+                }
             }
         }
     }
@@ -175,16 +182,16 @@ impl std::fmt::Display for Function {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! by_vectors {
-    ($name:ident, $features:literal, $vector:ident) => {
+    ($name:ident, $features:literal, $vector:ty) => {
         #[allow(improper_ctypes_definitions)]
         impl Function {
             /// # Safety
             /// As for [`Function::apply`], and the function takes such vectors, which this processor has.
             #[target_feature(enable = $features)]
             unsafe fn $name(&self, to: *mut u8, operands: [Elements; 2], count: usize) {
-                type Vector = std::arch::x86_64::$vector;
+                type Vector = $vector;
                 const WIDTH: usize = size_of::<Vector>();
                 let size = self.dtype.size() as usize;
                 // SAFETY: whole vectors lie inside the runs, and the rest goes through one of its own.
@@ -227,6 +234,8 @@ macro_rules! by_vectors {
 }
 
 #[cfg(target_arch = "x86_64")]
-by_vectors!(by_avx2, "avx2,fma", __m256);
+by_vectors!(by_avx2, "avx2,fma", std::arch::x86_64::__m256);
 #[cfg(target_arch = "x86_64")]
-by_vectors!(by_avx512, "avx512f", __m512);
+by_vectors!(by_avx512, "avx512f", std::arch::x86_64::__m512);
+#[cfg(target_arch = "aarch64")]
+by_vectors!(by_neon, "neon", std::arch::aarch64::float32x4_t);

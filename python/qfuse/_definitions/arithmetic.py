@@ -88,6 +88,16 @@ def _through_x86_int64(rounding: Rounding) -> Rounding:
     return converted
 
 
+def _through_arm_int64(rounding: Rounding) -> Rounding:
+    """On Arm the conversion saturates, and takes NaN to 0."""
+
+    def converted(x: Tensor, inverse: Tensor, zero: Tensor) -> Tensor:
+        codes = rounding(x, inverse, zero)
+        return torch.where(codes.isnan(), 0.0, codes)
+
+    return converted
+
+
 def _convert_then_add(x: Tensor, inverse: Tensor, zero: Tensor) -> Tensor:
     """A GPU's conversion saturates and takes NaN to the least int64. The sum may then wrap."""
     steps = (x * inverse).round()
@@ -106,6 +116,7 @@ ROUNDINGS: list[Rounding] = [
     _fused_keeping_sign,
     _through_x86_int64(_add_then_round),
     _add_then_round,
+    *map(_through_arm_int64, (round_then_add, _fused, _add_then_round)),
 ]
 
 
