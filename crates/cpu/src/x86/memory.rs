@@ -149,14 +149,14 @@ impl Emitter {
     fn pack_by_merging(&mut self, size: i64, registers: &[Virtual]) -> Virtual {
         let mut packed = None;
         for (n, &register) in (0..).zip(registers) {
-            let (x, first) = match self.with_low_bits_of(register, 8 * size as u32) {
-                x if let Some(&Source::ShiftedRight(whole, by)) = self.sources.get(&x)
-                    && by % 8 == 0
-                    && by as i64 / 8 + size <= 4 =>
+            let x = self.with_low_bits_of(register, 8 * size as u32);
+            let (x, first) = match self.sources.get(&x) {
+                Some(&Source::ShiftedRight(whole, by))
+                    if by % 8 == 0 && by as i64 / 8 + size <= 4 =>
                 {
                     (whole, by as i64 / 8)
                 }
-                x => (x, 0),
+                _ => (x, 0),
             };
             let picks = self.table(1, |byte| (byte / size % 4 * 4 + first + byte % size) as u64);
             packed = Some(match packed {
