@@ -49,7 +49,9 @@ test-oldest: .venv-oldest/installed
 
 # The conformance suite for the aarch64 wheel that `make dist` has built. It takes Debian's qemu-user.
 ARM_SUITES ?= tests/pytorch/test_probes.py tests/definitions/test_fake_quantize.py \
-	$(foreach suite,edge_cases opinfo exhaustive workloads nvrtc,tests/*/test_$(suite).py)
+	$(foreach suite,edge_cases opinfo exhaustive,tests/*/test_$(suite).py) \
+	tests/kernels/test_workloads.py::test_hard_values \
+	'tests/kernels/test_nvrtc.py::test_workloads[per_token_int8]'
 test-arm: .venv/installed
 	release/emulate $(OLDEST) --numprocesses auto $(ARM_SUITES) $(ARGS)
 

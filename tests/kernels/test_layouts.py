@@ -3,6 +3,7 @@
 import pytest
 import torch
 from conformance import assert_identical, call_fused, check
+from cuda_without_gpu import regions_of
 
 import qfuse
 from benchmarks.generated import generate
@@ -65,3 +66,10 @@ def test_a_negative_divisor_keeps_the_sign_of_a_zero_that_is_seen(target):
     scale = torch.randn(64, 1, device=target)
     check(lambda x, scale: x / scale, x, scale)
     check(lambda x, scale: (x / scale + 8.5).clamp(0, 15).to(torch.uint8), x, scale)
+
+
+@pytest.mark.parametrize(("rows", "reads_around"), [(4096, True), (4095, False)])
+def test_a_gpu_reads_no_aligned_word_that_passes_a_tensors_end(rows, reads_around):
+    x = torch.randn(rows, 1031, dtype=torch.bfloat16)
+    (code,) = regions_of(lambda x: x - x.amax(1, keepdim=True), x).compile_for(90)
+    assert ("load_skewed" in code) == reads_around

@@ -87,6 +87,8 @@ pub struct Stream {
     pub read_later: bool,
     /// The alignment of the buffer.
     pub base_align: i64,
+    /// The widest aligned chunk that can be read around its last element, within the buffer.
+    last_chunk: i64,
     /// The axes along which the row changes.
     across_rows: AxisSet,
 }
@@ -152,7 +154,9 @@ impl Stream {
             },
         };
         let cost = |transfer: Transfer| 3 * transfer.accesses(self).0 + transfer.accesses(self).1;
-        if cost(skewed) < cost(plain) { skewed } else { plain }
+        let is_inside =
+            matches!(skewed, Transfer::Skewed { chunk, .. } if chunk <= self.last_chunk);
+        if is_inside && cost(skewed) < cost(plain) { skewed } else { plain }
     }
 
     /// Its place, with a row that is looked up taken to be far from every other.
@@ -256,8 +260,25 @@ pub fn streams(graph: &Graph, kernel: &Kernel, read_later: impl Fn(Buffer) -> bo
             read_later: read_later(access.buffer),
             row,
             base_align,
+            last_chunk: WIDEST,
             across_rows,
         });
+    }
+    for stream in &mut streams {
+        let layout = match stream.access.buffer {
+            Buffer::Input(position) => &graph.inputs()[position].layout,
+            Buffer::Output(position) => &graph.outputs()[position].layout,
+            // A temporary has room after it, and a product is staged.
+            _ => continue,
+        };
+        let end = stream.access.at.offset + stream.reach(&kernel.extents) + stream.unit();
+        let passes_the_end = |chunk: i64| {
+            let align = chunk.min(stream.base_align);
+            (end + align - 1) / align * align + chunk - align > layout.span() * stream.dtype.size()
+        };
+        while stream.last_chunk > 1 && passes_the_end(stream.last_chunk) {
+            stream.last_chunk /= 2;
+        }
     }
     streams
 }
