@@ -14,7 +14,8 @@ const DEPTH: u32 = 40;
 const TOGETHER: usize = 3;
 
 /// Each bit of the `int` that holds a value: a bit of some value, or else 0.
-pub(super) type Bits = [Option<(ValueId, u32)>; 32];
+pub(super) type Bits = [Bit; 32];
+type Bit = Option<(ValueId, u32)>;
 
 #[derive(Clone, Copy)]
 struct Field {
@@ -162,7 +163,7 @@ impl Selector<'_> {
             _ => None,
         };
         let x = || self.bits(operands[0], depth);
-        let each = |bit: &dyn Fn(&Bits, usize) -> Option<(ValueId, u32)>| {
+        let each = |bit: &dyn Fn(&Bits, usize) -> Bit| {
             let x = x();
             Some(std::array::from_fn(|n| bit(&x, n)))
         };

@@ -83,9 +83,9 @@ impl Collector for Script {
             self.has_arguments |= is_argument(code);
             self.open = (self.open + brackets::balance(code)).max(0);
             Step::Keep(line.text)
-        } else if code == CLASS && !std::mem::replace(&mut self.has_class, true) {
-            Step::Skip
-        } else if is_start(code) && code != CLASS && !self.has_arguments {
+        } else if is_start(code) && !if code == CLASS { self.has_class } else { self.has_arguments }
+        {
+            self.has_class |= code == CLASS;
             Step::Skip
         } else if self.has_forward
             && self.has_arguments

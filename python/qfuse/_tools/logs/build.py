@@ -285,7 +285,7 @@ class Builder:
         values = requirements.parameters(target, op, *self.tracer.value_of((args, kwargs)))
         seen = requirements.Call(op, values, self._logged_shape(call))
         doubt = {key: self.doubt.get(name, 0) for key, name in names.items()}
-        needs = [
+        needs: list[tuple[Any, ...]] = [
             *(
                 (k, "shape", tuple(values[k].shape), x)
                 for k, x in requirements.shapes(seen, doubt).items()
