@@ -229,7 +229,6 @@ def thread_state():
     )
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 # Python drops an interrupt that strikes while it closes a generator.
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_anywhere_in_a_recording_leaves_nothing_behind():

@@ -46,7 +46,8 @@ def test_packed_codes_are_stored_as_words():
         a, b, c, d = (x * 9).to(torch.uint8).unflatten(1, (-1, 4)).unbind(-1)
         return torch.stack((a << 2 | b >> 4, b << 4 | c >> 2, c << 6 | d), -1)
 
-    assert "*(Words<3, 4>*)(out" in only_kernel(six_bits, torch.rand(512, 4096).bfloat16())
+    code = only_kernel(six_bits, torch.rand(512, 4096).bfloat16())
+    assert "store_run<12, 4" in code and "copy<16>(out" in code
 
 
 def test_a_row_that_is_looked_up_is_loaded_as_words():

@@ -68,8 +68,8 @@ def test_a_negative_divisor_keeps_the_sign_of_a_zero_that_is_seen(target):
     check(lambda x, scale: (x / scale + 8.5).clamp(0, 15).to(torch.uint8), x, scale)
 
 
-@pytest.mark.parametrize(("rows", "reads_around"), [(4096, True), (4095, False)])
+@pytest.mark.parametrize(("rows", "reads_around"), [(16, True), (15, False)])
 def test_a_gpu_reads_no_aligned_word_that_passes_a_tensors_end(rows, reads_around):
-    x = torch.randn(rows, 1031, dtype=torch.bfloat16)
-    (code,) = regions_of(lambda x: x - x.amax(1, keepdim=True), x).compile_for(90)
+    x = torch.randn(rows, 4099, dtype=torch.bfloat16)
+    (code,) = regions_of(lambda x: x.abs().amax(1), x).compile_for(90)
     assert ("load_skewed" in code) == reads_around
