@@ -73,10 +73,10 @@ fn fusable_calls_form_one_region() {
 
 #[test]
 fn a_call_waits_until_pytorch_needs_it() {
-    let calls: [(_, &[_]); 4] = [("abs", &[0]), ("neg", &[0]), ("mm", &[2, 2]), ("mul", &[1, 3])];
+    let calls: [(_, &[_]); 4] = [("abs", &[0]), ("neg", &[0]), ("kron", &[2, 2]), ("mul", &[1, 3])];
     let expected = "\
         v2 = fused(v0) on cpu: v2\n\
-        v3 = aten.mm(v2)  # qfuse has no lowering for this op\n\
+        v3 = aten.kron(v2)  # qfuse has no lowering for this op\n\
         v4 = fused(v0, v3) on cpu: v1, v4\n";
     assert_eq!(steps(&calls, &[4]), expected);
 }
@@ -98,7 +98,7 @@ fn pytorch_takes_the_views_of_a_result() {
 
 #[test]
 fn a_lone_copy_beside_pytorch_is_left_to_it() {
-    let found = steps(&[("clone", &[0]), ("mm", &[1, 1])], &[2]);
+    let found = steps(&[("clone", &[0]), ("kron", &[1, 1])], &[2]);
     assert!(found.starts_with("v1 = aten.clone(v0)  # alone among ops"), "{found}");
 }
 
