@@ -229,11 +229,11 @@ def thread_state():
     )
 
 
-# Python drops an interrupt that strikes while it closes a generator.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_anywhere_in_a_recording_leaves_nothing_behind():
+def test_ctrl_c_anywhere_in_a_recording_leaves_nothing_behind(monkeypatch):
     """A profile hook strikes where Python looks for signals: as a function starts or has
     returned."""
+    # Python drops an interrupt that strikes in a finalizer, and reports it to this hook.
+    monkeypatch.setattr(sys, "unraisablehook", id)
 
     def is_interrupted(jitted, events):
         def strike(_frame, event, _arg):

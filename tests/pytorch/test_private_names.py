@@ -169,6 +169,25 @@ def is_called_through_its_global(_):
     return "tensorify_python_scalars" in module._apply_tensorify_python_scalars.__code__.co_names
 
 
+def tells_of_a_backward_pass(get):
+    x, inside = one(requires_grad=True), []
+    x.register_hook(lambda _: inside.append(get()))
+    x.sum().backward()
+    return get() < 0 <= inside[0]
+
+
+def hides_ops_from_autograd(below):
+    x = one(requires_grad=True)
+    return under(below(), lambda: x.add_(1).grad_fn is None and x._version == 0)
+
+
+def links_nodes(update):
+    graph = torch.fx.Graph()
+    x, negated = graph.placeholder("x"), graph.call_function(torch.neg)
+    update(negated, (x,), {})
+    return negated.all_input_nodes == [x] and [*x.users] == [negated]
+
+
 def has_parameters(*names):
     return lambda op: names == tuple(p.name for p in op.default._schema.arguments[: len(names)])
 
@@ -245,6 +264,8 @@ CHECKS = {
     "module:_replicate_for_data_parallel": lambda f: vars(f())["_is_replica"],
     # Autograd.
     "torch._C:_FunctionBase": lambda kind: issubclass(torch.autograd.Function, kind),
+    "torch._C:_current_graph_task_id": tells_of_a_backward_pass,
+    "torch._C:_AutoDispatchBelowADInplaceOrView": hides_ops_from_autograd,
     "node:_input_metadata": lambda inputs: (
         [(tuple(each.shape), each.dtype) for each in inputs] == [((2,), torch.float32)]
     ),
@@ -364,6 +385,7 @@ CHECKS = {
     ),
     "torch:ops.aten.add.Tensor._overloadname": lambda name: name == "Tensor",
     "torch.fx.node:_side_effectful_functions": lambda found: torch._assert in found,
+    "torch.fx:Node._update_args_kwargs": links_nodes,
     "torch._C:_EnableTorchFunction": lambda on: under(
         torch._C.DisableTorchFunction(), lambda: under(on(), torch._C._is_torch_function_enabled)
     ),
@@ -383,6 +405,10 @@ CHECKS = {
         f((2, 3), (1, 2), torch.int8).stride() == (1, 2)
     ),
     "torch._C:_dynamo.guards._empty_strided_cuda": callable,
+    "torch._C:_get_cublas_allow_fp16_accumulation": is_switch,
+    "torch._C:_get_blas_preferred_backend": lambda get: (
+        hash(get()) == hash(torch.backends.cuda.preferred_blas_library())
+    ),
     "torch._C:_cuda_getDevice": callable,
     "torch._C:_cuda_getCurrentRawStream": callable,
 }

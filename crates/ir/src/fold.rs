@@ -82,6 +82,25 @@ impl Pass {
     pub fn weight(&self) -> i64 {
         self.runs.iter().map(|run| run.turns * run.weight).sum()
     }
+
+    /// The bits of one result's parts. `element` gives those at a place in the array.
+    pub fn eval(&self, dtype: DType, result: i64, element: impl Fn(usize) -> [u64; 2]) -> [u64; 2] {
+        let number = |value| scalar::from_f64(dtype, value);
+        self.turns().fold([0; 2], |total, turn| {
+            let next = element(turn.place(&self.shape, result) as usize);
+            if turn.is_copy() {
+                return next;
+            }
+            let leaf = |term: &Term| match *term {
+                Term::Total(part) => total[part],
+                Term::Next(part) => next[part],
+                Term::Had => number(turn.had as f64),
+                Term::Adds => number(turn.run.weight as f64),
+                _ => number(1.0),
+            };
+            [0, 1].map(|n| turn.run.rule.parts.get(n).map_or(0, |term| eval(term, dtype, &leaf)))
+        })
+    }
 }
 
 /// How an array is reduced to one element.
@@ -158,28 +177,9 @@ impl Order {
 
     /// What the order means. `elements` has the bits of each one's parts.
     pub fn eval(&self, dtype: DType, mut elements: Vec<[u64; 2]>) -> [u64; 2] {
-        let number = |value| scalar::from_f64(dtype, value);
         for level in &self.levels {
             let all = level.iter().flat_map(|pass| (0..pass.results()).map(move |n| (pass, n)));
-            let total = |(pass, result): (&Pass, i64)| {
-                pass.turns().fold([0; 2], |total, turn| {
-                    let next = elements[turn.place(&pass.shape, result) as usize];
-                    if turn.is_copy() {
-                        return next;
-                    }
-                    let leaf = |term: &Term| match *term {
-                        Term::Total(part) => total[part],
-                        Term::Next(part) => next[part],
-                        Term::Had => number(turn.had as f64),
-                        Term::Adds => number(turn.run.weight as f64),
-                        _ => number(1.0),
-                    };
-                    let part =
-                        |n| turn.run.rule.parts.get(n).map_or(0, |term| eval(term, dtype, &leaf));
-                    [part(0), part(1)]
-                })
-            };
-            elements = all.map(total).collect();
+            elements = all.map(|(pass, n)| pass.eval(dtype, n, |at| elements[at])).collect();
         }
         elements[0]
     }

@@ -5,6 +5,9 @@ use qfuse_ir::{DType, Term, scalar};
 
 use super::array::{self, Array, Lane};
 
+/// Fewer results than this are made one by one, since arrays of them would take longer to allocate.
+const FEW: usize = 4;
+
 /// The parts of each result. Each operand is `[elements][columns]`, and a column is a result.
 pub fn fold<L: Lane>(
     order: &Order,
@@ -16,6 +19,15 @@ pub fn fold<L: Lane>(
         let mut made = vec![Vec::new(); order.parts()];
         for pass in level {
             let count = pass.results() as usize * columns;
+            if count < FEW {
+                for (result, column) in (0..count).map(|n| (n / columns, n % columns)) {
+                    let bits = |part: &Vec<L>, at: usize| part[at * columns + column].into();
+                    let element = |at| [0, 1].map(|n| parts.get(n).map_or(0, |it| bits(it, at)));
+                    let total = pass.eval(dtype, result as i64, element);
+                    made.iter_mut().zip(total).for_each(|(all, part)| all.push(L::from_bits(part)));
+                }
+                continue;
+            }
             let mut total = vec![vec![L::from_bits(0); count]; made.len()];
             for turn in pass.turns() {
                 let taken = |n: usize| match parts.get(n) {
