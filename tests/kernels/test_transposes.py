@@ -34,7 +34,19 @@ def group_peaks(x):
     return (groups - peak).flatten(1).t().contiguous(), peak.squeeze(-1).t().contiguous()
 
 
-@pytest.mark.parametrize("fn", [transposed, in_pairs, side_by_side, blocks_swapped, group_peaks])
+def in_threes(x):
+    runs = x.t().unflatten(0, (-1, 8))
+    return torch.stack([runs[:, n] + runs[:, 7 - n] for n in range(3)], -1)
+
+
+def spread(x):
+    """The result is the larger, so it is the operand that is transposed."""
+    return (x.t()[..., None] * torch.arange(8, device=x.device).to(x.dtype)).contiguous()
+
+
+@pytest.mark.parametrize(
+    "fn", [transposed, in_pairs, in_threes, spread, side_by_side, blocks_swapped, group_peaks]
+)
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32, torch.int64], ids=str)
 def test_at_ragged_sizes(fn, dtype, device):
     for shape in ((3, 8), (37, 72), (130, 264), (256, 1024), (1000, 520)):

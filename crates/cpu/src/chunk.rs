@@ -14,6 +14,8 @@ const MOST: i64 = 1 << 17;
 /// The runs, in bytes, that the hardware prefetcher follows well, and those that fill cache lines.
 const LONG_RUN: i64 = 2048;
 const SHORT_RUN: i64 = 128;
+/// A chunk has this many elements along the fastest axis, to fill a vector, before any other grows.
+const VECTOR: i64 = 16;
 /// The most codes in a word.
 const PACKED: i64 = 16;
 /// A chunk is doubled if that leaves this share of its cache lines for each element, or less.
@@ -165,6 +167,7 @@ impl Chunks {
                 shape[axis] = (shape[axis] << factor.ilog2()).min(extents[axis]);
             }
         };
+        all.iter().rev().take(1).for_each(|axis| grow(&mut shape, axis, VECTOR));
         for wanted in [SHORT_RUN, LONG_RUN] {
             for access in large.iter().filter(|access| {
                 wanted == SHORT_RUN

@@ -8,6 +8,8 @@ use std::arch::x86_64::*;
 pub const LINE: usize = 64;
 /// The largest element that is copied.
 pub const LARGEST: i64 = 16;
+/// A loop over fewer elements costs more than copying them, so it isn't made the inner one.
+const SHORT_LOOP: usize = 4;
 
 /// Evaluates `$body` with an element's size as the constant `$name`.
 macro_rules! with_size {
@@ -135,37 +137,28 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
             }
             return;
         }
-        if to.col == size && from.row == size {
-            let side = 16 / SIZE;
-            let (block_rows, block_cols) = (rows / side * side, cols / side * side);
-            let is_lines =
-                (to.address as usize | to.row as usize | (cols * SIZE)).is_multiple_of(LINE);
-            let to = Grid { streamed: to.streamed && is_lines, ..to };
-            let mut lines = [[0; LINE]; 16];
-            for row in (0..block_rows).step_by(side) {
-                (row + ROWS_AHEAD..rows)
-                    .take(if to.streamed { 0 } else { side })
-                    .for_each(|row| prefetch(to.from(row, 0), cols * SIZE));
-                transpose_band::<SIZE>(to.from(row, 0), from.from(row, 0), block_cols, &mut lines);
-            }
-            one_by_one::<SIZE>(
-                to.from(0, block_cols),
-                from.from(0, block_cols),
-                block_rows,
-                cols - block_cols,
-            );
-            return one_by_one::<SIZE>(
-                to.from(block_rows, 0),
-                from.from(block_rows, 0),
-                rows - block_rows,
-                cols,
-            );
+        let side = 16 / SIZE;
+        if from.row != size || rows < side || cols < side {
+            return one_by_one::<SIZE>(to, from, rows, cols);
         }
-        one_by_one::<SIZE>(to, from, rows, cols);
+        let (block_rows, block_cols) = (rows / side * side, cols / side * side);
+        if to.col == size && from.col > to.row {
+            transpose_from_afar::<SIZE>(to, from, block_rows, block_cols);
+        } else {
+            transpose_to_afar::<SIZE>(to, from, block_rows, block_cols);
+        }
+        let (right, below) = (cols - block_cols, rows - block_rows);
+        one_by_one::<SIZE>(to.from(0, block_cols), from.from(0, block_cols), block_rows, right);
+        one_by_one::<SIZE>(to.from(block_rows, 0), from.from(block_rows, 0), below, cols);
     }
 }
 
 unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
+    let swapped = |grid: Grid| Grid { row: grid.col, col: grid.row, ..grid };
+    let (to, from, rows, cols) = match cols < rows.min(SHORT_LOOP) {
+        true => (swapped(to), swapped(from), cols, rows),
+        false => (to, from, rows, cols),
+    };
     for row in 0..rows {
         for col in 0..cols {
             // SAFETY: the element is inside both grids, and a byte array needs no alignment.
@@ -177,38 +170,84 @@ unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
     }
 }
 
-/// The rows of a transposed copy are short and far apart, so the hardware doesn't foresee them.
-const ROWS_AHEAD: usize = 16;
+/// The runs of a transposed copy are short and far apart, so the hardware doesn't foresee them.
+const RUNS_AHEAD: usize = 16;
 
-fn prefetch(row: Grid, bytes: usize) {
+fn prefetch(run: Grid, bytes: usize) {
     for offset in (0..bytes).step_by(LINE) {
         // SAFETY: every x86-64 processor has SSE, and a prefetch faults on no address.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(row.address.wrapping_add(offset).cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(run.address.wrapping_add(offset).cast()) };
     }
 }
 
-/// Copies a row of squares. They are gathered into whole cache lines first, because rows that are a
-/// power of two apart share a cache set, and would evict each other between one square and the next.
-unsafe fn transpose_band<const SIZE: usize>(
-    to: Grid,
-    from: Grid,
-    cols: usize,
-    lines: &mut [[u8; LINE]; 16],
-) {
-    let (side, per_line) = (16 / SIZE, LINE / SIZE);
-    let whole = cols / per_line * per_line;
-    // SAFETY: the squares lie in the first `cols` columns of both grids, or in `lines`.
-    unsafe {
-        for start in (0..whole).step_by(per_line) {
-            let gathered = Grid { address: lines.as_mut_ptr().cast(), row: LINE as isize, ..to };
-            for col in (0..per_line).step_by(side) {
-                transpose::<SIZE>(gathered.from(0, col), from.from(0, start + col));
+/// Copies whole squares, a row of them at a time. They are gathered into cache lines first, because
+/// rows that are a power of two apart share a cache set, and would evict each other between one
+/// square and the next.
+///
+/// # Safety
+/// As for [`copy`], and the columns of `from` have no gaps.
+unsafe fn transpose_to_afar<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
+    let (side, per_line, mut lines) = (16 / SIZE, LINE / SIZE, [[0u8; LINE]; 16]);
+    let (is_dense, bytes) = (to.col == SIZE as isize, cols * to.col as usize);
+    let is_lines = is_dense && (to.address as usize | to.row as usize | bytes).is_multiple_of(LINE);
+    let to = Grid { streamed: to.streamed && is_lines, ..to };
+    let gathered =
+        Grid { address: lines.as_mut_ptr().cast(), row: LINE as isize, col: SIZE as isize, ..to };
+    for row in (0..rows).step_by(side) {
+        let ahead = if to.streamed || to.col > LINE as isize { 0 } else { side };
+        (row + RUNS_AHEAD..rows).take(ahead).for_each(|row| prefetch(to.from(row, 0), bytes));
+        for start in (0..cols).step_by(per_line) {
+            let (to, from) = (to.from(row, start), from.from(row, start));
+            let count = per_line.min(cols - start);
+            let squares = |into: Grid| {
+                // SAFETY: each square lies in the grids, or in `lines`.
+                let each = |col| unsafe { transpose::<SIZE>(into.from(0, col), from.from(0, col)) };
+                (0..count).step_by(side).for_each(each)
+            };
+            if is_dense && count < per_line {
+                squares(to);
+                continue;
             }
-            (0..side).for_each(|row| write_line(to.from(row, start), &lines[row]));
+            squares(gathered);
+            // SAFETY: `lines` has `count` elements of each row, which are a whole line if `to` is dense.
+            unsafe {
+                if is_dense {
+                    let line = |row| &*gathered.from(row, 0).address.cast();
+                    (0..side).for_each(|row| write_line(to.from(row, 0), line(row)));
+                } else {
+                    one_by_one::<SIZE>(to, gathered, side, count);
+                }
+            }
         }
-        (whole..cols)
-            .step_by(side)
-            .for_each(|col| transpose::<SIZE>(to.from(0, col), from.from(0, col)));
+    }
+}
+
+/// The reverse: it copies a column of squares at a time, and reads each cache line of `from` once.
+///
+/// # Safety
+/// As for that, and the rows of `to` have no gaps either.
+unsafe fn transpose_from_afar<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
+    let (side, per_line, mut lines) = (16 / SIZE, LINE / SIZE, [[0u8; LINE]; 16]);
+    let gathered = Grid { address: lines.as_mut_ptr().cast(), col: LINE as isize, ..from };
+    for col in (0..cols).step_by(side) {
+        (col + RUNS_AHEAD..cols)
+            .take(side)
+            .for_each(|col| prefetch(from.from(0, col), rows * SIZE));
+        for start in (0..rows).step_by(per_line) {
+            let (to, mut from) = (to.from(start, col), from.from(start, col));
+            let count = per_line.min(rows - start);
+            // SAFETY: each square lies in the grids, or in `lines` once whole lines are there.
+            unsafe {
+                if count == per_line {
+                    let line = |grid: Grid, col| grid.from(0, col).address.cast::<[u8; LINE]>();
+                    (0..side).for_each(|col| *line(gathered, col) = *line(from, col));
+                    from = gathered;
+                }
+                for row in (0..count).step_by(side) {
+                    transpose::<SIZE>(to.from(row, 0), from.from(row, 0));
+                }
+            }
+        }
     }
 }
 

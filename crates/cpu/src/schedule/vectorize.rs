@@ -157,9 +157,9 @@ impl Stage {
             };
             match self.ports.iter_mut().find(awkward) {
                 Some(port) if matches!(port.role, Role::Read) => {
-                    reroute(port, self.axes, scratch, steps)
+                    reroute(port, self.axes, &shape, scratch, steps)
                 }
-                Some(port) => reroute(port, self.axes, scratch, &mut after),
+                Some(port) => reroute(port, self.axes, &shape, scratch, &mut after),
                 None => break shape,
             }
         };
@@ -248,24 +248,32 @@ impl Stage {
     }
 }
 
-/// Where the two innermost loops are too short to pay for a call, the longest other gives the rows.
+/// The rows are the innermost other loop that is long enough to pay for a call, or else the longest.
 fn with_long_rows(mut loops: Vec<Loop>) -> Vec<Loop> {
     let rows = loops.len() - 2;
-    let longest = (0..=rows).max_by_key(|&level| loops[level].count).unwrap_or(rows);
-    if loops[rows].count * loops[rows + 1].count < SHORT_CALL {
-        loops[longest..=rows].rotate_left(1);
-    }
+    let worth = |&level: &usize| SHORT_CALL.min(loops[level].count * loops[rows + 1].count);
+    let chosen = (0..=rows).max_by_key(worth).unwrap_or(rows);
+    loops[chosen..=rows].rotate_left(1);
     loops
 }
 
 /// Gives a port dense scratch memory, and adds the copies between that and its own. A first try
-/// keeps a broadcast operand small; an array over all the stage's axes always fits.
-fn reroute(port: &mut Port, all: AxisSet, scratch: &mut Scratch, steps: &mut Vec<Step>) {
+/// keeps a broadcast operand small, and one that repeats along the columns fills just a row. An
+/// array over all the stage's axes always fits.
+fn reroute(
+    port: &mut Port,
+    all: AxisSet,
+    shape: &Shape,
+    scratch: &mut Scratch,
+    steps: &mut Vec<Step>,
+) {
     let (size, reads) = (port.dtype.size(), matches!(port.role, Role::Read));
-    let axes = if reads && !matches!(port.memory, Memory::Scratch(_)) {
-        port.memory.at().axes()
-    } else {
-        all
+    let own = port.memory.at().axes();
+    let axes = match shape.joined.and_then(|(_, outer)| outer.inner) {
+        _ if !reads => all,
+        _ if !matches!(port.memory, Memory::Scratch(_)) => own,
+        Some(around) if !own.has(around) => (own & all) | AxisSet::of(around),
+        _ => all,
     };
     let dense = Memory::Scratch(scratch.array(axes, size * port.phases));
     for phase in 0..port.phases {
