@@ -8,8 +8,6 @@ use std::arch::x86_64::*;
 pub const LINE: usize = 64;
 /// The largest element that is copied.
 pub const LARGEST: i64 = 16;
-/// A loop over fewer elements costs more than copying them, so it isn't made the inner one.
-const SHORT_LOOP: usize = 4;
 
 /// Evaluates `$body` with an element's size as the constant `$name`.
 macro_rules! with_size {
@@ -154,11 +152,6 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
 }
 
 unsafe fn one_by_one<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
-    let swapped = |grid: Grid| Grid { row: grid.col, col: grid.row, ..grid };
-    let (to, from, rows, cols) = match cols < rows.min(SHORT_LOOP) {
-        true => (swapped(to), swapped(from), cols, rows),
-        false => (to, from, rows, cols),
-    };
     for row in 0..rows {
         for col in 0..cols {
             // SAFETY: the element is inside both grids, and a byte array needs no alignment.

@@ -47,7 +47,8 @@ impl<'a> Scratch<'a> {
             at.add_term(axis, bytes);
             bytes *= self.chunks.shape()[axis];
         }
-        self.used += (bytes + 63) / 64 * 64;
+        // With an odd count of lines, arrays that are walked together fall in different cache sets.
+        self.used += (((bytes + 63) / 64) | 1) * 64;
         at
     }
 
