@@ -50,6 +50,11 @@ static NAME: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
+/// An event's id in hex, which is a number like any other, and the mark that makes it a label.
+static ID: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"\b[[:xdigit:]]{8,}(-[[:xdigit:]]+)*\b(?<label>\s*\||:\s)?"));
+const ID_DIGITS: usize = 8;
+
 /// A margin with `0` for each number, and a space for each run of spaces.
 struct Margin {
     shape: Vec<u8>,
@@ -65,25 +70,45 @@ fn class(byte: u8) -> u8 {
     }
 }
 
-/// The bytes of the number, the spaces or the other byte that some text starts with.
-fn token(text: &[u8]) -> usize {
-    let goes_on = |&at: &usize| match class(text[0]) {
+/// The class and the length of the number, the spaces or the other byte that some text starts with.
+fn token(text: &[u8]) -> (u8, usize) {
+    let is_id = text.get(..ID_DIGITS).is_some_and(|it| it.iter().all(u8::is_ascii_hexdigit));
+    let first = if is_id { b'0' } else { class(text[0]) };
+    let is_digit = |at: usize| {
+        text.get(at).is_some_and(|it| it.is_ascii_digit() || (is_id && it.is_ascii_hexdigit()))
+    };
+    let goes_on = |&at: &usize| match first {
         b'0' => {
-            text[at].is_ascii_digit()
-                || (text[at] == b'.' && text.get(at + 1).is_some_and(u8::is_ascii_digit))
+            is_digit(at) || ((text[at] == b'.' || (is_id && text[at] == b'-')) && is_digit(at + 1))
         }
         b' ' => class(text[at]) == b' ',
         _ => false,
     };
-    1 + (1..text.len()).take_while(goes_on).count()
+    (first, 1 + (1..text.len()).take_while(goes_on).count())
+}
+
+/// The process that a margin names.
+fn writer_of(margin: &str) -> Writer {
+    // A progress bar has a label too, which is no process's.
+    if margin.contains("%|") {
+        return Writer::default();
+    }
+    let is_in_id = |name: &regex::bytes::Match| {
+        let mut ids = ID.captures_iter(margin.as_bytes()).filter(|id| id.name("label").is_none());
+        ids.any(|id| id.get(0).is_some_and(|id| id.range().contains(&name.start())))
+    };
+    let has_id = ID.is_match(margin.as_bytes());
+    let names = NAME.find_iter(margin.as_bytes()).filter(|name| !(has_id && is_in_id(name)));
+    names.fold(Writer::default(), |writer, name| writer.within(name.as_bytes().trim_ascii()))
 }
 
 impl Margin {
     fn new(text: &str) -> Margin {
         let (mut shape, mut rest) = (Vec::new(), text.trim_ascii().as_bytes());
-        while let Some(&byte) = rest.first() {
-            shape.push(class(byte));
-            rest = &rest[token(rest)..];
+        while !rest.is_empty() {
+            let (class, length) = token(rest);
+            shape.push(class);
+            rest = &rest[length..];
         }
         // Spaces that come in fours are the text's own.
         let spaces = text.len() - text.trim_ascii_end().len();
@@ -94,8 +119,8 @@ impl Margin {
     fn end(&self, line: &str) -> Option<usize> {
         let mut rest = line.trim_ascii_start().as_bytes();
         for &wanted in &self.shape {
-            rest.first().filter(|&&byte| class(byte) == wanted)?;
-            rest = &rest[token(rest)..];
+            let (_, length) = rest.first().map(|_| token(rest)).filter(|it| it.0 == wanted)?;
+            rest = &rest[length..];
         }
         let is_parted = rest.first().is_none_or(|&byte| class(byte) == b' ');
         (is_parted || !self.is_spaced).then(|| line.len() - rest.len())
@@ -180,14 +205,8 @@ impl Margins {
         let mut found: Vec<(usize, usize)> = found.collect();
         found.sort_unstable();
         let Some(&(end, place)) = found.last() else { return (0, Writer::default()) };
-        let named = |&(end, _): &(usize, usize)| {
-            // A progress bar has a label too, which is no process's.
-            let names =
-                NAME.find_iter(&line.as_bytes()[..end]).filter(|_| !line[..end].contains("%|"));
-            names
-                .fold(Writer::default(), |writer, name| writer.within(name.as_bytes().trim_ascii()))
-        };
-        let writer = found.iter().map(named).find(|&writer| writer != Writer::default());
+        let mut named = found.iter().map(|&(end, _)| writer_of(&line[..end]));
+        let writer = named.find(|&writer| writer != Writer::default());
         self.known[..=place].rotate_right(1);
         let is_spaced = self.known[0].is_spaced && end < most;
         (end + usize::from(is_spaced), writer.unwrap_or_default())

@@ -43,6 +43,17 @@ fn numbered(text: &str, change: impl Fn(usize, &str) -> String) -> String {
     text.lines().enumerate().map(|(n, line)| change(n, line) + "\n").collect()
 }
 
+/// Hex digits that are different on each line.
+fn id(line: usize, digits: usize) -> String {
+    let hash = (line as u128 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15_f39c_c060_5ced_c835);
+    format!("{hash:032x}")[..digits].into()
+}
+
+fn uuid(line: usize) -> String {
+    let digits = id(line, 32);
+    [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-")
+}
+
 fn record(field: &str, text: &str) -> String {
     json!({"level": "info", field: text, "time": "2 Jan 03:04:05"}).to_string()
 }
@@ -103,6 +114,9 @@ fn wrappings(text: &str) -> Vec<(&'static str, Vec<u8>)> {
         ("stray bytes", with_stray_bytes(text)),
         ("everything", gzip(&windows(&escaped(&all)))),
         ("counters", numbered(text, |n, line| format!("{}.{}s {n} {line}", n * 7, n % 10)).into()),
+        ("ids", numbered(text, |n, line| format!("event={} {line}", id(n, 8))).into()),
+        ("ids first", numbered(text, |n, line| format!("{} node01: {line}", id(n, 16))).into()),
+        ("UUIDs", numbered(text, |n, line| format!("[{}] {line}", uuid(n))).into()),
         ("JSON lines", each_line(text, |line| record("log", &format!("{line}\n"))).into()),
         ("JSON lines with no ends", each_line(text, |line| record("any name", line)).into()),
         (
@@ -166,6 +180,7 @@ fn interleaved_ranks_are_read_apart() {
         ["[rank0]:", "[rank1]:"],
         ["node01: ", "node02: "],
         ["alpha: ", "beta: "],
+        ["3f4ab92c1d0e | ", "77cd01e5a4b6 | "],
         ["8.1s w-1 | ", "8.1s w-2 | "],
         ["[pod/job-ab/main] ", "[pod/job-xy/main] "],
     ];
