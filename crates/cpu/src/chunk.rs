@@ -14,7 +14,7 @@ const MOST: i64 = 1 << 17;
 /// The runs, in bytes, that the hardware prefetcher follows well, and those that fill cache lines.
 const LONG_RUN: i64 = 2048;
 const SHORT_RUN: i64 = 128;
-/// A chunk has this many elements along the fastest axis, to fill a vector, before any other grows.
+/// A chunk has this many elements along the last axis, to fill a vector, before others grow.
 const VECTOR: i64 = 16;
 /// The most codes in a word.
 const PACKED: i64 = 16;
@@ -167,7 +167,9 @@ impl Chunks {
                 shape[axis] = (shape[axis] << factor.ilog2()).min(extents[axis]);
             }
         };
-        all.iter().rev().take(1).for_each(|axis| grow(&mut shape, axis, VECTOR));
+        if let Some(last) = all.iter().next_back().filter(|_| kernel.serial.is_empty()) {
+            grow(&mut shape, last, VECTOR);
+        }
         for wanted in [SHORT_RUN, LONG_RUN] {
             for access in large.iter().filter(|access| {
                 wanted == SHORT_RUN

@@ -41,7 +41,7 @@ pub fn fold<L: Lane>(
                     }
                     None => vec![L::from_bits(0); count],
                 };
-                let next: Vec<Vec<L>> = (0..made.len()).map(taken).collect();
+                let next: Vec<Vec<L>> = (0..made.len().max(parts.len())).map(taken).collect();
                 let part = |n: usize| match turn.run.rule.parts.get(n) {
                     Some(term) => L::of(&eval(term, dtype, &turn, [&total, &next])).to_vec(),
                     None => vec![L::from_bits(0); count],

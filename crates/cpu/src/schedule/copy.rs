@@ -136,14 +136,15 @@ unsafe fn copy_sized<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols:
             return;
         }
         let side = 16 / SIZE;
-        if from.row != size || rows < side || cols < side {
+        if from.row != size || rows < side || cols < side || (side == 1 && to.col != size) {
             return one_by_one::<SIZE>(to, from, rows, cols);
         }
         let (block_rows, block_cols) = (rows / side * side, cols / side * side);
-        if to.col == size && from.col > to.row {
-            transpose_from_afar::<SIZE>(to, from, block_rows, block_cols);
+        // The end whose runs lie farther apart is the one in slow memory, and is walked in order.
+        if to.col == size && from.col > to.row && !to.streamed {
+            transpose_by_columns::<SIZE>(to, from, block_rows, block_cols);
         } else {
-            transpose_to_afar::<SIZE>(to, from, block_rows, block_cols);
+            transpose_by_rows::<SIZE>(to, from, block_rows, block_cols);
         }
         let (right, below) = (cols - block_cols, rows - block_rows);
         one_by_one::<SIZE>(to.from(0, block_cols), from.from(0, block_cols), block_rows, right);
@@ -178,8 +179,8 @@ fn prefetch(run: Grid, bytes: usize) {
 /// square and the next.
 ///
 /// # Safety
-/// As for [`copy`], and the columns of `from` have no gaps.
-unsafe fn transpose_to_afar<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
+/// As for [`copy`]. The grids are whole squares, and the columns of `from` have no gaps.
+unsafe fn transpose_by_rows<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
     let (side, per_line, mut lines) = (16 / SIZE, LINE / SIZE, [[0u8; LINE]; 16]);
     let (is_dense, bytes) = (to.col == SIZE as isize, cols * to.col as usize);
     let is_lines = is_dense && (to.address as usize | to.row as usize | bytes).is_multiple_of(LINE);
@@ -202,7 +203,7 @@ unsafe fn transpose_to_afar<const SIZE: usize>(to: Grid, from: Grid, rows: usize
                 continue;
             }
             squares(gathered);
-            // SAFETY: `lines` has `count` elements of each row, which are a whole line if `to` is dense.
+            // SAFETY: `lines` has `count` elements of each row: a whole line, if `to` is dense.
             unsafe {
                 if is_dense {
                     let line = |row| &*gathered.from(row, 0).address.cast();
@@ -219,7 +220,7 @@ unsafe fn transpose_to_afar<const SIZE: usize>(to: Grid, from: Grid, rows: usize
 ///
 /// # Safety
 /// As for that, and the rows of `to` have no gaps either.
-unsafe fn transpose_from_afar<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
+unsafe fn transpose_by_columns<const SIZE: usize>(to: Grid, from: Grid, rows: usize, cols: usize) {
     let (side, per_line, mut lines) = (16 / SIZE, LINE / SIZE, [[0u8; LINE]; 16]);
     let gathered = Grid { address: lines.as_mut_ptr().cast(), col: LINE as isize, ..from };
     for col in (0..cols).step_by(side) {
@@ -283,5 +284,49 @@ unsafe fn transpose<const SIZE: usize>(to: Grid, from: Grid) {
             }
         }
         (0..side).for_each(|row| _mm_storeu_si128(to.from(row, 0).address.cast(), lines[row]));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_moves_its_elements_and_nothing_else() {
+        let lengths = [1, 3, 16, 35, 64, 150];
+        let shapes = lengths.iter().flat_map(|&rows| lengths.map(|cols| (rows, cols)));
+        for (size, (rows, cols)) in shapes.flat_map(|it| [1, 2, 4, 8, 16].map(|size| (size, it))) {
+            // By rows and by columns, each with and without gaps between runs, and between elements.
+            let layouts = [(1, 0), (1, 192), (3, 0)].map(|(step, gap)| {
+                [[cols * step + gap, step], [step, rows * step + gap]]
+                    .map(|it| it.map(|n| n * size))
+            });
+            let pairs = layouts.concat().into_iter();
+            for (to, from) in
+                pairs.flat_map(|to| layouts.concat().into_iter().map(move |it| (to, it)))
+            {
+                let span = |[row, col]: [usize; 2]| (rows - 1) * row + (cols - 1) * col + size;
+                let mut source: Vec<u8> = (0..span(from)).map(|n| (n % 251) as u8).collect();
+                let mut expected = vec![255; span(to) + 3 * LINE];
+                let mut actual = expected.clone();
+                let start = LINE + actual.as_ptr().align_offset(LINE);
+                for (row, col) in (0..rows).flat_map(|row| (0..cols).map(move |col| (row, col))) {
+                    expected[start + row * to[0] + col * to[1]..][..size]
+                        .copy_from_slice(&source[row * from[0] + col * from[1]..][..size]);
+                }
+                let grid = |bytes: &mut [u8], [row, col]: [usize; 2]| Grid {
+                    address: bytes.as_mut_ptr(),
+                    row: row as isize,
+                    col: col as isize,
+                    streamed: rows == 64,
+                };
+                // SAFETY: each vector covers its grid, and every x86-64 processor has SSE.
+                unsafe {
+                    copy(size, grid(&mut actual[start..], to), grid(&mut source, from), rows, cols);
+                    _mm_sfence();
+                }
+                assert!(actual == expected, "{rows} x {cols} of {size} bytes, {from:?} to {to:?}");
+            }
+        }
     }
 }

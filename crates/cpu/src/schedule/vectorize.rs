@@ -48,7 +48,7 @@ impl<'a> Scratch<'a> {
             bytes *= self.chunks.shape()[axis];
         }
         // With an odd count of lines, arrays that are walked together fall in different cache sets.
-        self.used += (((bytes + 63) / 64) | 1) * 64;
+        self.used += (((bytes as usize).div_ceil(LINE) | 1) * LINE) as i64;
         at
     }
 
@@ -249,7 +249,7 @@ impl Stage {
     }
 }
 
-/// The rows are the innermost other loop that is long enough to pay for a call, or else the longest.
+/// The rows are the innermost other loop that is long enough to pay for a call, or the longest.
 fn with_long_rows(mut loops: Vec<Loop>) -> Vec<Loop> {
     let rows = loops.len() - 2;
     let worth = |&level: &usize| SHORT_CALL.min(loops[level].count * loops[rows + 1].count);
@@ -259,7 +259,7 @@ fn with_long_rows(mut loops: Vec<Loop>) -> Vec<Loop> {
 }
 
 /// Gives a port dense scratch memory, and adds the copies between that and its own. A first try
-/// keeps a broadcast operand small, and one that repeats along the columns fills just a row. An
+/// keeps a broadcast operand small, and one whose elements recur in a cycle fills just a row. An
 /// array over all the stage's axes always fits.
 fn reroute(
     port: &mut Port,
@@ -269,12 +269,12 @@ fn reroute(
     steps: &mut Vec<Step>,
 ) {
     let (size, reads) = (port.dtype.size(), matches!(port.role, Role::Read));
-    let own = port.memory.at().axes();
-    let axes = match shape.joined.and_then(|(_, outer)| outer.inner) {
-        _ if !reads => all,
-        _ if !matches!(port.memory, Memory::Scratch(_)) => own,
-        Some(around) if !own.has(around) => (own & all) | AxisSet::of(around),
-        _ => all,
+    let (present, around) = (port.memory.at().axes(), shape.joined.and_then(|loops| loops.1.inner));
+    let axes = if reads && !matches!(port.memory, Memory::Scratch(_)) {
+        present
+    } else {
+        let cycled = around.filter(|&axis| reads && !present.has(axis));
+        cycled.map_or(all, |axis| (present & all) | AxisSet::of(axis))
     };
     let dense = Memory::Scratch(scratch.array(axes, size * port.phases));
     for phase in 0..port.phases {
