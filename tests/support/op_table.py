@@ -96,8 +96,10 @@ These are the ATen ops that qfuse lowers, with the dtypes of their first operand
 and int8 to int64, and *fp8* is `e4m3fn`, `e5m2`, their `fnuz` forms and `e8m0fnu`. What only
 `mode="fast"` fuses is in brackets. PyTorch turns other ops, such as `reshape`, `to` and
 `repeat_interleave`, into these. [Usage](usage.md#what-is-fused) has the limits on their other
-arguments. On a CPU, the library functions of 16-bit floats are also fused from tables. What
-eager itself refuses raises.
+arguments. What eager itself refuses raises.
+
+The CPU's column leaves out one way. In the default mode, library functions such as `exp` and `sin`
+are fused for f16 and bf16 too, from tables of eager's own answers.
 
 | ops | on a CPU | on CUDA |
 | --- | --- | --- |
