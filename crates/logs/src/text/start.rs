@@ -193,7 +193,8 @@ impl Margins {
         }
         let text = prefixes.strip(&line[end..]);
         // What stands before one statement alone, such as a progress bar, ends at its indentation.
-        let statement = STATEMENT.find(text.as_bytes()).filter(|_| anchor.is_none());
+        let is_behind = anchor.is_none() && text.trim_ascii_start().contains("    ");
+        let statement = is_behind.then(|| STATEMENT.find(text.as_bytes())).flatten();
         &text[statement.map_or(0, |found| found.start())..]
     }
 
