@@ -40,6 +40,22 @@ fn is_small_and_whole(facts: &Facts) -> bool {
     facts.whole && facts.size() <= SMALL
 }
 
+/// `(x >> down & mask) << up` with one shift, where all but `x` are constants.
+fn move_field(b: &mut Builder, [field, up]: [ValueId; 2]) -> Option<ValueId> {
+    let constant = |id: ValueId| if let Expr::Const(bits) = b[id].expr { Some(bits) } else { None };
+    let with_constant = |id: ValueId| match &b[id].expr {
+        Expr::Apply(op, operands) => Some((*op, operands[0], constant(*operands.get(1)?)?)),
+        _ => None,
+    };
+    let (Op::And, shifted, mask) = with_constant(field)? else { return None };
+    let (right @ (Op::Shr | Op::ShrU), x, down @ 0..32) = with_constant(shifted)? else {
+        return None;
+    };
+    let up = constant(up).filter(|&up| up < 32)?;
+    let moved = b.with_bits(if up > down { Op::Shl } else { right }, x, up.abs_diff(down));
+    Some(b.with_bits(Op::And, moved, ((mask as u32) << up).into()))
+}
+
 impl<'a> Pass<'a> {
     /// The op and the operands of a value that has one user.
     fn private(&self, id: ValueId) -> Option<(Op, &'a [ValueId])> {
@@ -77,8 +93,9 @@ impl<'a> Pass<'a> {
                 Some(self.b.apply(op, &low))
             }
             Op::Shl => {
-                let low = self.keep_low_bits(x, count);
-                Some(self.b.apply(op, &[low, self.image(operands[1])]))
+                let shift = [self.keep_low_bits(x, count), self.image(operands[1])];
+                let moved = self.private(x).and_then(|_| move_field(self.b, shift));
+                moved.or_else(|| Some(self.b.apply(op, &shift)))
             }
             Op::Select => {
                 let [yes, no] = [1, 2].map(|arm| self.keep_low_bits(operands[arm], count));
