@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OLDEST := $(shell sed -n 's/^dependencies = ."torch>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 SIMULATED := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto -p simulator --gpu
 
-.PHONY: demo test test-gpu test-simulated test-libraries test-oldest test-arm exhaustive layouts opinfo reciprocals fuzz-graphs fuzz-parsers lint format bench develop wheel dist
+.PHONY: demo test test-gpu test-simulated test-libraries test-oldest test-arm exhaustive layouts opinfo random_graphs reciprocals sums workloads fuzz-graphs fuzz-parsers lint format bench develop wheel dist
 
 demo: develop
 	$(BIN)/python -m benchmarks.demo
@@ -56,7 +56,7 @@ test-arm: .venv/installed
 	release/emulate $(OLDEST) --numprocesses auto $(ARM_SUITES) $(ARGS)
 
 # The long forms of the checks in docs/testing.md.
-exhaustive layouts opinfo reciprocals: develop
+exhaustive layouts opinfo random_graphs reciprocals sums workloads: develop
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --long tests/*/test_$@.py
 
 fuzz-graphs: develop

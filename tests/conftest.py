@@ -1,5 +1,6 @@
 import os
 import sys
+import zlib
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ def _is_simulated():
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "in_turn: without --long, each case gets one CPU target")
     if config.getoption("--gpu") and not (torch.cuda.is_available() or _is_simulated()):
         raise pytest.UsageError("--gpu: PyTorch finds no CUDA device")
 
@@ -28,6 +30,18 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
         items[:] = [item for item in items if _needs_gpu(item)]
+    elif not config.getoption("--long"):
+        for item in filter(_is_another_targets_turn, items):
+            item.add_marker(pytest.mark.skip("this is part of the long form"))
+
+
+def _is_another_targets_turn(item):
+    if not item.get_closest_marker("in_turn"):
+        return False
+    target = item.callspec.params["target"]
+    usable = [name for name in _native.available_targets() if name != "cuda"]
+    turn = zlib.crc32(item.name.replace(target, "").encode()) % len(usable)
+    return target in usable and target != usable[turn]
 
 
 def _needs_gpu(item):

@@ -208,6 +208,7 @@ def compare(name, device, long):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", LOWERED)
+@pytest.mark.in_turn
 def test_samples(name, target, long, record_property):
     if name in ONLY_ON_A_GPU and target == "cpu":
         pytest.skip("a CPU's draws aren't fused")

@@ -13,8 +13,7 @@ BATCHES = 8
 
 @pytest.mark.parametrize("batch", range(BATCHES))
 def test_random_graphs(batch, target, long):
-    # A CUDA kernel takes a hundred times as long to compile.
-    size = 250 if long else 50 if target == "cuda" else 125
+    size = 250 if long else 50
     counts, failures = fuzz.run(range(batch * size, (batch + 1) * size), target)
     assert not failures, "\n\n".join(map(str, failures))
     assert counts["wholly fused"] > size / 2

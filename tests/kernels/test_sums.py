@@ -97,6 +97,7 @@ def test_a_sum_of_negative_zeros_is_positive(target):
 
 
 @by_dtype
+@pytest.mark.in_turn
 def test_variances(target, dtype):
     def cases():
         for shape, dim in (

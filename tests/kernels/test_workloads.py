@@ -43,6 +43,7 @@ def test_hard_values(name, target):
 
 
 @every_workload
+@pytest.mark.in_turn
 def test_sizes_through_one_dynamic_graph(name, target):
     fn = WORKLOADS[name].fn
     compiled = torch.compile(fn, backend="qfuse", dynamic=True)
@@ -62,6 +63,7 @@ def _layouts(x):
 
 
 @every_workload
+@pytest.mark.in_turn
 def test_layouts(name, target):
     fn = WORKLOADS[name].fn
     x, *rest = arguments(name, 128, 256, target)
