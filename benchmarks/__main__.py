@@ -45,6 +45,7 @@ class Row:
     workload: str
     # The time to move the inputs (once for each pass) and the outputs at the copy rate.
     limit_seconds: float
+    # Without the rivals that fail to compile it.
     results: dict[str, Result]
 
 
@@ -67,8 +68,14 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     contenders = {backend: compiled_with(workload.fn, backend) for backend in options.backends}
     first = {}
     for backend, fn in contenders.items():
-        seconds, result = first_call(fn)
-        first[backend] = seconds, count_differing(result, expected)
+        try:
+            seconds, result = first_call(fn)
+        except torch._dynamo.exc.BackendCompilerFailed:
+            if backend.startswith("qfuse"):
+                raise
+        else:
+            first[backend] = seconds, count_differing(result, expected)
+    contenders = {backend: contenders[backend] for backend in first}
     times = timing.median_seconds(contenders, sets, device)
     before = _native.kernels_run()
     contenders["qfuse"](*sets[0])
@@ -81,19 +88,22 @@ def measure(name: str, workload: Workload, options: argparse.Namespace, rate: fl
     return Row(name, moved / rate, {b: Result(times[b], *first[b]) for b in contenders})
 
 
-def _columns(row: Row, unit: float) -> dict[str, str]:
+def _columns(row: Row, backends: list[str], unit: float) -> dict[str, str]:
+    def cell(backend: str, text: Callable[[Result], str]) -> str:
+        return text(row.results[backend]) if backend in row.results else "fails"
+
     ours = row.results["qfuse"]
     cells = {
         "workload": row.workload.partition(":")[0],
         "limit": f"{row.limit_seconds / unit:.1f}",
     }
-    cells |= {backend: f"{result.seconds / unit:.1f}" for backend, result in row.results.items()}
+    cells |= {b: cell(b, lambda result: f"{result.seconds / unit:.1f}") for b in backends}
     cells["of copy"] = f"{row.limit_seconds / ours.seconds:.0%}"
-    if "inductor" in row.results:
-        cells["vs inductor"] = f"{row.results['inductor'].seconds / ours.seconds:.2f}x"
-    compiled = {backend: result for backend, result in row.results.items() if backend != "eager"}
-    cells |= {f"first s: {b}": f"{result.first_call_seconds:.3f}" for b, result in compiled.items()}
-    return cells | {f"differ: {b}": f"{result.differing:,}" for b, result in compiled.items()}
+    if "inductor" in backends:
+        cells["vs inductor"] = cell("inductor", lambda its: f"{its.seconds / ours.seconds:.2f}x")
+    compiled = [backend for backend in backends if backend != "eager"]
+    cells |= {f"first s: {b}": cell(b, lambda r: f"{r.first_call_seconds:.3f}") for b in compiled}
+    return cells | {f"differ: {b}": cell(b, lambda r: f"{r.differing:,}") for b in compiled}
 
 
 def _print_line(cells: dict[str, str], remark: str = "") -> None:
@@ -110,8 +120,9 @@ def _print_line(cells: dict[str, str], remark: str = "") -> None:
 def _summary(rows: list[Row]) -> str:
     shares = (row.limit_seconds / row.results["qfuse"].seconds for row in rows)
     parts = [f"{statistics.geometric_mean(shares):.0%} of the copy rate"]
-    for rival in (backend for backend in rows[0].results if backend != "qfuse"):
-        ratios = [row.results[rival].seconds / row.results["qfuse"].seconds for row in rows]
+    for rival in dict.fromkeys(b for row in rows for b in row.results if b != "qfuse"):
+        both = [row.results for row in rows if rival in row.results]
+        ratios = [results[rival].seconds / results["qfuse"].seconds for results in both]
         parts.append(f"{statistics.geometric_mean(ratios):.2f}x {rival} (least {min(ratios):.2f}x)")
     return ", ".join(parts)
 
@@ -173,7 +184,7 @@ def run(options: argparse.Namespace) -> list[Row]:
             print(f"{name:22}  skipped: eager doesn't accept this size")
             continue
         rows.append(measure(name, workload, options, rate))
-        cells = _columns(rows[-1], 1e-6 if small else 1e-3)
+        cells = _columns(rows[-1], options.backends, 1e-6 if small else 1e-3)
         if len(rows) == 1:
             _print_line({head: head for head in cells})
         _print_line(cells, name.partition(":")[2])

@@ -11,6 +11,7 @@ from xml.etree import ElementTree
 
 import op_table
 import pytest
+import torch
 
 from benchmarks import __main__ as benchmark
 from benchmarks import chart
@@ -59,6 +60,23 @@ def test_the_sweep_sums_up_each_size_that_eager_accepts(monkeypatch, capsys):
     assert re.findall(r", (\d+ x \d+)$", printed, re.MULTILINE) == ["2 x 256", "8 x 99", "8 x 128"]
     summed = re.findall(r"^(--\w+ \d+) +1 workloads: .*x eager", printed, re.MULTILINE)
     assert summed == ["--rows 2", "--cols 128"]
+
+
+def test_the_benchmark_goes_on_where_a_rival_fails(monkeypatch, capsys):
+    def only_int8(graph, inputs):
+        assert "float8" not in graph.code
+        return graph
+
+    def compiled_with(fn, backend):
+        return torch.compile(fn, backend=only_int8 if backend == "aot_eager" else backend)
+
+    command = ["benchmarks", "group_fp8", "per_token_int8", "--against", "aot_eager"]
+    monkeypatch.setattr(sys, "argv", [*command, "--device", "cpu", "--rows", "8", "--cols", "256"])
+    monkeypatch.setattr(benchmark, "compiled_with", compiled_with)
+    benchmark.main()
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines if "fails" in line] == ["group_fp8"]
+    assert re.search(r"(\S+x) aot_eager \(least \1\)", lines[-2])
 
 
 SNIPPETS = {
