@@ -131,6 +131,9 @@ impl Stream {
         let has_tail = self.contiguous_axis().is_some_and(|axis| splits[axis].tail > 0);
         // Bytes are worth computing as words even if they are stored one by one.
         let is_worth_words = bytes > size && (align > size || (self.is_written() && size == 1));
+        // And so is a lone integer, since it may be made of fields.
+        let is_lone = self.direction == Direction::Store && self.dtype.is_int() && bytes == size;
+        let is_worth_words = is_worth_words || (is_lone && matches!(size, 1 | 4));
         let plain = match is_worth_words && (staged.is_some() || !has_tail) {
             true => Transfer::Words { vector, align },
             false => Transfer::Elements { vector },

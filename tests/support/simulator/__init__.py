@@ -25,6 +25,9 @@ KERNEL_FLAGS = """-O0 -ffp-contract=off -fno-strict-aliasing -fno-exceptions -fn
 -fsanitize=alignment,bounds,signed-integer-overflow,shift-exponent,integer-divide-by-zero""".split()
 ASSEMBLY = re.compile(r'asm(?: volatile)?\("([\w.]+)([^"]*);"(.*)\);')
 OPERAND = re.compile(r'"[=+]?\w"\(((?:[^()]|\([^()]*\))*)\)')
+PREDICATED = re.compile(
+    r'asm volatile\("{ .reg .pred p; setp.eq.s32 p, %\d, 0; @p (.*); }"(.*"r"\((\w+)\))'
+)
 COMPARISON = re.compile(r"#define COMPARE\(how, kind\)(.*\\\n)*.*")
 
 
@@ -46,6 +49,7 @@ def _library(name, source, *flags):
 
 def translated(source):
     code = COMPARISON.sub("#define COMPARE(how, kind) return ptx::setp(how, a, b);", source)
+    code = PREDICATED.sub(r'if (!\3) asm volatile("\1;"\2', code)
     code = re.sub(r"extern (__shared__ .*)\[\];", r"\1[96 << 10];", code)
     architecture = re.match(r"// For sm_(\d+)", source)[1]
     return f"""#define __CUDA_ARCH__ {architecture}0

@@ -8,6 +8,7 @@
 #define __shared__ static
 #define __align__(n) __attribute__((aligned(n)))
 #define __launch_bounds__(...)
+#define __cvta_generic_to_local
 
 template <class... T> void call(void (*kernel)(T...), void** parameters) {
     struct InOrder { InOrder(void (*kernel)(T...), T... values) { kernel(values...); } };
@@ -128,6 +129,14 @@ template <class... W> void load(const unsigned* from, W&... words) {
 inline void ld_global_cs_u32(unsigned& a, const unsigned* from) { load(from, a); }
 inline void ld_global_cs_v2_u32(unsigned& a, unsigned& b, const unsigned* from) { load(from, a, b); }
 inline void ld_global_cs_v4_u32(unsigned& a, unsigned& b, unsigned& c, unsigned& d, const unsigned* from) { load(from, a, b, c, d); }
+
+inline void ld_local_v4_f32(float& a, float& b, float& c, float& d, const float* from) { a = from[0], b = from[1], c = from[2], d = from[3]; }
+inline void ld_local_v2_f64(double& a, double& b, const double* from) { a = from[0], b = from[1]; }
+
+inline void dp4a_u32_u32(unsigned& d, unsigned a, unsigned b, unsigned c) {
+    for (int n = 0; n < 32; n += 8) c += (a >> n & 0xff) * (b >> n & 0xff);
+    d = c;
+}
 
 inline unsigned byte_within(int x, int lo, int hi) { return min(max(x, lo), hi) & 0xff; }
 inline void cvt_pack_sat_u8_s32_b32(unsigned& d, int a, int b, unsigned c) { d = c << 16 | byte_within(a, 0, 255) << 8 | byte_within(b, 0, 255); }

@@ -247,19 +247,25 @@ impl Emitter<'_> {
             (self.kernel.axes() - varying).iter().filter(|&axis| self.splits[axis].threads > 1);
         run.inside.extend(copies.map(|axis| format!("thread{axis} == 0")));
         run.inside.extend(self.first_block_only(self.kernel.axes() - stream.axes()));
-        self.out.open(format!("{}{}", run.loops, guard(&run.inside)));
         if let Transfer::Words { vector, align } = self.transfers[number] {
-            let (bytes, is_plain) = (stream.unit() * vector, align >= 4 && run.swizzle.is_none());
-            self.out.open(match is_plain {
-                true => format!("*(Words<{}, {align}>*)({}) = ", bytes / 4, run.address(0)),
-                false => run.in_pieces("store_run", bytes, align) + ", ",
-            });
+            // The words come before the guard, where those of other stores can share their work.
+            let bytes = stream.unit() * vector;
+            let is_plain = align >= 4 && run.swizzle.is_none();
+            let words = format!("Words<{}, {}>", (bytes + 3) / 4, if is_plain { align } else { 4 });
+            self.out.open(&run.loops);
+            self.out.open(format!("const {words} run = "));
             for word in self.selector.words(stream, vector) {
                 let element = |(id, lane): Lane| self.in_run(id, &run, &lane.to_string());
                 self.out.line(format!("{},", word.spell(&element)));
             }
-            self.out.close_with(if is_plain { "};" } else { "});" });
+            self.out.close_with("};");
+            let store = match is_plain {
+                true => format!("*({words}*)({}) = run;", run.address(0)),
+                false => run.in_pieces("store_run", bytes, align) + ", run);",
+            };
+            self.out.line(guard(&run.inside) + &store);
         } else {
+            self.out.open(format!("{}{}", run.loops, guard(&run.inside)));
             for (phase, &id) in (0..).zip(&stream.values) {
                 let address = run.address(phase * stream.dtype.size());
                 self.out.line(format!(

@@ -13,6 +13,7 @@ mod positions;
 mod quotient;
 mod reduce;
 mod root;
+mod slots;
 mod stage;
 mod text;
 mod timing;

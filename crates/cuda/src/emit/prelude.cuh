@@ -4,6 +4,8 @@
 
 #define FOR_PAIRS(i, n) _Pragma("unroll") for (int i = 0; i < n; i += 2)
 
+#define IN_TURN(i, n) _Pragma("unroll 1") for (int i = 0; i < n; ++i)
+
 // The kernel may start before the one ahead of it has ended, so it touches no memory until then.
 __device__ __forceinline__ void await_turn() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -178,6 +180,13 @@ __device__ __forceinline__ int is_negative(float x) {
     return __float2int_rz(x);
 }
 
+// The sum of each byte of `bytes` times that of `weights`.
+__device__ __forceinline__ unsigned weigh_bytes(unsigned bytes, unsigned weights) {
+    unsigned total;
+    asm("dp4a.u32.u32 %0, %1, %2, 0;" : "=r"(total) : "r"(bytes), "r"(weights));
+    return total;
+}
+
 template <int BYTE = 0> __device__ __forceinline__ unsigned pack_bytes(int a, int b, int c, int d) {
     return pack_halves(__byte_perm(a, b, 0x40 + 0x11 * BYTE), __byte_perm(c, d, 0x40 + 0x11 * BYTE));
 }
@@ -332,15 +341,12 @@ template <class T> __device__ __forceinline__ T exact_quotient(T x, T by, T reci
     return fma(-fma(by, rough, -x), reciprocal, rough);
 }
 
-// Out of line, since it runs only for extreme operands.
-template <class T> __device__ __noinline__ void divide_all(T* values, int count, T by) {
-    #pragma unroll 1
-    for (int n = 0; n < count; ++n) values[n] /= by;
+// Loads from local memory unless `keeps` holds. An `if` would become a branch.
+template <int N> __device__ __forceinline__ void load_unless(int keeps, float (&to)[N], const float* from) {
+    FOR(n, N / 4) asm volatile("{ .reg .pred p; setp.eq.s32 p, %4, 0; @p ld.local.v4.f32 {%0, %1, %2, %3}, [%5]; }" : "+f"(to[4 * n]), "+f"(to[4 * n + 1]), "+f"(to[4 * n + 2]), "+f"(to[4 * n + 3]) : "r"(keeps), "l"(__cvta_generic_to_local(from + 4 * n)) : "memory");
 }
-
-__device__ __noinline__ void divide_each(float* values, const float* by, int count) {
-    #pragma unroll 1
-    for (int n = 0; n < count; ++n) values[n] /= by[n];
+template <int N> __device__ __forceinline__ void load_unless(int keeps, double (&to)[N], const double* from) {
+    FOR(n, N / 2) asm volatile("{ .reg .pred p; setp.eq.s32 p, %2, 0; @p ld.local.v2.f64 {%0, %1}, [%3]; }" : "+d"(to[2 * n]), "+d"(to[2 * n + 1]) : "r"(keeps), "l"(__cvta_generic_to_local(from + 2 * n)) : "memory");
 }
 
 // For a finite number from 2^-101 on, this is what `sqrtf` compiles to.
@@ -349,11 +355,6 @@ __device__ __forceinline__ float ordinary_root(float x) {
     asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(x));
     const float rough = x * inverse;
     return fma(fma(-rough, rough, x), inverse * 0.5f, rough);
-}
-
-__device__ __noinline__ void take_roots(float* values, int count) {
-    #pragma unroll 1
-    for (int n = 0; n < count; ++n) values[n] = sqrtf(values[n]);
 }
 
 // Leaves in each thread the combination of those whose indices differ from its own only in the

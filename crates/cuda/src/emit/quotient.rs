@@ -2,10 +2,11 @@
 
 use qfuse_ir::{DType, Op, scalar};
 use qfuse_plan::division::{BOUND, Large, Method};
-use qfuse_plan::{AxisSet, Expr, Kernel, ValueId};
+use qfuse_plan::{Expr, Kernel, ValueId};
 
 use super::Emitter;
-use super::ops::{c_type, literal};
+use super::ops::{c_type, cast, literal};
+use crate::select::narrow_dividend;
 
 /// The most divisions on a path from memory to each value. Quotients of one depth are independent.
 pub fn depths(kernel: &Kernel) -> Vec<u32> {
@@ -27,7 +28,8 @@ impl Emitter<'_> {
         quotients.iter().for_each(|quotient| self.declare(quotient.0));
         self.out.open("");
         self.test_operands(quotients);
-        self.out.open("if (ordinary) ");
+        let ids: Vec<ValueId> = quotients.iter().map(|quotient| quotient.0).collect();
+        self.divide_truly(&ids);
         self.out.open(self.each(shared));
         self.out.line(format!("const {t} reciprocal = reciprocal_of({s});"));
         for &(id, method) in quotients {
@@ -40,30 +42,7 @@ impl Emitter<'_> {
             self.out.line(format!("{}{q} = {right}", self.each(along)));
         }
         self.out.close();
-        self.out.otherwise();
-        if self.count(along) == 1 && self.count(shared) > 1 && first.dtype == DType::F32 {
-            quotients.iter().for_each(|quotient| self.divide_each(quotient.0, &s));
-        } else {
-            self.out.open(self.each(shared));
-            self.divide_truly(quotients, along, &s);
-            self.out.close();
-        }
-        (0..2).for_each(|_| self.out.close());
-    }
-
-    /// Divides truly, where each dividend has its own divisor.
-    fn divide_each(&mut self, id: ValueId, divisor: &str) {
-        let axes = self.kernel[id].axes;
-        let (each, count, at) =
-            (self.each(axes), self.count(axes), self.subscript(axes, |axis| format!("i{axis}")));
-        self.out.open("");
-        self.out.line(format!("__align__(16) float slots[2][{count}];"));
-        self.out.line(format!(
-            "{each}slots[0][{at}] = {}, slots[1][{at}] = {divisor};",
-            self.dividend(id)
-        ));
-        self.out.line(format!("divide_each(slots[0], slots[1], {count});"));
-        self.out.line(format!("{each}{} = slots[0][{at}];", self.value(id)));
+        self.take_slots(&ids);
         self.out.close();
     }
 
@@ -71,18 +50,34 @@ impl Emitter<'_> {
         self.value(self.kernel[quotient].expr.operands()[0])
     }
 
-    fn divide_truly(&mut self, quotients: &[(ValueId, &Method)], along: AxisSet, divisor: &str) {
-        let (t, each) = (c_type(self.kernel[quotients[0].0].dtype), self.each(along));
-        let (count, at) = (self.count(along), self.subscript(along, |axis| format!("i{axis}")));
-        self.out.line(format!("__align__(16) {t} slots[{}][{count}];", quotients.len()));
-        for (n, quotient) in quotients.iter().enumerate() {
-            self.out.line(format!("{each}slots[{n}][{at}] = {};", self.dividend(quotient.0)));
-        }
-        let total = count * quotients.len() as i64;
-        self.out.line(format!("divide_all(({t}*)slots, {total}, {divisor});"));
-        for (n, quotient) in quotients.iter().enumerate() {
-            self.out.line(format!("{each}{} = slots[{n}][{at}];", self.value(quotient.0)));
-        }
+    /// Fills the slots of quotients. A dividend that was loaded narrow is widened there, so that
+    /// the quick way needn't widen it before its turn.
+    fn divide_truly(&mut self, ids: &[ValueId]) {
+        let (kernel, first) = (self.kernel, &self.kernel[ids[0]]);
+        let narrow: Option<Vec<ValueId>> =
+            ids.iter().map(|&id| narrow_dividend(kernel, id)).collect();
+        let narrow =
+            narrow.filter(|all| all.iter().all(|&x| kernel[x].dtype == kernel[all[0]].dtype));
+        let (operands, dividend): (Vec<String>, _) = match narrow {
+            Some(all) => (
+                all.iter().map(|&x| format!("__int_as_float({})", self.value(x))).collect(),
+                cast(kernel[all[0]].dtype, DType::F32, "__float_as_int(slots[n])"),
+            ),
+            None => (ids.iter().map(|&id| self.dividend(id)).collect(), "slots[n]".into()),
+        };
+        let divisor = first.expr.operands()[1];
+        let shared = kernel[divisor].axes;
+        let own = self.subscript(shared, |axis| format!("i{axis}"));
+        let setup = [
+            format!("{} by[{}];", c_type(first.dtype), self.count(shared)),
+            format!("{}by[{own}] = {};", self.each(shared), self.value(divisor)),
+        ];
+        let at = self.subscript(shared, |axis| {
+            let faster = first.axes.iter().filter(|&other| other > axis).collect();
+            let step = self.count(faster) * ids.len() as i64;
+            format!("n / {step} % {}", self.splits[axis].registers())
+        });
+        self.fill_slots(ids, &operands, &setup, &format!("{dividend} / by[{at}]"));
     }
 
     /// Defines `ordinary`, which says that the reciprocal serves all of a thread's dividends.

@@ -9,7 +9,7 @@ use crate::Architecture;
 /// The most levels of ops in one expression.
 const DEPTH: u32 = 16;
 /// Multiplies a byte into all four places.
-const EVERY_BYTE: u32 = 0x0101_0101;
+pub(super) const EVERY_BYTE: u32 = 0x0101_0101;
 
 /// An integer that is a source within constant bounds.
 struct Clamped {

@@ -6,6 +6,7 @@
 use qfuse_ir::{DType, Op};
 use qfuse_plan::{Expr, ValueId};
 
+use super::bytes::EVERY_BYTE;
 use super::{Lane, Selector, Term};
 
 /// The most levels of ops that are followed.
@@ -34,6 +35,13 @@ impl Field {
             self.width,
         ])
     }
+
+    /// Whether a later field has the same bits of a low byte, and goes less than a byte further.
+    fn is_near(&self, later: &Field) -> bool {
+        (self.from, self.width) == (later.from, later.width)
+            && self.from + self.width <= 8
+            && later.to < self.to + 8
+    }
 }
 
 impl Selector<'_> {
@@ -59,15 +67,18 @@ impl Selector<'_> {
         while let Some(&first) = fields.first() {
             let alike = |field: &Field| first.kind().is_some() && field.kind() == first.kind();
             let mut together: Vec<Field> = fields.iter().copied().filter(alike).collect();
-            if together.len() < TOGETHER {
-                together = vec![first];
-            }
-            fields.retain(|field| together.iter().all(|moved| moved.to != field.to));
-            terms.push(if together.len() == 1 {
-                self.one_field(first)
-            } else {
+            let term = if together.len() >= TOGETHER {
                 self.in_bytes(&together)
-            });
+            } else {
+                together =
+                    fields.iter().copied().filter(|field| first.is_near(field)).take(4).collect();
+                if together.len() < TOGETHER {
+                    together = vec![first];
+                }
+                if together.len() == 1 { self.one_field(first) } else { self.by_weights(&together) }
+            };
+            fields.retain(|field| together.iter().all(|moved| moved.to != field.to));
+            terms.push(term);
         }
         // No two have a bit in common, and a GPU shifts and adds in one instruction.
         terms.into_iter().reduce(|sum, term| sum.infix("+", term)).unwrap_or(Term::word(0))
@@ -85,6 +96,23 @@ impl Selector<'_> {
         )
     }
 
+    /// Whether a field is all that the byte which it is taken from can have.
+    fn fills_its_byte(&self, &Field { source, from, width, .. }: &Field) -> bool {
+        let ((first, end), byte) = (self.possible(source.0), from / 8 * 8);
+        byte.max(first) >= from && end.min(byte + 8) <= from + width
+    }
+
+    /// Near fields get a byte each, and one instruction adds those with the weight of their places.
+    fn by_weights(&self, fields: &[Field]) -> Term {
+        let Field { from, to, width, .. } = fields[0];
+        let mut word = self.bytes([0, 1, 2, 3].map(|n| fields[n.min(fields.len() - 1)].source));
+        if !fields.iter().all(|field| self.fills_its_byte(field)) {
+            word = word.infix("&", Term::word((((1 << width) - 1) << from) * EVERY_BYTE));
+        }
+        let weights = fields.iter().rev().fold(0, |all, field| all << 8 | 1 << (field.to - to));
+        shifted(Term::call("weigh_bytes", [word, Term::word(weights)]), to as i32 - from as i32)
+    }
+
     fn in_bytes(&self, fields: &[Field]) -> Term {
         let Field { from, to, width, .. } = fields[0];
         let of_byte = |byte| fields.iter().find(|field| field.to / 8 == byte).unwrap_or(&fields[0]);
@@ -93,13 +121,9 @@ impl Selector<'_> {
             0 => self.bytes(sources),
             byte => Term::call(format!("pack_bytes<{byte}>"), sources.map(Term::Element)),
         };
-        let is_all = |field: &Field| {
-            let (first, end) = self.possible(field.source.0);
-            (from / 8 * 8).max(first) >= from && end.min(from / 8 * 8 + 8) <= from + width
-        };
         let moved = shifted(word, (to % 8) as i32 - (from % 8) as i32);
         let mask = fields.iter().map(|field| ((1 << width) - 1) << field.to).sum();
-        if fields.len() == 4 && fields.iter().all(is_all) {
+        if fields.len() == 4 && fields.iter().all(|field| self.fills_its_byte(field)) {
             moved
         } else {
             moved.infix("&", Term::word(mask))

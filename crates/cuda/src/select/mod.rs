@@ -51,6 +51,16 @@ impl Form {
     }
 }
 
+/// The load of a 16-bit float that a quotient's dividend is widened from.
+pub fn narrow_dividend(kernel: &Kernel, quotient: ValueId) -> Option<ValueId> {
+    let Expr::Apply(Op::Cast(DType::F32), ref x) = kernel[kernel[quotient].expr.operands()[0]].expr
+    else {
+        return None;
+    };
+    let source = &kernel[x[0]];
+    (matches!(source.dtype, DType::BF16 | DType::F16) && source.access().is_some()).then_some(x[0])
+}
+
 pub struct Selector<'a> {
     kernel: &'a Kernel,
     splits: &'a [Split],
