@@ -22,7 +22,7 @@ def check(fn, *args, reruns=False):
     with Observer() as seen:
         fused(*args)
     code = "".join(kernel.code for kernel in seen.kernels)
-    if "if (ordinary)" not in code:
+    if "bool ordinary" not in code:
         assert "runs again, as the kernel is spelled" in code
         assert reruns != ("none has yet" in code)
 

@@ -35,6 +35,8 @@ pub use threads::swap_parallel_levels;
 /// neither do results.
 pub const LIMITS: Limits = Limits {
     tile: 1 << 17,
+    spread_tile: 0,
+    spread_run: 0,
     folded_bytes: 1 << 20,
     line: 64,
     piece: 1 << 16,

@@ -38,12 +38,16 @@ const UNASKED_SHARED: u32 = 32 << 10;
 const CAPTURES_OVERLAP: c_int = 12030;
 /// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`.
 const OVERLAP: c_uint = 6;
+/// `CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION`.
+const CLUSTER: c_uint = 4;
 
 /// How a kernel is launched.
 #[derive(Clone, Copy)]
 pub struct Shape {
     pub grid: [u32; 3],
     pub threads: u32,
+    /// The blocks in a cluster, which are neighbours along the grid's first dimension.
+    pub cluster: u32,
     /// The shared memory that it has besides what it declares.
     pub shared_bytes: u32,
     /// Whether its code waits for the kernel before it, and so may start while that one runs.
@@ -51,10 +55,17 @@ pub struct Shape {
 }
 
 /// `CUlaunchAttribute`, whose value is a union of 64 bytes.
-#[repr(C)]
+#[repr(C, align(8))]
 struct Attribute {
     id: c_uint,
-    value: [u64; 8],
+    padding: c_uint,
+    value: [c_uint; 16],
+}
+
+impl Attribute {
+    fn new(id: c_uint, words: &[c_uint]) -> Attribute {
+        Attribute { id, padding: 0, value: std::array::from_fn(|n| *words.get(n).unwrap_or(&0)) }
+    }
 }
 
 /// `CUlaunchConfig`.
@@ -278,14 +289,16 @@ impl Context {
                 self.driver.check("cuKernelSetAttribute", status)?;
             }
         }
-        let overlap = Attribute { id: OVERLAP, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let all = [Attribute::new(CLUSTER, &[shape.cluster, 1, 1]), Attribute::new(OVERLAP, &[1])];
+        let overlaps = shape.waits && self.driver.version >= CAPTURES_OVERLAP;
+        let attributes = &all[usize::from(shape.cluster == 1)..1 + usize::from(overlaps)];
         let configuration = Configuration {
             grid: shape.grid,
             block: [shape.threads, 1, 1],
             shared_bytes: shape.shared_bytes,
             stream,
-            attributes: &overlap,
-            attribute_count: (shape.waits && self.driver.version >= CAPTURES_OVERLAP).into(),
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as c_uint,
         };
         // SAFETY: the caller vouches for the function and its parameters, which the driver copies.
         let status = unsafe {

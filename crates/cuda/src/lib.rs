@@ -33,11 +33,18 @@ pub use prepare::prepare;
 
 /// The most elements in a tile, which stays in the registers of one block.
 const TILE: i64 = 1 << 15;
+/// The most blocks that can read one another's shared memory, on any GPU that has clusters.
+const LARGEST_CLUSTER: i64 = 8;
+/// The most elements that each loads, and the fewest bytes in a row. Beyond those, two passes are quicker.
+const CLUSTERED: i64 = 1 << 14;
+const CLUSTERED_RUN: i64 = 64;
 
 /// What a kernel may ask of an architecture. A fold may take most of a block's shared memory.
 pub fn limits(architecture: Architecture) -> Limits {
     Limits {
         tile: TILE,
+        spread_tile: if architecture.has_clusters() { LARGEST_CLUSTER * CLUSTERED } else { 0 },
+        spread_run: CLUSTERED_RUN,
         folded_bytes: if architecture >= Architecture::AMPERE { 80 << 10 } else { 44 << 10 },
         line: 32,
         piece: 1 << 16,
@@ -58,8 +65,12 @@ impl Architecture {
     pub const AMPERE: Architecture = Architecture(80);
     /// The first with FP8 conversions.
     const ADA: Architecture = Architecture(89);
-    /// The first where a kernel can start while the one before it finishes.
+    /// The first with clusters, and where a kernel can start while the one before it finishes.
     const HOPPER: Architecture = Architecture(90);
+
+    fn has_clusters(self) -> bool {
+        self >= Architecture::HOPPER && crate::schedule::knob(2) == 0
+    }
 }
 
 /// A CUDA stream, and the device that it belongs to.

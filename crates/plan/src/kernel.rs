@@ -12,7 +12,7 @@ use std::sync::Arc;
 use qfuse_ir::fold::Order;
 use qfuse_ir::{DType, Op, Origin};
 
-use crate::{Affine, AxisSet, Carry, Facts, Product, Rewrite, Switches};
+use crate::{Affine, Axis, AxisSet, Carry, Facts, Product, Rewrite, Switches};
 
 /// The most that [`Kernel::leaves`] returns.
 const MOST_LEAVES: usize = 16;
@@ -345,6 +345,42 @@ impl Kernel {
     /// How much of each tile axis a tile covers. The entries of parallel axes are their extents.
     pub fn tile_extents(&self) -> &[i64] {
         self.pieces.as_deref().unwrap_or(&self.extents)
+    }
+
+    /// The elements along the fastest axes, as far as they are parallel.
+    pub fn parallel_line(&self) -> i64 {
+        let tile = self.tile();
+        let fastest = self.axes().iter().rev().take_while(|&axis| !tile.has(axis));
+        fastest.collect::<AxisSet>().volume(&self.extents)
+    }
+
+    /// The elements that it loads for each position, which are several where codes are packed.
+    pub fn breadth(&self) -> i64 {
+        self.whole_loads().count().max(1) as i64
+    }
+
+    /// The elements that it loads for a tile, which is widened to runs of this many bytes if the
+    /// fastest axes are parallel.
+    pub fn loaded_for_tile(&self, run: i64) -> i64 {
+        let narrowest = self.whole_loads().map(|id| self[id].dtype.size()).min().unwrap_or(1);
+        let line = self.parallel_line().min(run / narrowest).max(1);
+        self.tile().volume(&self.extents).saturating_mul(line * self.breadth())
+    }
+
+    fn whole_loads(&self) -> impl Iterator<Item = ValueId> {
+        self.loads().map(|load| load.0).filter(|&id| self.axes().within(self[id].axes))
+    }
+
+    /// The axis along which several workers could share a tile, by exchanging their reductions. A
+    /// fold's order rules that out, and so does a store that one could make before another's load.
+    pub fn spread_axis(&self) -> Option<Axis> {
+        const SHORTEST: i64 = 64;
+        let is_plain = self.pieces.is_none()
+            && self.serial.is_empty()
+            && !self.values.iter().any(|value| matches!(value.expr, Expr::Fold(..)))
+            && !self.writes_inputs();
+        let longest = self.tile().iter().rev().max_by_key(|&axis| self.extents[axis]);
+        longest.filter(|&axis| is_plain && self.extents[axis] >= SHORTEST)
     }
 
     /// Each reduction with the axes that it reduces.

@@ -14,6 +14,8 @@ const RULE: &str = "\n===\n";
 /// Small enough that a small graph passes them.
 const LIMITS: Limits = Limits {
     tile: 256,
+    spread_tile: 0,
+    spread_run: 0,
     folded_bytes: 1024,
     line: 4,
     piece: 128,

@@ -5,12 +5,16 @@
 #define __global__
 #define __forceinline__ inline
 #define __noinline__
-#define __shared__ static
+#define __shared__ static __attribute__((section("shared")))
 #define __align__(n) __attribute__((aligned(n)))
 #define __launch_bounds__(...)
 #define __cvta_generic_to_local
 
+// The linker defines these, if there is such a section.
+extern "C" __attribute__((weak, visibility("hidden"))) char __start_shared[], __stop_shared[];
+
 template <class... T> void call(void (*kernel)(T...), void** parameters) {
+    shared_start = __start_shared, shared_end = __stop_shared;
     struct InOrder { InOrder(void (*kernel)(T...), T... values) { kernel(values...); } };
     InOrder{kernel, *(T*)*parameters++...};
 }
@@ -117,6 +121,12 @@ using E5M2 = Format<5, 2, 0x7b>;
 inline double highest(double a, double b) { return a != a || b != b ? a + b : greater(a, b); }
 inline double lowest(double a, double b) { return -highest(-a, -b); }
 
+// A wait is taken to last until the others wait too, which is longer than until they arrive.
+inline void barrier_cluster_arrive() {}
+inline void barrier_cluster_arrive_relaxed() {}
+inline void barrier_cluster_wait() { wait_for_cluster(); }
+template <class T> void mapa_u64(const T*& d, const T* place, unsigned rank) { d = (const T*)in_block(place, rank); }
+
 inline void griddepcontrol_wait() {}
 inline void griddepcontrol_launch_dependents() {}
 
@@ -131,7 +141,6 @@ inline void ld_global_cs_v2_u32(unsigned& a, unsigned& b, const unsigned* from) 
 inline void ld_global_cs_v4_u32(unsigned& a, unsigned& b, unsigned& c, unsigned& d, const unsigned* from) { load(from, a, b, c, d); }
 
 inline void ld_local_v4_f32(float& a, float& b, float& c, float& d, const float* from) { a = from[0], b = from[1], c = from[2], d = from[3]; }
-inline void ld_local_v2_f64(double& a, double& b, const double* from) { a = from[0], b = from[1]; }
 
 inline void dp4a_u32_u32(unsigned& d, unsigned a, unsigned b, unsigned c) {
     for (int n = 0; n < 32; n += 8) c += (a >> n & 0xff) * (b >> n & 0xff);

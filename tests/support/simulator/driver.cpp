@@ -1,5 +1,6 @@
 // Stands in for NVRTC and the CUDA driver. A "cubin" is the source itself, which `build` turns into
 // a host function when it is loaded. A block's threads take turns, each on a stack of its own.
+// So do a cluster's blocks, whose shared memory is swapped in for their turns.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -7,12 +8,13 @@
 #include "threads.hpp"
 
 Position threadIdx, blockIdx, gridDim;
+char *shared_start, *shared_end;
 
 namespace {
 
 using Kernel = void (*)(void** parameters);
-enum State { AT_BARRIER, AT_SHUFFLE, ENDED };
-constexpr unsigned WARP = 32, MOST_THREADS = 1024, STACK_WORDS = 1 << 14;
+enum State { AT_BARRIER, AT_SHUFFLE, AT_CLUSTER, ENDED };
+constexpr unsigned WARP = 32, MOST_THREADS = 1024, MOST_BLOCKS = 8, STACK_WORDS = 1 << 14, CLUSTER_ATTRIBUTE = 4;
 
 struct Thread {
     void* top;
@@ -23,7 +25,25 @@ struct Thread {
     alignas(16) void* stack[STACK_WORDS];
 };
 
-Thread threads[MOST_THREADS];
+struct Block {
+    Thread threads[MOST_THREADS];
+    State state;
+    alignas(16) char shared[256 << 10];
+};
+
+struct Attribute { unsigned id, padding, value[16]; };
+
+struct Configuration {
+    Position grid, block;
+    unsigned shared_bytes;
+    void* stream;
+    const Attribute* attributes;
+    unsigned attribute_count;
+};
+
+Block blocks[MOST_BLOCKS];
+unsigned cluster;
+Thread* threads;
 void* scheduler;
 Kernel running;
 void** arguments;
@@ -61,25 +81,53 @@ State run_warp(unsigned first, unsigned end) {
     return threads[first].state;
 }
 
-void run_block(unsigned count, bool backwards) {
-    for (Thread* thread = threads; thread < threads + count; ++thread) {
-        thread->stack[STACK_WORDS - 2] = (void*)start;
-        thread->top = thread->stack + STACK_WORDS - 8;
-        thread->shuffles = 0;
-    }
+// Runs a block until it waits for its cluster, or ends.
+State run_block(unsigned count, bool backwards) {
     const unsigned warps = (count + WARP - 1) / WARP;
-    for (unsigned ended = 0; ended < warps;) {
-        if (ended > 0) fail("only some warps reach a barrier");
+    State state;
+    do {
         for (unsigned n = 0; n < warps; ++n) {
             const unsigned first = (backwards ? warps - 1 - n : n) * WARP;
-            ended += run_warp(first, first + WARP < count ? first + WARP : count) == ENDED;
+            const State own = run_warp(first, first + WARP < count ? first + WARP : count);
+            if (n > 0 && own != state) fail("only some warps reach a barrier");
+            state = own;
         }
+    } while (state == AT_BARRIER);
+    return state;
+}
+
+void run_cluster(unsigned first, unsigned count, bool backwards) {
+    for (Block* block = blocks; block < blocks + cluster; ++block) {
+        block->state = AT_CLUSTER;
+        for (Thread* thread = block->threads; thread < block->threads + count; ++thread) {
+            thread->stack[STACK_WORDS - 2] = (void*)start;
+            thread->top = thread->stack + STACK_WORDS - 8;
+            thread->shuffles = 0;
+        }
+    }
+    while (blocks[0].state != ENDED) {
+        for (unsigned n = 0; n < cluster; ++n) {
+            const unsigned rank = backwards ? cluster - 1 - n : n;
+            blockIdx.x = first + rank, threads = blocks[rank].threads;
+            if (cluster > 1) memcpy(shared_start, blocks[rank].shared, shared_end - shared_start);
+            blocks[rank].state = run_block(count, backwards);
+            if (cluster > 1) memcpy(blocks[rank].shared, shared_start, shared_end - shared_start);
+        }
+        for (unsigned n = 1; n < cluster; ++n)
+            if (blocks[n].state != blocks[0].state) fail("only some blocks reach a barrier");
     }
 }
 
 }  // namespace
 
 void __syncthreads() { pause(AT_BARRIER); }
+
+void wait_for_cluster() { pause(AT_CLUSTER); }
+
+const void* in_block(const void* place, unsigned rank) {
+    if (rank >= cluster || blocks[rank].state == ENDED) fail("a block reads one that isn't running");
+    return blocks[rank].threads == threads ? place : blocks[rank].shared + ((const char*)place - shared_start);
+}
 
 unsigned long long exchange(unsigned active, unsigned long long bits, unsigned other) {
     if (!(active >> other % WARP & 1)) fail("a shuffle reads a thread that takes no part");
@@ -97,15 +145,19 @@ const char* failed_check;
 int cuLibraryLoadData(Kernel* module, const char* source) { return (*module = build(source)) ? 0 : 1; }
 int cuLibraryGetKernel(Kernel* function, Kernel module) { return *function = module, 0; }
 
-int cuLaunchKernelEx(const Position* shape, Kernel kernel, void** parameters) {
-    const unsigned count = shape[1].x;
-    gridDim = shape[0], running = kernel, arguments = parameters, failed_check = nullptr;
+int cuLaunchKernelEx(const Configuration* given, Kernel kernel, void** parameters) {
+    const unsigned count = given->block.x;
+    cluster = 1, shared_start = shared_end = nullptr;
+    for (unsigned n = 0; n < given->attribute_count; ++n)
+        if (given->attributes[n].id == CLUSTER_ATTRIBUTE) cluster = given->attributes[n].value[0];
+    if (cluster > MOST_BLOCKS || given->grid.x % cluster) return 1;
+    gridDim = given->grid, running = kernel, arguments = parameters, failed_check = nullptr;
     if (count > MOST_THREADS || gridDim.y > 65535 || gridDim.z > 65535) return 1;
     if (!count || !gridDim.x || !gridDim.y || !gridDim.z) return 1;
     bool backwards = false;
     for (blockIdx.z = 0; blockIdx.z < gridDim.z; ++blockIdx.z)
         for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-            for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block(count, backwards ^= true);
+            for (unsigned first = 0; first < gridDim.x; first += cluster) run_cluster(first, count, backwards ^= true);
     return failed_check != nullptr;
 }
 

@@ -235,17 +235,20 @@ impl Emitter<'_> {
         blocked.map(|axis| format!("block{axis} == 0")).collect()
     }
 
+    /// And so does the first of a block's threads that have it.
+    pub(super) fn first_thread_only(&self, others: AxisSet) -> Vec<String> {
+        let copies = others.iter().filter(|&axis| self.splits[axis].threads > 1);
+        copies.map(|axis| format!("thread{axis} == 0")).collect()
+    }
+
     pub(super) fn store(&mut self, number: usize, stream: &Stream) {
         let mut run = self.run(number, stream);
-        // And so does the first of its threads that have it.
         let varying = if stream.direction == Direction::Partial {
             self.kernel[stream.values[0]].axes
         } else {
             stream.axes()
         };
-        let copies =
-            (self.kernel.axes() - varying).iter().filter(|&axis| self.splits[axis].threads > 1);
-        run.inside.extend(copies.map(|axis| format!("thread{axis} == 0")));
+        run.inside.extend(self.first_thread_only(self.kernel.axes() - varying));
         run.inside.extend(self.first_block_only(self.kernel.axes() - stream.axes()));
         if let Transfer::Words { vector, align } = self.transfers[number] {
             // The words come before the guard, where those of other stores can share their work.

@@ -3,6 +3,7 @@
 //! A value is an array over the positions that a thread holds of its axes, and every loop over
 //! them is unrolled, so all of it lives in registers. Large extents and strides are parameters.
 
+mod cluster;
 mod compute;
 mod constants;
 mod fold;
@@ -55,9 +56,11 @@ pub struct Source {
 impl Source {
     /// The CUDA C, after some lines on how it is launched and why.
     pub fn listing(&self) -> String {
-        let Shape { grid, threads, .. } = self.shape;
+        let Shape { grid, threads, cluster, .. } = self.shape;
+        let together =
+            if cluster > 1 { format!(", in clusters of {cluster}") } else { String::new() };
         format!(
-            "// Launched as {grid:?} blocks of {threads} threads.\n// {}\n{}",
+            "// Launched as {grid:?} blocks of {threads} threads{together}.\n// {}\n{}",
             self.remark, self.text
         )
     }
@@ -78,6 +81,10 @@ struct Emitter<'a> {
     graph: &'a Graph,
     kernel: &'a Kernel,
     splits: &'a [Split],
+    /// The axis along which the blocks of a cluster share a tile.
+    cluster: Option<Axis>,
+    /// Whether the others may still be reading this block's results.
+    is_read_by_cluster: bool,
     selector: Selector<'a>,
     /// How each value is computed, or `None` if those that use it have taken it in.
     forms: &'a [Option<Form>],
@@ -123,7 +130,8 @@ pub fn emit(
             return Err(Error::Function(op));
         }
     }
-    let Schedule { ref splits, ref stages, least_blocks, remark } = schedule(kernel, streams)?;
+    let Schedule { ref splits, cluster, ref stages, least_blocks, remark } =
+        schedule(kernel, streams, architecture)?;
     let transfer = |(number, stream): (usize, &Stream)| {
         let stage = stages.iter().find(|stage| stage.group.members.contains(&number));
         stream.transfer(
@@ -153,6 +161,8 @@ pub fn emit(
         graph,
         kernel,
         splits,
+        cluster,
+        is_read_by_cluster: false,
         selector,
         forms: &forms,
         inputs,
@@ -181,6 +191,7 @@ pub fn emit(
     }
     e.pass_constants();
     e.body(streams);
+    e.await_readers();
     if waits && turn.is_independent {
         e.out.line("await_turn();");
     }
@@ -209,7 +220,13 @@ pub fn emit(
         text,
         remark,
         parameters: e.parameters.into_iter().map(|parameter| parameter.1).collect(),
-        shape: Shape { grid, threads: threads as u32, shared_bytes: e.folding_bytes as u32, waits },
+        shape: Shape {
+            grid,
+            threads: threads as u32,
+            cluster: cluster.map_or(1, |axis| splits[axis].blocks as u32),
+            shared_bytes: e.folding_bytes as u32,
+            waits,
+        },
     })
 }
 
@@ -275,7 +292,9 @@ impl Emitter<'_> {
         reductions.into_iter().for_each(|id| self.start_reduction(id));
         let mut trips = self.open_trips();
         for when in times {
-            self.reductions(when).into_iter().for_each(|id| self.finish_reduction(id));
+            let ready = self.reductions(when);
+            ready.iter().for_each(|&id| self.finish_reduction(id));
+            self.combine_blocks(&ready);
             self.folds(when);
             for (number, stream) in streams.iter().enumerate() {
                 let first = stream.values.iter().map(|&id| self.when(id)).min();

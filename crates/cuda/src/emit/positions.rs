@@ -27,8 +27,9 @@ pub enum Origin {
 impl Emitter<'_> {
     /// Defines `block{axis}` and `thread{axis}`, and returns the grid.
     pub(super) fn find_block(&mut self) -> Result<[u32; 3], Error> {
-        let blocked: Vec<Axis> =
+        let mut blocked: Vec<Axis> =
             self.kernel.axes().iter().rev().filter(|&axis| self.splits[axis].blocked).collect();
+        blocked.sort_by_key(|&axis| Some(axis) != self.cluster);
         // The outermost axes get grid dimensions of their own, and the rest share the first.
         let fits = |axis: &&Axis| self.splits[**axis].blocks <= SHORT_DIMENSION;
         let own = blocked.iter().skip(1).rev().take(2).take_while(fits).count();

@@ -341,12 +341,15 @@ template <class T> __device__ __forceinline__ T exact_quotient(T x, T by, T reci
     return fma(-fma(by, rough, -x), reciprocal, rough);
 }
 
+// For what runs only for extreme operands.
+template <class Step> __device__ __noinline__ void out_of_line(int count, Step step) {
+    #pragma unroll 1
+    for (int n = 0; n < count; ++n) step(n);
+}
+
 // Loads from local memory unless `keeps` holds. An `if` would become a branch.
 template <int N> __device__ __forceinline__ void load_unless(int keeps, float (&to)[N], const float* from) {
     FOR(n, N / 4) asm volatile("{ .reg .pred p; setp.eq.s32 p, %4, 0; @p ld.local.v4.f32 {%0, %1, %2, %3}, [%5]; }" : "+f"(to[4 * n]), "+f"(to[4 * n + 1]), "+f"(to[4 * n + 2]), "+f"(to[4 * n + 3]) : "r"(keeps), "l"(__cvta_generic_to_local(from + 4 * n)) : "memory");
-}
-template <int N> __device__ __forceinline__ void load_unless(int keeps, double (&to)[N], const double* from) {
-    FOR(n, N / 2) asm volatile("{ .reg .pred p; setp.eq.s32 p, %2, 0; @p ld.local.v2.f64 {%0, %1}, [%3]; }" : "+d"(to[2 * n]), "+d"(to[2 * n + 1]) : "r"(keeps), "l"(__cvta_generic_to_local(from + 2 * n)) : "memory");
 }
 
 // For a finite number from 2^-101 on, this is what `sqrtf` compiles to.
@@ -391,6 +394,37 @@ __device__ __forceinline__ void combine_threads(T (&values)[N], long long* share
                 FOR(bit, 5) if (1 << bit < SHARE) total = op(total, __shfl_xor_sync(ACTIVE, total, LANE << bit));
             }
         }
+    }
+}
+
+// Says that this thread has no more to read from the other blocks of its cluster.
+__device__ __forceinline__ void release_cluster() {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+// Waits until every thread of the cluster has arrived.
+__device__ __forceinline__ void await_cluster() {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+// After this, each block of a cluster sees what the others have written.
+__device__ __forceinline__ void sync_cluster() {
+    asm volatile("barrier.cluster.arrive;" ::: "memory");
+    await_cluster();
+}
+
+// Sets `results[1]` to the combination of every block's `results[0]`.
+template <int THREADS, class T, int N, class Op>
+__device__ __forceinline__ void combine_blocks(T (&results)[2][N], unsigned blocks, Op op) {
+    FOR(turn, (N - 1) / THREADS + 1) if (const int n = turn * THREADS + threadIdx.x; n < N) {
+        T theirs[8];
+        FOR(block, 8) {
+            const T* place;
+            asm volatile("mapa.u64 %0, %1, %2;" : "=l"(place) : "l"(results[0] + n), "r"(min(block + 0u, blocks - 1)));
+            theirs[block] = *place;
+        }
+        FOR(block, 7) if (block + 1 < blocks) theirs[0] = op(theirs[0], theirs[block + 1]);
+        results[1][n] = theirs[0];
     }
 }
 

@@ -6,7 +6,8 @@ use qfuse_plan::{Expr, Kernel, ValueId};
 
 use super::Emitter;
 use super::ops::{c_type, cast, literal};
-use crate::select::narrow_dividend;
+use super::slots::Slotted;
+use crate::select::loaded_dividend;
 
 /// The most divisions on a path from memory to each value. Quotients of one depth are independent.
 pub fn depths(kernel: &Kernel) -> Vec<u32> {
@@ -21,15 +22,67 @@ pub fn depths(kernel: &Kernel) -> Vec<u32> {
 impl Emitter<'_> {
     /// Quotients with the same axes and divisor. A thread divides truly if any operand is extreme.
     pub(super) fn divide(&mut self, quotients: &[(ValueId, &Method)]) {
+        let ids: Vec<ValueId> = quotients.iter().map(|quotient| quotient.0).collect();
+        ids.iter().for_each(|&id| self.declare(id));
+        self.out.open("");
+        self.test_operands(quotients);
+        let (setup, divisor) = self.divisor_of_slot(&ids);
+        if let Some(dtype) = self.loaded_as(&ids) {
+            self.divide_without_branch(quotients, dtype, &setup, &divisor);
+        } else {
+            self.out.open("if (ordinary) ");
+            self.multiply_by_reciprocal(quotients);
+            let dividends: Vec<Slotted> = ids.iter().map(|&id| (id, self.dividend(id))).collect();
+            self.otherwise_in_slots(&dividends, &setup, &format!("slots[n] / {divisor}"));
+        }
+        self.out.close();
+    }
+
+    /// The dtype in which all their dividends were loaded, if those fill whole vectors of slots.
+    fn loaded_as(&self, ids: &[ValueId]) -> Option<DType> {
+        let dtype = |&id: &ValueId| loaded_dividend(self.kernel, id).map(|x| self.kernel[x].dtype);
+        let count = self.count(self.kernel[ids[0]].axes) * ids.len() as i64;
+        dtype(&ids[0])
+            .filter(|&first| count % 4 == 0 && ids.iter().all(|id| dtype(id) == Some(first)))
+    }
+
+    /// A branch would have a thread hold all its dividends and quotients at once, as f32. Here it
+    /// makes each quotient when that is needed, and then loads its slot over it if it isn't ordinary.
+    fn divide_without_branch(
+        &mut self,
+        quotients: &[(ValueId, &Method)],
+        loaded_as: DType,
+        setup: &[String],
+        divisor: &str,
+    ) {
+        let as_loaded = |&(id, _): &(ValueId, _)| {
+            let x = self.value(loaded_dividend(self.kernel, id)?);
+            Some((id, if loaded_as == DType::F32 { x } else { format!("__int_as_float({x})") }))
+        };
+        let dividends: Vec<Slotted> = quotients.iter().filter_map(as_loaded).collect();
+        let dividend = match loaded_as {
+            DType::F32 => "slots[n]".into(),
+            _ => cast(loaded_as, DType::F32, "__float_as_int(slots[n])"),
+        };
+        self.declare_slots("slots", &dividends);
+        self.out.open("if (!ordinary) ");
+        self.fill_slots("slots", &dividends);
+        setup.iter().for_each(|line| self.out.line(line));
+        let count = self.slot_count(&dividends);
+        self.out.line(format!("IN_TURN(n, {count}) slots[n] = {dividend} / {divisor};"));
+        self.out.close();
+        self.multiply_by_reciprocal(quotients);
+        let quick: Vec<Slotted> = quotients.iter().map(|q| (q.0, self.value(q.0))).collect();
+        self.declare_slots("results", &quick);
+        self.fill_slots("results", &quick);
+        self.out.line("load_unless(ordinary, results, slots);");
+        self.take_slots("results", &quick);
+    }
+
+    fn multiply_by_reciprocal(&mut self, quotients: &[(ValueId, &Method)]) {
         let first = &self.kernel[quotients[0].0];
         let divisor = first.expr.operands()[1];
         let (t, s, shared) = (c_type(first.dtype), self.value(divisor), self.kernel[divisor].axes);
-        let along = first.axes - shared;
-        quotients.iter().for_each(|quotient| self.declare(quotient.0));
-        self.out.open("");
-        self.test_operands(quotients);
-        let ids: Vec<ValueId> = quotients.iter().map(|quotient| quotient.0).collect();
-        self.divide_truly(&ids);
         self.out.open(self.each(shared));
         self.out.line(format!("const {t} reciprocal = reciprocal_of({s});"));
         for &(id, method) in quotients {
@@ -39,10 +92,8 @@ impl Emitter<'_> {
             } else {
                 format!("{x} * reciprocal;  // It rounds to the same 16 bits as the quotient.")
             };
-            self.out.line(format!("{}{q} = {right}", self.each(along)));
+            self.out.line(format!("{}{q} = {right}", self.each(first.axes - shared)));
         }
-        self.out.close();
-        self.take_slots(&ids);
         self.out.close();
     }
 
@@ -50,23 +101,11 @@ impl Emitter<'_> {
         self.value(self.kernel[quotient].expr.operands()[0])
     }
 
-    /// Fills the slots of quotients. A dividend that was loaded narrow is widened there, so that
-    /// the quick way needn't widen it before its turn.
-    fn divide_truly(&mut self, ids: &[ValueId]) {
-        let (kernel, first) = (self.kernel, &self.kernel[ids[0]]);
-        let narrow: Option<Vec<ValueId>> =
-            ids.iter().map(|&id| narrow_dividend(kernel, id)).collect();
-        let narrow =
-            narrow.filter(|all| all.iter().all(|&x| kernel[x].dtype == kernel[all[0]].dtype));
-        let (operands, dividend): (Vec<String>, _) = match narrow {
-            Some(all) => (
-                all.iter().map(|&x| format!("__int_as_float({})", self.value(x))).collect(),
-                cast(kernel[all[0]].dtype, DType::F32, "__float_as_int(slots[n])"),
-            ),
-            None => (ids.iter().map(|&id| self.dividend(id)).collect(), "slots[n]".into()),
-        };
+    /// Lines that put the divisors in local memory, and then that of slot `n`.
+    fn divisor_of_slot(&self, ids: &[ValueId]) -> ([String; 2], String) {
+        let first = &self.kernel[ids[0]];
         let divisor = first.expr.operands()[1];
-        let shared = kernel[divisor].axes;
+        let shared = self.kernel[divisor].axes;
         let own = self.subscript(shared, |axis| format!("i{axis}"));
         let setup = [
             format!("{} by[{}];", c_type(first.dtype), self.count(shared)),
@@ -77,7 +116,7 @@ impl Emitter<'_> {
             let step = self.count(faster) * ids.len() as i64;
             format!("n / {step} % {}", self.splits[axis].registers())
         });
-        self.fill_slots(ids, &operands, &setup, &format!("{dividend} / by[{at}]"));
+        (setup, format!("by[{at}]"))
     }
 
     /// Defines `ordinary`, which says that the reciprocal serves all of a thread's dividends.

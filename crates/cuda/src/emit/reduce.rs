@@ -25,6 +25,12 @@ impl Emitter<'_> {
         )
     }
 
+    /// That as a function.
+    pub(super) fn combiner(&self, id: ValueId) -> String {
+        let t = c_type(self.kernel[id].dtype);
+        format!("[]({t} a, {t} b) -> {t} {{ return {}; }}", self.combination(id, "a", "b"))
+    }
+
     fn identity(&self, id: ValueId) -> String {
         let value = &self.kernel[id];
         literal(
@@ -104,9 +110,7 @@ impl Emitter<'_> {
                 .max((slots * self.count(value.axes) * value.dtype.size()).min(FOR_REDUCTIONS));
         }
         if among != 0 {
-            let (t, shared) = (c_type(value.dtype), if among >= 32 { "shared" } else { "nullptr" });
-            let op =
-                format!("[]({t} a, {t} b) -> {t} {{ return {}; }}", self.combination(id, "a", "b"));
+            let (op, shared) = (self.combiner(id), if among >= 32 { "shared" } else { "nullptr" });
             self.out.line(format!(
                 "combine_threads<{threads}, {among:#x}, {FOR_REDUCTIONS}>({id}, {shared}, {op});"
             ));

@@ -14,10 +14,9 @@ impl Emitter<'_> {
         self.out.line("unsigned furthest = 0;  // From the bits of 2^-101, up or round.");
         self.out
             .line(format!("{each}furthest = max(furthest, __float_as_uint({x}) - 0x0d000000u);"));
-        self.out.line("const bool ordinary = furthest < 0x72800000u;");
-        self.fill_slots(&[id], std::slice::from_ref(&x), &[], "sqrtf(slots[n])");
+        self.out.open("if (furthest < 0x72800000u) ");
         self.out.line(format!("{each}{} = ordinary_root({x});", self.value(id)));
-        self.take_slots(&[id]);
+        self.otherwise_in_slots(&[(id, x)], &[], "sqrtf(slots[n])");
         self.out.close();
     }
 }

@@ -1,65 +1,64 @@
-//! The slow way to a value whose quick way needs ordinary operands.
+//! The slow way to values whose quick way needs ordinary operands.
 //!
-//! A thread with extreme operands works its results out in local memory, in *slots*. Every thread then
-//! goes the quick way, and such a one loads its slots over what that gave. The quick way so has no
-//! branch, which would keep all of a thread's operands and results in registers at once.
+//! A thread with extreme operands puts them in local memory, in *slots*, and works its results out
+//! there one at a time. That keeps the code for it short. The values are alike in their axes and
+//! dtype, and their elements take turns in the array `slots`.
 
 use qfuse_plan::ValueId;
 
 use super::Emitter;
 use super::ops::c_type;
 use super::text::{sum, times};
-use crate::streams::WIDEST;
+
+/// A value, and what its slots start with.
+pub type Slotted = (ValueId, String);
 
 impl Emitter<'_> {
-    /// Where the element that the enclosing loops are at has its slot, for one of `ids`.
-    fn slot(&self, ids: &[ValueId], which: usize) -> String {
-        let at = self.subscript(self.kernel[ids[0]].axes, |axis| format!("i{axis}"));
-        sum([times(&at, ids.len()), which.to_string()])
+    pub(super) fn slot_count(&self, values: &[Slotted]) -> i64 {
+        self.count(self.kernel[values[0].0].axes) * values.len() as i64
     }
 
-    /// An array with a place for each slot, in whole words.
-    fn like_slots(&self, ids: &[ValueId], name: &str) -> String {
-        let value = &self.kernel[ids[0]];
-        let count = (self.count(value.axes) as usize * ids.len())
-            .next_multiple_of((WIDEST / value.dtype.size()) as usize);
-        format!("{} {name}[{count}]", c_type(value.dtype))
+    /// Declares the slots, or another array like them.
+    pub(super) fn declare_slots(&mut self, name: &str, values: &[Slotted]) {
+        let (t, count) = (c_type(self.kernel[values[0].0].dtype), self.slot_count(values));
+        self.out.line(format!("__align__(16) {t} {name}[{count}];"));
     }
 
-    /// Unless `ordinary` holds, puts each of `operands` in the slots of its value, runs `setup`, and
-    /// sets each `slots[n]` to `result`. The values are alike in their axes and dtype.
-    pub(super) fn fill_slots(
+    pub(super) fn fill_slots(&mut self, name: &str, values: &[Slotted]) {
+        for (n, (id, operand)) in values.iter().enumerate() {
+            let (each, at) = (self.each(self.kernel[*id].axes), self.slot(values, n));
+            self.out.line(format!("{each}{name}[{at}] = {operand};"));
+        }
+    }
+
+    /// Sets the values from such an array.
+    pub(super) fn take_slots(&mut self, name: &str, values: &[Slotted]) {
+        for (n, &(id, _)) in values.iter().enumerate() {
+            let (each, at) = (self.each(self.kernel[id].axes), self.slot(values, n));
+            self.out.line(format!("{each}{} = {name}[{at}];", self.value(id)));
+        }
+    }
+
+    /// Ends the branch of the quick way, and adds one where each `slots[n]` becomes `result`.
+    pub(super) fn otherwise_in_slots(
         &mut self,
-        ids: &[ValueId],
-        operands: &[String],
+        values: &[Slotted],
         setup: &[String],
         result: &str,
     ) {
-        let axes = self.kernel[ids[0]].axes;
-        self.out.line(format!("__align__(16) {};", self.like_slots(ids, "slots")));
-        self.out.open("if (!ordinary) ");
-        for (which, operand) in operands.iter().enumerate() {
-            self.out.line(format!(
-                "{}slots[{}] = {operand};",
-                self.each(axes),
-                self.slot(ids, which)
-            ));
-        }
+        self.out.otherwise();
+        self.declare_slots("slots", values);
+        self.fill_slots("slots", values);
         setup.iter().for_each(|line| self.out.line(line));
-        let count = self.count(axes) * ids.len() as i64;
-        self.out.line(format!("IN_TURN(n, {count}) slots[n] = {result};"));
+        let count = self.slot_count(values);
+        self.out.line(format!("out_of_line({count}, [&](int n) {{ slots[n] = {result}; }});"));
+        self.take_slots("slots", values);
         self.out.close();
     }
 
-    /// Unless `ordinary` holds, replaces the values with their slots.
-    pub(super) fn take_slots(&mut self, ids: &[ValueId]) {
-        let each = self.each(self.kernel[ids[0]].axes);
-        let pairs: Vec<_> = (0..ids.len())
-            .map(|which| (format!("results[{}]", self.slot(ids, which)), self.value(ids[which])))
-            .collect();
-        self.out.line(format!("{} = {{}};", self.like_slots(ids, "results")));
-        pairs.iter().for_each(|(result, own)| self.out.line(format!("{each}{result} = {own};")));
-        self.out.line("load_unless(ordinary, results, slots);");
-        pairs.iter().for_each(|(result, own)| self.out.line(format!("{each}{own} = {result};")));
+    /// The slot of the element that the enclosing loops are at, for one of the values.
+    fn slot(&self, values: &[Slotted], which: usize) -> String {
+        let at = self.subscript(self.kernel[values[0].0].axes, |axis| format!("i{axis}"));
+        sum([times(&at, values.len()), which.to_string()])
     }
 }

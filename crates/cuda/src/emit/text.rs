@@ -24,6 +24,11 @@ impl Text {
         self.depth += 1;
     }
 
+    pub fn otherwise(&mut self) {
+        self.close_with("} else {");
+        self.depth += 1;
+    }
+
     pub fn close(&mut self) {
         self.close_with("}");
     }

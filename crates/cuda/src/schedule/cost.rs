@@ -7,12 +7,14 @@
 use std::fmt;
 
 use qfuse_ir::{Math, Op};
-use qfuse_plan::{AxisSet, Buffer, Expr, Kernel, Value};
+use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Value};
 
-use super::{Split, ceil_div, round_down, round_up};
+use super::{Split, ceil_div, round_down, round_up, spread_axis};
 use crate::products::{Slots, TILE};
+use crate::select::loaded_dividend;
 use crate::staging::{self, Footprint, Group};
 use crate::streams::{LINE, SECTOR, Stream, Transfer, WARP, first_warp};
+use crate::{Architecture, LARGEST_CLUSTER};
 
 /// A kernel of this many elements fills any GPU, so all larger ones get one schedule.
 const FILLING: i64 = 1 << 22;
@@ -27,26 +29,37 @@ const SPILLING: f64 = 0.2;
 const THREADS: f64 = 2048.0;
 const SHARED_BYTES: f64 = (200 << 10) as f64;
 
+/// The registers of a thread: those of any, and those for each word that it loads or stores, each
+/// result of a reduction, and each quotient without and with a branch.
+const LEAST_REGISTERS: f64 = 12.0;
+const PER_WORD: [f64; 2] = [0.7, 0.25];
+const PER_RESULT: f64 = 2.2;
+const PER_QUOTIENT: [f64; 2] = [0.52, 0.9];
+
 /// A copy waits too, so memory alone takes this share of its time.
-const OF_A_COPY: f64 = 0.93;
+const OF_A_COPY: f64 = 0.91;
 /// Cycles of a multiprocessor, for each of these.
 const PER_BYTE: f64 = 1.0 / 18.0;
-const PER_RUN: [f64; 2] = [1.7, 1.5];
-const PER_SECTOR: [f64; 2] = [0.2, 1.95];
-const PER_LINE: [f64; 2] = [0.93, 2.45];
-const PER_SHARED_ACCESS: f64 = 1.65;
-const PER_INSTRUCTION: f64 = 0.34;
+const PER_RUN: [f64; 2] = [0.6, 0.9];
+const PER_SECTOR: [f64; 2] = [0.17, 2.2];
+const PER_LINE: [f64; 2] = [1.1, 2.9];
+const PER_SHARED_ACCESS: f64 = 1.2;
+const PER_INSTRUCTION: f64 = 0.31;
 /// The times of the parts are added as powers of this.
 const OVERLAP: i32 = 5;
 /// Alone on its multiprocessor, a block would wait for this share of its time, and for this many
 /// cycles at each instruction of a thread.
-const WAITS: [f64; 2] = [0.28, 0.6];
+const WAITS: [f64; 2] = [0.45, 0.8];
+/// And for this many at its cluster's barriers.
+const CLUSTER_WAIT: f64 = 3000.0;
 
 /// What is known of a kernel before it is split.
 pub struct Model<'a> {
     pub kernel: &'a Kernel,
     streams: &'a [Stream],
     pub groups: Vec<Group>,
+    /// The axis along which a cluster may share the tile.
+    pub spread: Option<Axis>,
     /// The elements and the extents, with the same outermost one for all sizes that share code.
     pub elements: i64,
     pub extents: Vec<i64>,
@@ -56,9 +69,17 @@ pub struct Model<'a> {
     work: Vec<(AxisSet, f64)>,
     /// The shifts and masks among those of all axes, which take a quarter as many if bytes are stored as words.
     packing: f64,
-    /// The axes of each quotient and of its divisor, and of each reduction and of what it reduces.
-    quotients: Vec<[AxisSet; 2]>,
+    quotients: Vec<Quotient>,
+    /// The axes of each reduction, and of what it reduces.
     reductions: Vec<[AxisSet; 2]>,
+}
+
+#[derive(PartialEq)]
+struct Quotient {
+    axes: AxisSet,
+    divisor: AxisSet,
+    /// Whether a branch leads to its true division.
+    has_branch: bool,
 }
 
 /// What one block does. Pairs are of loads and of stores.
@@ -80,7 +101,9 @@ pub struct Estimate {
     bytes: f64,
     runs: [f64; 2],
     warps: f64,
-    registers: f64,
+    pub registers: f64,
+    has_cluster: bool,
+    feat: [f64; 9],
     /// The blocks on a multiprocessor.
     pub resident: f64,
     /// The groups that go through shared memory.
@@ -99,7 +122,7 @@ pub fn instructions(value: &Value) -> f64 {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(kernel: &'a Kernel, streams: &'a [Stream]) -> Model<'a> {
+    pub fn new(kernel: &'a Kernel, streams: &'a [Stream], architecture: Architecture) -> Model<'a> {
         let (mut extents, all) = (kernel.extents.clone(), kernel.axes());
         let elements = round_down(all.volume(&extents).min(FILLING));
         let inner = (all - AxisSet::of(0)).volume(&extents);
@@ -109,10 +132,12 @@ impl<'a> Model<'a> {
         let (mut work, mut quotients) = (Vec::<(AxisSet, f64)>::new(), Vec::new());
         let (packs, mut packing) =
             (streams.iter().any(|stream| stream.is_written() && stream.dtype.is_int()), 0.0);
-        for value in &kernel.values {
+        for (id, value) in kernel.iter() {
             let count = match &value.expr {
                 Expr::Apply(Op::Div, operands) => {
-                    quotients.push([value.axes, kernel[operands[1]].axes]);
+                    let divisor = kernel[operands[1]].axes;
+                    let has_branch = loaded_dividend(kernel, id).is_none();
+                    quotients.push(Quotient { axes: value.axes, divisor, has_branch });
                     3.0
                 }
                 Expr::Const(_)
@@ -136,6 +161,7 @@ impl<'a> Model<'a> {
             kernel,
             streams,
             groups: staging::groups(kernel, streams),
+            spread: spread_axis(kernel, architecture),
             elements,
             extents,
             contiguous: streams.iter().filter_map(Stream::contiguous_axis).collect(),
@@ -149,10 +175,23 @@ impl<'a> Model<'a> {
         }
     }
 
+    pub fn most_blocks(&self, axis: Axis) -> i64 {
+        match self.spread {
+            Some(spread) if spread == axis => LARGEST_CLUSTER,
+            _ if self.kernel.tile().has(axis) => 1,
+            _ => i64::MAX,
+        }
+    }
+
+    /// The axis along which these splits have a cluster.
+    pub fn cluster(&self, splits: &[Split]) -> Option<Axis> {
+        self.spread.filter(|&axis| splits[axis].blocks > 1)
+    }
+
     pub fn estimate(&self, splits: &[Split]) -> Estimate {
         let threads: i64 = splits.iter().map(|split| split.threads).product();
         let warps = ceil_div(threads, WARP) as f64;
-        let mut e = Estimate { warps, registers: 18.0, ..Estimate::default() };
+        let mut e = Estimate { warps, registers: LEAST_REGISTERS, ..Estimate::default() };
         self.add_arithmetic(&mut e, splits);
         let (mut room, mut sums) = (staging::room(self.kernel, splits), 0);
         for (number, group) in self.groups.iter().enumerate() {
@@ -195,9 +234,10 @@ impl<'a> Model<'a> {
                 ceil_div(stream.unit() * stream.vector(splits), 4) as f64,
                 held(stream.axes(), splits),
             );
-            // A result can be stored as soon as it is ready.
             e.registers += words * positions / stream.vector(splits) as f64
-                * if stream.is_written() { 0.4 } else { 1.0 };
+                * PER_WORD[usize::from(stream.is_written())];
+            e.feat[3 + usize::from(stream.is_written())] +=
+                words * positions / stream.vector(splits) as f64;
             elements[usize::from(stream.is_written())] += positions * stream.values.len() as f64;
         }
         e.registers = e.registers.max(18.0 + 1.4 * sums as f64);
@@ -214,6 +254,9 @@ impl<'a> Model<'a> {
             SHARED_BYTES / shared,
             32.0,
         ];
+        e.feat[6] = limits[1..].iter().fold(f64::MAX, |a, b| a.min(*b)).floor().min(in_all);
+        e.feat[7] = elements[0].max(elements[1]);
+
         e.resident = limits.into_iter().fold(f64::MAX, f64::min).floor().min(in_all);
         // What doesn't fit the registers is spilled, and the less of that the better.
         let available = MOST_REGISTERS.min(REGISTERS / threads as f64);
@@ -251,14 +294,18 @@ impl<'a> Model<'a> {
         c.instructions += self.packing * held(self.kernel.axes(), splits)
             / if self.streams.iter().any(is_short) { 1.0 } else { 4.0 };
         let mut quotient_registers = 0.0;
-        for &[axes, divisor] in &self.quotients {
-            let alike =
-                self.quotients.iter().filter(|other| **other == [axes, divisor]).count() as f64;
+        for quotient @ &Quotient { axes, divisor, has_branch } in &self.quotients {
+            let alike = self.quotients.iter().filter(|&other| other == quotient).count() as f64;
             // A reciprocal and its test, or else a true division.
             c.instructions +=
                 9.0 * held(divisor, splits) / if axes == divisor { 1.0 } else { alike };
             // Quotients with one divisor are stored before those with the next are made.
-            quotient_registers = f64::max(quotient_registers, 0.65 * alike * held(axes, splits));
+            let each = PER_QUOTIENT[usize::from(has_branch)];
+            if each * alike * held(axes, splits) > quotient_registers {
+                e.feat[5] = alike * held(axes, splits);
+                e.feat[8] = f64::from(!has_branch);
+            } // KNOB
+            quotient_registers = f64::max(quotient_registers, each * alike * held(axes, splits));
         }
         e.registers += quotient_registers;
         for &[axes, reduced] in &self.reductions {
@@ -270,7 +317,13 @@ impl<'a> Model<'a> {
                 + 2.0 * results * f64::from(shuffles + through_memory);
             c.shared_accesses += e.warps * results * f64::from(shuffles + through_memory);
             c.barriers += if among < WARP { 0.0 } else { 2.0 };
-            e.registers += 1.5 * results;
+            e.registers += PER_RESULT * results;
+            e.feat[2] += results;
+            if self.cluster(splits).is_some_and(|axis| reduced.has(axis)) {
+                c.instructions += 2.0 * results;
+                c.shared_accesses += 2.0 * e.warps * results;
+                e.has_cluster = true;
+            }
         }
     }
 
@@ -400,7 +453,8 @@ impl Estimate {
             .chain([memory])
             .map(|cycles| (cycles / least).powi(OVERLAP));
         let busy = powers.sum::<f64>().powf(f64::from(OVERLAP).recip());
-        busy + (WAITS[0] * busy + WAITS[1] * c.instructions / least) / self.resident
+        let together = if self.has_cluster { CLUSTER_WAIT } else { 0.0 };
+        busy + (WAITS[0] * busy + (WAITS[1] * c.instructions + together) / least) / self.resident
     }
 }
 
@@ -418,6 +472,29 @@ impl fmt::Display for Estimate {
             " with {:.0} instructions and {registers:.0} registers a thread.",
             c.instructions
         )?;
+        if std::env::var("QX").is_ok() {
+            write!(
+                f,
+                " FEAT {:?}",
+                (
+                    self.feat,
+                    c.sectors,
+                    c.lines,
+                    self.runs,
+                    [
+                        c.shared_accesses,
+                        c.instructions,
+                        c.barriers,
+                        self.bytes,
+                        self.warps,
+                        *registers,
+                        *resident,
+                        f64::from(self.has_cluster),
+                        self.slowdown()
+                    ]
+                )
+            )?;
+        } // KNOB
         write!(f, " {resident:.0} blocks run together.")
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! Along each axis, a position is `(((trip * blocks + block) * unroll + u) * threads + t) * vector + v`.
 //! A thread holds every `u` and `v` in registers, and a block covers whole tiles, so a tile is
-//! loaded once, with all of a thread's loads in flight together. Where draws [share](crate::sharing)
+//! loaded once, with all of a thread's loads in flight together. The blocks of a cluster may share a
+//! large tile along one axis. Where draws [share](crate::sharing)
 //! their work along an axis, the `u` are far apart instead.
 //!
 //! `rules` gives a first schedule. Unless the model in `cost` finds that to be bound by memory,
@@ -14,10 +15,10 @@ mod search;
 
 use qfuse_plan::{Axis, Kernel};
 
-use crate::Error;
 use crate::sharing::{RESIDENT, TURNS};
 use crate::staging::{self, Stage};
 use crate::streams::Stream;
+use crate::{Architecture, CLUSTERED_RUN, Error, TILE};
 use cost::Model;
 
 const LARGEST_BLOCK: i64 = 1024;
@@ -61,8 +62,17 @@ impl Split {
     }
 }
 
+/// The axis along which a cluster may share a tile. Its barriers cost more than small blocks gain,
+/// so the tile is one that no block can hold.
+fn spread_axis(kernel: &Kernel, architecture: Architecture) -> Option<Axis> {
+    let is_large = || kernel.loaded_for_tile(CLUSTERED_RUN) > TILE;
+    kernel.spread_axis().filter(|_| architecture.has_clusters() && is_large())
+}
+
 pub struct Schedule {
     pub splits: Vec<Split>,
+    /// The axis of the tile that has several blocks, which then make a cluster.
+    pub cluster: Option<Axis>,
     pub stages: Vec<Stage>,
     /// The compiler must leave registers for this many blocks on a multiprocessor.
     pub least_blocks: i64,
@@ -70,9 +80,19 @@ pub struct Schedule {
     pub remark: String,
 }
 
-pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Result<Schedule, Error> {
-    let model = Model::new(kernel, streams);
-    let (splits, remark) = search::cheapest(&model, rules::splits(kernel, streams));
+pub fn knob(n: usize) -> i64 {
+    // KNOB
+    std::env::var("QX").ok().and_then(|x| x.split(',').nth(n)?.parse().ok()).unwrap_or(0)
+}
+
+pub fn schedule(
+    kernel: &Kernel,
+    streams: &[Stream],
+    architecture: Architecture,
+) -> Result<Schedule, Error> {
+    let model = Model::new(kernel, streams, architecture);
+    let (splits, remark) = search::cheapest(&model, rules::splits(kernel, streams, model.spread));
+    let cluster = model.cluster(&splits);
     let (estimate, threads) =
         (model.estimate(&splits), splits.iter().map(|split| split.threads).product::<i64>());
     if estimate.lacks_product {
@@ -80,6 +100,9 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Result<Schedule, Error> 
     }
     let least_blocks = match splits.iter().any(|split| split.apart.is_some()) {
         true => RESIDENT / threads,
+        false if knob(1) > 0 => (65536
+            / (threads * ((estimate.registers as i64 * knob(1) / 100 + 7) / 8 * 8).min(255)))
+        .clamp(1, (2048 / threads).min(32)), // KNOB
         // A second block is worth some registers, since one alone hides none of its waits.
         false if is_free(kernel) && (2.0..3.0).contains(&estimate.resident) => 2,
         false => 1,
@@ -89,7 +112,7 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Result<Schedule, Error> 
         .into_iter()
         .filter_map(|group| staging::stage(kernel, &model.groups[group], streams, &splits))
         .collect();
-    Ok(Schedule { splits, stages, least_blocks, remark })
+    Ok(Schedule { splits, cluster, stages, least_blocks, remark })
 }
 
 fn ceil_div(a: i64, b: i64) -> i64 {

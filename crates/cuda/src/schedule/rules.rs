@@ -7,9 +7,9 @@ use super::{
     LARGEST_BLOCK, Split, ceil_div, finish, is_free, longest_vector, round_down, round_up,
     usual_order,
 };
-use crate::TILE;
 use crate::sharing::{self, TURNS};
 use crate::streams::{Direction, LINE, SECTOR, Stream, WIDEST};
+use crate::{CLUSTERED, LARGEST_CLUSTER, TILE};
 
 /// The threads in a block, unless a tile needs more.
 const BLOCK: i64 = 128;
@@ -36,10 +36,23 @@ struct Scheduler<'a> {
     kernel: &'a Kernel,
     /// The streams that have every axis, widest first.
     large: Vec<&'a Stream>,
+    /// The most that a block has of each axis.
+    extents: Vec<i64>,
+    has_cluster: bool,
     splits: Vec<Split>,
 }
 
-pub fn splits(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
+/// A block's part of each axis.
+fn extents_in_block(kernel: &Kernel, spread: Option<Axis>) -> Vec<i64> {
+    let mut extents = kernel.tile_extents().to_vec();
+    if let Some(axis) = spread {
+        let whole = if axis == 0 { round_up(extents[0]) } else { extents[axis] };
+        extents[axis] = ceil_div(whole, LARGEST_CLUSTER);
+    }
+    extents
+}
+
+pub fn splits(kernel: &Kernel, streams: &[Stream], spread: Option<Axis>) -> Vec<Split> {
     let mut large: Vec<&Stream> = streams
         .iter()
         .filter(|s| s.axes() == kernel.axes() && s.direction != Direction::Partial)
@@ -57,7 +70,14 @@ pub fn splits(kernel: &Kernel, streams: &[Stream]) -> Vec<Split> {
         blocked: false,
         ragged: false,
     };
-    let mut s = Scheduler { kernel, large, splits: vec![one; kernel.extents.len()] };
+    let extents = extents_in_block(kernel, spread);
+    let mut s = Scheduler {
+        kernel,
+        large,
+        extents,
+        has_cluster: spread.is_some(),
+        splits: vec![one; kernel.extents.len()],
+    };
     kernel.serial.iter().for_each(|axis| s.splits[axis].trips = kernel.extents[axis]);
     if let Some(inner) = kernel.axes().iter().next_back() {
         s.choose_vectors(inner);
@@ -86,7 +106,7 @@ impl Scheduler<'_> {
 
     /// How many times over what a block has of an axis fits in what it may have.
     fn left(&self, axis: Axis) -> i64 {
-        ceil_div(self.kernel.tile_extents()[axis], self.splits[axis].span())
+        ceil_div(self.extents[axis], self.splits[axis].span())
     }
 
     /// Whether reductions run across the fastest axis, and not along it.
@@ -96,13 +116,16 @@ impl Scheduler<'_> {
     }
 
     fn most_positions(&self) -> i64 {
-        TILE.min(FOR_FOLDS / self.kernel.folded_bytes().max(1))
+        match self.has_cluster {
+            true => CLUSTERED / self.kernel.breadth(),
+            false => TILE.min(FOR_FOLDS / self.kernel.folded_bytes().max(1)),
+        }
     }
 
     /// The most positions that a block may have of the parallel axes.
     fn parallel_room(&self) -> i64 {
         let (kernel, tile) = (self.kernel, self.kernel.tile());
-        let room = self.most_positions() / tile.volume(kernel.tile_extents());
+        let room = self.most_positions() / tile.volume(&self.extents);
         let parallel = (kernel.axes() - tile).volume(&kernel.extents);
         // Where the outermost axis is parallel, the batch mustn't decide the code.
         if tile.has(0) { room.min(parallel / ENOUGH_BLOCKS) } else { room }
@@ -245,7 +268,7 @@ impl Scheduler<'_> {
         else {
             return;
         };
-        let (volume, in_pieces) = (tile.volume(kernel.tile_extents()), kernel.pieces.is_some());
+        let (volume, in_pieces) = (tile.volume(&self.extents), kernel.pieces.is_some());
         let roomy = !tile.has(axis) && (in_pieces || volume * LINE / stream.unit() <= TILE / 4);
         let run = match axis == inner {
             true if roomy => LINE,

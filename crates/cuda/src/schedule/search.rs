@@ -1,6 +1,6 @@
 //! Looks for a cheaper schedule near a given one, always going on from the cheapest so far.
 
-use qfuse_plan::{Axis, Kernel};
+use qfuse_plan::Axis;
 use rustc_hash::FxHashSet;
 
 use super::cost::Model;
@@ -20,7 +20,8 @@ const MOST_POSITIONS: i64 = 128;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Candidate {
-    /// The vector, the threads and the unroll of each axis. A tile's unroll follows from the rest.
+    /// The vector, the threads and the unroll of each axis. Along a tile the last is the blocks, and the
+    /// unroll follows.
     factors: Vec<[i64; 3]>,
     /// The axes, from the lowest bits of the thread index up.
     order: Vec<Axis>,
@@ -31,18 +32,24 @@ pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
     let (kernel, given) = (model.kernel, model.estimate(&first));
     let is_fixed = !is_free(kernel) || first.iter().any(|split| split.apart.is_some());
     let is_enough = model.elements < LEAST_ELEMENTS || given.slowdown() < NEAR_THE_LIMIT;
-    if is_fixed || (is_enough && !given.lacks_product) {
+    if is_fixed || (is_enough && !given.lacks_product && super::knob(0) == 0) {
         return (first, format!("By the rules: {given}"));
     }
-    let factors = first.iter().map(|split| [split.vector, split.threads, split.unroll]).collect();
-    let start = Candidate { factors, order: usual_order(kernel) }.tidied(kernel);
+    let factors = |(axis, split): (Axis, &Split)| {
+        let last = if kernel.tile().has(axis) { round_up(split.blocks) } else { split.unroll };
+        [split.vector, split.threads, last]
+    };
+    let factors = first.iter().enumerate().map(factors).collect();
+    let start = Candidate { factors, order: usual_order(kernel) }.tidied();
+    let mut all = vec![(given.slowdown(), first.clone())]; // KNOB
     let (mut seen, mut waiting) = (FxHashSet::from_iter([start.clone()]), vec![(0.0, start)]);
     let (mut best, mut least) = (None, given.slowdown() / MARGIN);
     for _ in 0..ROUNDS {
         let Some((_, from)) = waiting.pop() else { break };
-        for next in from.neighbours(kernel).filter(|next| seen.insert(next.clone())) {
+        for next in from.neighbours(model).filter(|next| seen.insert(next.clone())) {
             let Some(splits) = next.splits(model, &first) else { continue };
             let slowdown = model.estimate(&splits).slowdown();
+            all.push((slowdown, splits.clone())); // KNOB
             if slowdown < least {
                 (best, least) = (Some(splits), slowdown);
             }
@@ -50,6 +57,10 @@ pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
         }
         waiting.sort_by(|a, b| b.0.total_cmp(&a.0));
     }
+    if super::knob(0) > 0 {
+        all.sort_by(|a, b| a.0.total_cmp(&b.0));
+        best = Some(all[(super::knob(0) as usize - 1).min(all.len() - 1)].1.clone());
+    } // KNOB
     let Some(best) = best else {
         return (
             first,
@@ -65,8 +76,7 @@ pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
 
 impl Candidate {
     /// The one spelling of this schedule.
-    fn tidied(mut self, kernel: &Kernel) -> Candidate {
-        kernel.tile().iter().for_each(|axis| self.factors[axis][2] = 1);
+    fn tidied(self) -> Candidate {
         let rank =
             |axis: Axis| if self.factors[axis][1] > 1 { 0 } else { self.factors.len() - axis };
         let mut order = self.order.clone();
@@ -75,10 +85,10 @@ impl Candidate {
     }
 
     /// Those with one factor doubled, one halved, or both, and those with another axis first.
-    fn neighbours(&self, kernel: &Kernel) -> impl Iterator<Item = Candidate> {
+    fn neighbours(&self, model: &Model) -> impl Iterator<Item = Candidate> {
         let all = (0..self.factors.len()).flat_map(|axis| (0..3).map(move |kind| (axis, kind)));
         let slots: Vec<_> =
-            all.filter(|&(axis, kind)| kind < 2 || !kernel.tile().has(axis)).collect();
+            all.filter(|&(axis, kind)| kind < 2 || model.most_blocks(axis) > 1).collect();
         let mut found = Vec::new();
         let halved = slots.iter().filter(|slot| self.factors[slot.0][slot.1] > 1);
         for less in halved.map(Some).chain([None]) {
@@ -93,21 +103,21 @@ impl Candidate {
             found.push(self.clone());
             found.last_mut().into_iter().for_each(|next| next.order[..=place].rotate_right(1));
         }
-        found.into_iter().map(|next| next.tidied(kernel))
+        found.into_iter().map(Candidate::tidied)
     }
 
     /// Its splits, if a block can have them.
     fn splits(&self, model: &Model, like: &[Split]) -> Option<Vec<Split>> {
         let (kernel, mut splits) = (model.kernel, like.to_vec());
-        for (axis, (split, &[vector, threads, unroll])) in
+        for (axis, (split, &[vector, threads, last])) in
             splits.iter_mut().zip(&self.factors).enumerate()
         {
             let (extent, is_tile) = (model.extents[axis], kernel.tile().has(axis));
-            let unroll = if is_tile { ceil_div(extent, vector * threads) } else { unroll };
+            let unroll = if is_tile { ceil_div(extent, vector * threads * last) } else { last };
             // A vector serves only a stream that is contiguous along it.
             let is_useful = vector == 1 || model.contiguous.has(axis);
-            let is_within = vector * threads * if is_tile { 1 } else { unroll }
-                <= round_up(extent).max(like[axis].span());
+            let is_within = vector * threads * last <= round_up(extent).max(like[axis].span())
+                && last <= model.most_blocks(axis);
             (is_useful && is_within && vector <= longest_vector(kernel, axis).min(32))
                 .then_some(())?;
             *split = Split { vector, threads, unroll, ..*split };

@@ -51,14 +51,16 @@ impl Form {
     }
 }
 
-/// The load of a 16-bit float that a quotient's dividend is widened from.
-pub fn narrow_dividend(kernel: &Kernel, quotient: ValueId) -> Option<ValueId> {
-    let Expr::Apply(Op::Cast(DType::F32), ref x) = kernel[kernel[quotient].expr.operands()[0]].expr
-    else {
-        return None;
-    };
-    let source = &kernel[x[0]];
-    (matches!(source.dtype, DType::BF16 | DType::F16) && source.access().is_some()).then_some(x[0])
+/// The load of a quotient's dividend, if one instruction makes an f32 of that wherever it is needed.
+/// An f16 may take two. A loop keeps its dividends, and draws leave too few threads to gain.
+pub fn loaded_dividend(kernel: &Kernel, quotient: ValueId) -> Option<ValueId> {
+    let mut x = kernel[quotient].expr.operands()[0];
+    if let Expr::Apply(Op::Cast(DType::F32), ref narrow) = kernel[x].expr {
+        x = narrow[0];
+    }
+    let is_loaded =
+        matches!(kernel[x].dtype, DType::BF16 | DType::F32) && kernel[x].access().is_some();
+    (is_loaded && kernel.serial.is_empty() && crate::sharing::shared(kernel).is_none()).then_some(x)
 }
 
 pub struct Selector<'a> {

@@ -35,6 +35,11 @@ pub use writes::order_writes;
 pub struct Limits {
     /// The largest tile.
     pub tile: i64,
+    /// The most elements that several workers load between them for a larger tile, which they share
+    /// along its [spread axis](crate::Kernel::spread_axis).
+    pub spread_tile: i64,
+    /// The bytes that such a tile is widened to along the fastest axes, if they are parallel.
+    pub spread_run: i64,
     /// The most bytes that a fold's arrays may take for a tile.
     pub folded_bytes: i64,
     /// How far a tile is widened along the fastest axes to use memory well, if they are parallel.

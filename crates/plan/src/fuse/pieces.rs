@@ -3,26 +3,21 @@
 use super::{Limits, axes, unify};
 use crate::{Access, Affine, AxisSet, Buffer, Builder, Effect, Expr, Kernel, Plan, Sink, ValueId};
 
-/// The elements along the fastest axes, as far as they are parallel.
-fn parallel_line(kernel: &Kernel) -> i64 {
-    let tile = kernel.tile();
-    kernel
-        .axes()
-        .iter()
-        .rev()
-        .take_while(|&axis| !tile.has(axis))
-        .collect::<AxisSet>()
-        .volume(&kernel.extents)
-}
-
 pub fn tile_fits(kernel: &Kernel, limits: &Limits) -> bool {
     // A fold that waits for no other is as short as it can be made.
     let is_bare =
         |(id, _): (ValueId, _)| matches!(kernel[id].expr, Expr::Fold(..)) && kernel[id].phase == 1;
     let line =
-        if kernel.reductions().all(is_bare) { 1 } else { parallel_line(kernel).min(limits.line) };
+        if kernel.reductions().all(is_bare) { 1 } else { kernel.parallel_line().min(limits.line) };
     let tile = kernel.tile().volume(&kernel.extents);
-    tile.saturating_mul(line) <= limits.tile && tile * kernel.folded_bytes() <= limits.folded_bytes
+    // Pieces give more workers a share of a tile that is needed only once.
+    let is_spread = || {
+        kernel.loaded_for_tile(limits.spread_run) <= limits.spread_tile
+            && kernel.spread_axis().is_some()
+            && !streams(kernel)
+    };
+    (tile.saturating_mul(line) <= limits.tile || is_spread())
+        && tile * kernel.folded_bytes() <= limits.folded_bytes
 }
 
 /// Whether the tile is needed only once: every reduction takes all of it, and nothing returns to it.
@@ -68,7 +63,7 @@ fn push_in_passes(plan: &mut Plan, kernel: Kernel, limits: &Limits) {
     let (mut pieces, mut counts) = (kernel.extents.clone(), kernel.extents.clone());
     let share = (kernel.axes().volume(&kernel.extents) / limits.enough_pieces).max(1);
     let piece = (1 << share.ilog2()).clamp(limits.least_piece, limits.piece);
-    let mut room = piece / parallel_line(&kernel).min(limits.piece_line);
+    let mut room = piece / kernel.parallel_line().min(limits.piece_line);
     for axis in kernel.tile().iter().rev() {
         if pieces[axis] > room {
             pieces[axis] = 1 << room.ilog2();

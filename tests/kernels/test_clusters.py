@@ -1,0 +1,78 @@
+"""Tiles that are too large for one block of a GPU. From sm_90 on, a cluster of blocks shares each."""
+
+import pytest
+import torch
+from conformance import assert_identical, call_fused
+from cuda_without_gpu import regions_of
+
+import qfuse
+
+
+def rows(x):
+    scale = x.abs().amax(1, keepdim=True).float().clamp(min=1e-6) / 127
+    return (x / scale).round().to(torch.int8), scale
+
+
+def columns(x):
+    low, high = x.float().aminmax(dim=0, keepdim=True)
+    return ((x - low) / (high - low) * 255).round().to(torch.uint8), low, high
+
+
+def transposed_columns(x):
+    return [each.t().contiguous() for each in columns(x)]
+
+
+def whole(x):
+    return x - x.amax()
+
+
+def counted(x):
+    """A sum must take no element twice, and the second reduction waits for the first."""
+    count = (x > x.amin(1, keepdim=True) / 2).sum(1, keepdim=True, dtype=torch.int32)
+    return x.int() + count
+
+
+def two_levels(x):
+    groups = x.unflatten(1, (-1, 16))
+    peaks = groups.amax(2, keepdim=True)
+    return groups - peaks, peaks - peaks.amin(1, keepdim=True)
+
+
+def packed_rows(x):
+    a, b, c, d = rows(x)[0].int().unflatten(0, (-1, 4)).unbind(1)
+    return (a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24
+
+
+CASES = [
+    (rows, (5, 40_000)),
+    (rows, (3, 70_001)),
+    (rows, (2, 1 << 17)),
+    (columns, (1025, 72)),
+    (columns, (4096, 64)),
+    (columns, (4001, 43)),
+    (transposed_columns, (3000, 104)),
+    (whole, (301, 331)),
+    (counted, (3, 50_021)),
+    (two_levels, (3, 48_016)),
+    (packed_rows, (12, 11_008)),
+]
+EACH = pytest.mark.parametrize(("fn", "shape"), CASES, ids=lambda x: getattr(x, "__name__", str(x)))
+
+
+@EACH
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_against_eager(fn, shape, dtype, device):
+    jitted = qfuse.jit(fn)
+    for place in (0, -1):
+        x = (torch.randn(shape, device=device) * 9).to(dtype)
+        x[place, place] = 99
+        assert_identical(call_fused(jitted, x), fn(x))
+
+
+@EACH
+@pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch ships no NVRTC")
+def test_it_is_one_kernel_where_there_are_clusters(fn, shape):
+    regions = regions_of(qfuse.jit(fn), torch.randn(shape).bfloat16())
+    (code,) = regions.compile_for(90)
+    assert "in clusters of" in code
+    assert not any("cluster" in code for code in regions.compile_for(89))
