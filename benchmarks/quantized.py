@@ -51,7 +51,10 @@ def _torchao(make: Callable[[Any], Any]) -> Callable[[nn.Module], nn.Module]:
         import torchao.quantization
         import torchao.quantization.qat
 
-        torchao.quantization.quantize_(model, make(torchao.quantization))
+        config = make(torchao.quantization)
+        # That would turn on TF32 for every later recipe, and minutes of Inductor's tuning.
+        config.set_inductor_config = False
+        torchao.quantization.quantize_(model, config)
         return model
 
     return prepare

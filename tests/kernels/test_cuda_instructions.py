@@ -68,7 +68,18 @@ def test_one_thread_takes_a_short_column():
     def columns(x):
         return (x / x.abs().amax(1, keepdim=True) * 127).to(torch.int8)
 
-    assert "combine_threads" not in only_kernel(columns, torch.rand(64, 16, 4096).bfloat16())
+    assert "combine_" not in only_kernel(columns, torch.rand(64, 16, 4096).bfloat16())
+
+
+def test_reductions_share_a_barrier():
+    code = only_kernel(lambda x: (x - x.amin(1, True)) / x.amax(1, True), torch.rand(512, 4096))
+    assert (code.count("offer<"), code.count("__syncthreads")) == (2, 1)
+
+
+def test_only_a_computed_dividend_is_divided_behind_a_branch():
+    x, by = torch.rand(512, 4096).bfloat16(), torch.rand(512, 1)
+    assert "if (ordinary)" not in only_kernel(lambda x, by: x / by, x, by)
+    assert "if (ordinary)" in only_kernel(lambda x, by: (x + by) / by, x, by)
 
 
 def test_a_long_row_leaves_room_for_a_second_block():

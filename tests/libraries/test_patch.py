@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from conformance import assert_identical, call_fused
 import qfuse
 from benchmarks import patched, quantized
 from qfuse import _native
+from qfuse._jit.costs import RecordingDelay
 
 pytestmark = pytest.mark.filterwarnings("error:qfuse")
 
@@ -44,6 +46,15 @@ def test_a_small_job_is_recorded_once_eager_has_taken_long_enough(monkeypatch):
     with qfuse.patch("torchao"):
         expected = unfused(patched.mxfp4, x := torch.randn(64, 64))
         assert_identical(call_fused(patched.mxfp4, x), expected)
+
+
+def test_a_gpus_work_counts_though_the_call_returns_at_once():
+    large = SimpleNamespace(is_cuda=True, numel=lambda: 2**30)
+    key, delay = SimpleNamespace(digest=0, tensors=[large]), RecordingDelay(is_step=False)
+    assert not delay.admits(key)
+    for _ in range(10):
+        delay.run(key, lambda: None)
+    assert delay.admits(key)
 
 
 def test_a_library_stays_patched_until_the_last_patch_is_undone():

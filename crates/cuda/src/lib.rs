@@ -69,7 +69,7 @@ impl Architecture {
     const HOPPER: Architecture = Architecture(90);
 
     fn has_clusters(self) -> bool {
-        self >= Architecture::HOPPER && crate::schedule::knob(2) == 0
+        self >= Architecture::HOPPER
     }
 }
 

@@ -21,6 +21,8 @@ _OP_SECONDS, _CORE_BYTES = 1.5e-6, 20e9
 _WORTH_SECONDS = {"cpu": 0.05, "cuda": 0.25}
 # On a CPU, a call is recorded at once if it has this many elements, or would take eager this long.
 _WORTH_ELEMENTS, _LONG_SECONDS = 2**20, 0.012
+# What an element of a quantizer takes eager on an H200, whose work goes on after a call returns.
+_GPU_PACE = 4e-11
 _MOST_KEYS = 4096
 _BOOKKEEPING = "aten.copy qfuse.write aten.detach resized data itself".split()
 
@@ -69,7 +71,7 @@ class RecordingDelay:
 
     def admits(self, key: _native.Key) -> bool:
         seconds = self._seconds.get(key.digest, 0.0)
-        if any(tensor.is_cuda for tensor in key.tensors):
+        if _is_on_gpu(key):
             return seconds >= _WORTH_SECONDS["cuda"]
         size = _size(key)
         is_large = size >= _WORTH_ELEMENTS or size * (self._pace or 0) >= _LONG_SECONDS
@@ -79,10 +81,14 @@ class RecordingDelay:
         if len(self._seconds) >= _MOST_KEYS:
             self._seconds.clear()
         start, result = time.perf_counter(), call()
-        seconds = time.perf_counter() - start
+        seconds = max(time.perf_counter() - start, _is_on_gpu(key) * _GPU_PACE * _size(key))
         self._seconds[key.digest] = self._seconds.get(key.digest, 0.0) + seconds
         self._pace = min(self._pace or math.inf, seconds / _size(key))
         return result
+
+
+def _is_on_gpu(key: _native.Key) -> bool:
+    return any(tensor.is_cuda for tensor in key.tensors)
 
 
 def _size(key: _native.Key) -> int:

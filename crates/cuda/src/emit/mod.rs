@@ -113,6 +113,8 @@ struct Emitter<'a> {
     /// The shared memory that reductions take, and that folds take.
     shared_bytes: i64,
     folding_bytes: i64,
+    /// The part of the first that some thread may still be reading.
+    offered_bytes: i64,
     out: Text,
 }
 
@@ -179,6 +181,7 @@ pub fn emit(
         waited: None,
         shared_bytes: 0,
         folding_bytes: 0,
+        offered_bytes: 0,
         out: Text::new(1),
     };
     let grid = e.find_block()?;
@@ -200,7 +203,7 @@ pub fn emit(
     let declarations: Vec<&str> =
         e.parameters.iter().map(|parameter| parameter.0.as_str()).collect();
     let mut shared = if e.shared_bytes > 0 {
-        format!("    __shared__ long long shared[{}];\n", (e.shared_bytes + 7) / 8)
+        format!("    __shared__ long long shared[{}];\n", e.shared_bytes / 8)
     } else {
         String::new()
     };
@@ -292,9 +295,7 @@ impl Emitter<'_> {
         reductions.into_iter().for_each(|id| self.start_reduction(id));
         let mut trips = self.open_trips();
         for when in times {
-            let ready = self.reductions(when);
-            ready.iter().for_each(|&id| self.finish_reduction(id));
-            self.combine_blocks(&ready);
+            self.finish_reductions(&self.reductions(when), section % 2 == 1);
             self.folds(when);
             for (number, stream) in streams.iter().enumerate() {
                 let first = stream.values.iter().map(|&id| self.when(id)).min();

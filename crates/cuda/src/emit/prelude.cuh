@@ -360,40 +360,40 @@ __device__ __forceinline__ float ordinary_root(float x) {
     return fma(fma(-rough, rough, x), inverse * 0.5f, rough);
 }
 
-// Leaves in each thread the combination of those whose indices differ from its own only in the
-// bits of AMONG: by shuffles within a warp, and between warps through up to BYTES of shared memory.
-template <int THREADS, int AMONG, int BYTES, class T, int N, class Op>
-__device__ __forceinline__ void combine_threads(T (&values)[N], long long* shared, Op op) {
+// Leaves in each thread the combination of those of its warp whose indices differ from its own only
+// in the bits of AMONG.
+template <int THREADS, int AMONG, class T, int N, class Op>
+__device__ __forceinline__ void combine_lanes(T (&values)[N], Op op) {
     constexpr unsigned ACTIVE = THREADS < 32 ? (1u << THREADS % 32) - 1 : ~0u;
     FOR(n, N) FOR(bit, 5) {
         if (AMONG >> bit & 1) values[n] = op(values[n], __shfl_xor_sync(ACTIVE, values[n], 1 << bit));
     }
-    if constexpr (AMONG >= 32) {
-        constexpr int LANES = (AMONG & 31) == 31 ? 1 : 32, WARPS = THREADS / 32;
-        constexpr int ROOM = BYTES / (WARPS * LANES * sizeof(T)), BATCH = N < ROOM ? N : ROOM;
-        T* slots = (T*)shared + threadIdx.x % LANES;
-        const int warp = threadIdx.x / 32, first = warp & ~(AMONG / 32);
-        // SHARE lanes divide the other warps' results among them, if both are runs of bits.
-        constexpr int LANE = AMONG & -AMONG, WARP = AMONG / 32 & -(AMONG / 32);
-        constexpr int PEERS = AMONG % 32 / LANE + 1, OTHERS = AMONG / 32 / WARP + 1;
-        constexpr bool RUNS = (PEERS & PEERS - 1) == 0 && (OTHERS & OTHERS - 1) == 0;
-        constexpr int SHARE = !RUNS || (LANES == 1 && OTHERS <= 8) ? 1 : PEERS < OTHERS ? PEERS : OTHERS;
-        FOR(batch, (N + BATCH - 1) / BATCH) {
-            __syncthreads();
-            FOR(n, BATCH) {
-                if (batch * BATCH + n < N && (threadIdx.x & 31) < LANES) slots[(n * WARPS + warp) * LANES] = values[batch * BATCH + n];
-            }
-            __syncthreads();
-            FOR(n, BATCH) if (batch * BATCH + n < N) {
-                T& total = values[batch * BATCH + n];
-                FOR(other, OTHERS) {
-                    if (other % SHARE != 0 || other * WARP & ~(AMONG / 32)) continue;
-                    const T theirs = slots[(n * WARPS + first + (other + threadIdx.x / LANE % SHARE) * WARP) * LANES];
-                    total = other == 0 ? theirs : op(total, theirs);
-                }
-                FOR(bit, 5) if (1 << bit < SHARE) total = op(total, __shfl_xor_sync(ACTIVE, total, LANE << bit));
-            }
+}
+
+// Puts N such results in shared memory: one for each warp if its lanes all have the same.
+template <int THREADS, int AMONG, int N, class T> __device__ __forceinline__ void offer(const T* values, long long* shared) {
+    constexpr int LANES = (AMONG & 31) == 31 ? 1 : 32;
+    FOR(n, N) if ((threadIdx.x & 31) < LANES) ((T*)shared)[(n * THREADS / 32 + threadIdx.x / 32) * LANES + threadIdx.x % LANES] = values[n];
+}
+
+// After a barrier, combines what the warps have offered.
+template <int THREADS, int AMONG, int N, class T, class Op>
+__device__ __forceinline__ void combine_warps(T* values, const long long* shared, Op op) {
+    constexpr int LANES = (AMONG & 31) == 31 ? 1 : 32;
+    const T* slots = (const T*)shared + threadIdx.x % LANES;
+    const int first = threadIdx.x / 32 & ~(AMONG / 32);
+    // SHARE lanes divide the other warps' results among them, if both are runs of bits.
+    constexpr int LANE = AMONG & -AMONG, WARP = AMONG / 32 & -(AMONG / 32);
+    constexpr int PEERS = AMONG % 32 / LANE + 1, OTHERS = AMONG / 32 / WARP + 1;
+    constexpr bool RUNS = (PEERS & PEERS - 1) == 0 && (OTHERS & OTHERS - 1) == 0;
+    constexpr int SHARE = !RUNS || (LANES == 1 && OTHERS <= 8) ? 1 : PEERS < OTHERS ? PEERS : OTHERS;
+    FOR(n, N) {
+        FOR(other, OTHERS) {
+            if (other % SHARE != 0 || other * WARP & ~(AMONG / 32)) continue;
+            const T theirs = slots[(n * THREADS / 32 + first + (other + (int)threadIdx.x / LANE % SHARE) * WARP) * LANES];
+            values[n] = other == 0 ? theirs : op(values[n], theirs);
         }
+        FOR(bit, 5) if (1 << bit < SHARE) values[n] = op(values[n], __shfl_xor_sync(~0u, values[n], LANE << bit));
     }
 }
 

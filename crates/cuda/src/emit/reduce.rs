@@ -4,10 +4,11 @@ use qfuse_ir::{DType, Op, scalar};
 use qfuse_plan::{Axis, Expr, ValueId};
 
 use super::ops::{c_type, cast, expression, literal};
-use super::text::guard;
+use super::text::{guard, sum};
 use super::{Emitter, When};
 use crate::select::{Form, Term};
 use crate::staging::FOR_REDUCTIONS;
+use crate::streams::WARP;
 
 impl Emitter<'_> {
     /// The reductions in any order that are ready at some time.
@@ -98,22 +99,48 @@ impl Emitter<'_> {
         self.out.close();
     }
 
-    /// Combines the threads' results, and leaves the whole in each.
-    pub(super) fn finish_reduction(&mut self, id: ValueId) {
-        let (value, threads) = (&self.kernel[id], self.threads());
-        let reduced = value.expr.reduced().unwrap_or_default();
-        let among: i64 = reduced.iter().map(|axis| self.splits[axis].thread_bits()).sum();
-        if among >= 32 {
-            let slots = if among & 31 == 31 { threads / 32 } else { threads };
-            self.shared_bytes = self
-                .shared_bytes
-                .max((slots * self.count(value.axes) * value.dtype.size()).min(FOR_REDUCTIONS));
+    /// Combines the threads' results, and leaves the whole in each. Those that pass between warps
+    /// share one barrier, as far as shared memory has room for them.
+    pub(super) fn finish_reductions(&mut self, ids: &[ValueId], repeats: bool) {
+        let (threads, mut waiting) = (self.threads(), Vec::new());
+        // The step before may still be reading what it was offered.
+        let mut is_stale = repeats;
+        for &id in ids {
+            let (value, op) = (&self.kernel[id], self.combiner(id));
+            let reduced = value.expr.reduced().unwrap_or_default();
+            let among: i64 = reduced.iter().map(|axis| self.splits[axis].thread_bits()).sum();
+            if among % WARP != 0 {
+                self.out.line(format!("combine_lanes<{threads}, {among:#x}>({id}, {op});"));
+            }
+            let offerers = if among % WARP == WARP - 1 { threads / WARP } else { threads };
+            let (bytes, count) = (offerers * value.dtype.size(), self.count(value.axes));
+            let mut done = if among < WARP { count } else { 0 };
+            while done < count {
+                if std::mem::take(&mut is_stale) || self.offered_bytes + bytes > FOR_REDUCTIONS {
+                    self.take_offers(&mut waiting);
+                    self.out.line("__syncthreads();");
+                    self.offered_bytes = 0;
+                }
+                let part = (count - done).min((FOR_REDUCTIONS - self.offered_bytes) / bytes);
+                let [values, place] =
+                    [(id.to_string(), done), ("shared".into(), self.offered_bytes / 8)]
+                        .map(|(array, start)| sum([array, start.to_string()]));
+                let sizes = format!("{threads}, {among:#x}, {part}");
+                self.out.line(format!("offer<{sizes}>({values}, {place});"));
+                waiting.push(format!("combine_warps<{sizes}>({values}, {place}, {op});"));
+                self.offered_bytes += (part * bytes + 7) / 8 * 8;
+                self.shared_bytes = self.shared_bytes.max(self.offered_bytes);
+                done += part;
+            }
         }
-        if among != 0 {
-            let (op, shared) = (self.combiner(id), if among >= 32 { "shared" } else { "nullptr" });
-            self.out.line(format!(
-                "combine_threads<{threads}, {among:#x}, {FOR_REDUCTIONS}>({id}, {shared}, {op});"
-            ));
+        self.take_offers(&mut waiting);
+        self.combine_blocks(ids);
+    }
+
+    fn take_offers(&mut self, waiting: &mut Vec<String>) {
+        if !waiting.is_empty() {
+            self.out.line("__syncthreads();");
         }
+        waiting.drain(..).for_each(|line| self.out.line(line));
     }
 }

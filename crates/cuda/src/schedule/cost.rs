@@ -34,24 +34,25 @@ const SHARED_BYTES: f64 = (200 << 10) as f64;
 const LEAST_REGISTERS: f64 = 12.0;
 const PER_WORD: [f64; 2] = [0.7, 0.25];
 const PER_RESULT: f64 = 2.2;
-const PER_QUOTIENT: [f64; 2] = [0.52, 0.9];
+const PER_QUOTIENT: [f64; 2] = [0.48, 0.9];
 
 /// A copy waits too, so memory alone takes this share of its time.
 const OF_A_COPY: f64 = 0.91;
 /// Cycles of a multiprocessor, for each of these.
 const PER_BYTE: f64 = 1.0 / 18.0;
-const PER_RUN: [f64; 2] = [0.6, 0.9];
+const PER_RUN: [f64; 2] = [0.7, 1.05];
 const PER_SECTOR: [f64; 2] = [0.17, 2.2];
-const PER_LINE: [f64; 2] = [1.1, 2.9];
-const PER_SHARED_ACCESS: f64 = 1.2;
+const PER_LINE: [f64; 2] = [1.0, 2.5];
+const PER_SHARED_ACCESS: f64 = 1.65;
 const PER_INSTRUCTION: f64 = 0.31;
 /// The times of the parts are added as powers of this.
 const OVERLAP: i32 = 5;
 /// Alone on its multiprocessor, a block would wait for this share of its time, and for this many
 /// cycles at each instruction of a thread.
 const WAITS: [f64; 2] = [0.45, 0.8];
-/// And for this many at its cluster's barriers.
-const CLUSTER_WAIT: f64 = 3000.0;
+/// And for this many at each of its own barriers, and at those of a cluster.
+const BARRIER_WAIT: f64 = 50.0;
+const CLUSTER_WAIT: f64 = 2500.0;
 
 /// What is known of a kernel before it is split.
 pub struct Model<'a> {
@@ -101,9 +102,8 @@ pub struct Estimate {
     bytes: f64,
     runs: [f64; 2],
     warps: f64,
-    pub registers: f64,
+    registers: f64,
     has_cluster: bool,
-    feat: [f64; 9],
     /// The blocks on a multiprocessor.
     pub resident: f64,
     /// The groups that go through shared memory.
@@ -236,8 +236,6 @@ impl<'a> Model<'a> {
             );
             e.registers += words * positions / stream.vector(splits) as f64
                 * PER_WORD[usize::from(stream.is_written())];
-            e.feat[3 + usize::from(stream.is_written())] +=
-                words * positions / stream.vector(splits) as f64;
             elements[usize::from(stream.is_written())] += positions * stream.values.len() as f64;
         }
         e.registers = e.registers.max(18.0 + 1.4 * sums as f64);
@@ -254,8 +252,6 @@ impl<'a> Model<'a> {
             SHARED_BYTES / shared,
             32.0,
         ];
-        e.feat[6] = limits[1..].iter().fold(f64::MAX, |a, b| a.min(*b)).floor().min(in_all);
-        e.feat[7] = elements[0].max(elements[1]);
 
         e.resident = limits.into_iter().fold(f64::MAX, f64::min).floor().min(in_all);
         // What doesn't fit the registers is spilled, and the less of that the better.
@@ -301,10 +297,6 @@ impl<'a> Model<'a> {
                 9.0 * held(divisor, splits) / if axes == divisor { 1.0 } else { alike };
             // Quotients with one divisor are stored before those with the next are made.
             let each = PER_QUOTIENT[usize::from(has_branch)];
-            if each * alike * held(axes, splits) > quotient_registers {
-                e.feat[5] = alike * held(axes, splits);
-                e.feat[8] = f64::from(!has_branch);
-            } // KNOB
             quotient_registers = f64::max(quotient_registers, each * alike * held(axes, splits));
         }
         e.registers += quotient_registers;
@@ -316,9 +308,9 @@ impl<'a> Model<'a> {
             c.instructions += 0.5 * held(axes | reduced, splits)
                 + 2.0 * results * f64::from(shuffles + through_memory);
             c.shared_accesses += e.warps * results * f64::from(shuffles + through_memory);
-            c.barriers += if among < WARP { 0.0 } else { 2.0 };
+            // Reductions that are ready together share a barrier.
+            c.barriers = c.barriers.max(f64::from(among >= WARP));
             e.registers += PER_RESULT * results;
-            e.feat[2] += results;
             if self.cluster(splits).is_some_and(|axis| reduced.has(axis)) {
                 c.instructions += 2.0 * results;
                 c.shared_accesses += 2.0 * e.warps * results;
@@ -453,8 +445,8 @@ impl Estimate {
             .chain([memory])
             .map(|cycles| (cycles / least).powi(OVERLAP));
         let busy = powers.sum::<f64>().powf(f64::from(OVERLAP).recip());
-        let together = if self.has_cluster { CLUSTER_WAIT } else { 0.0 };
-        busy + (WAITS[0] * busy + (WAITS[1] * c.instructions + together) / least) / self.resident
+        let barriers = BARRIER_WAIT * c.barriers + CLUSTER_WAIT * f64::from(self.has_cluster);
+        busy + (WAITS[0] * busy + (WAITS[1] * c.instructions + barriers) / least) / self.resident
     }
 }
 
@@ -472,29 +464,6 @@ impl fmt::Display for Estimate {
             " with {:.0} instructions and {registers:.0} registers a thread.",
             c.instructions
         )?;
-        if std::env::var("QX").is_ok() {
-            write!(
-                f,
-                " FEAT {:?}",
-                (
-                    self.feat,
-                    c.sectors,
-                    c.lines,
-                    self.runs,
-                    [
-                        c.shared_accesses,
-                        c.instructions,
-                        c.barriers,
-                        self.bytes,
-                        self.warps,
-                        *registers,
-                        *resident,
-                        f64::from(self.has_cluster),
-                        self.slowdown()
-                    ]
-                )
-            )?;
-        } // KNOB
-        write!(f, " {resident:.0} blocks run together.")
+        write!(f, " {:.0} blocks run together.", resident.max(1.0))
     }
 }

@@ -80,11 +80,6 @@ pub struct Schedule {
     pub remark: String,
 }
 
-pub fn knob(n: usize) -> i64 {
-    // KNOB
-    std::env::var("QX").ok().and_then(|x| x.split(',').nth(n)?.parse().ok()).unwrap_or(0)
-}
-
 pub fn schedule(
     kernel: &Kernel,
     streams: &[Stream],
@@ -100,9 +95,6 @@ pub fn schedule(
     }
     let least_blocks = match splits.iter().any(|split| split.apart.is_some()) {
         true => RESIDENT / threads,
-        false if knob(1) > 0 => (65536
-            / (threads * ((estimate.registers as i64 * knob(1) / 100 + 7) / 8 * 8).min(255)))
-        .clamp(1, (2048 / threads).min(32)), // KNOB
         // A second block is worth some registers, since one alone hides none of its waits.
         false if is_free(kernel) && (2.0..3.0).contains(&estimate.resident) => 2,
         false => 1,

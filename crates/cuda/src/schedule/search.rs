@@ -13,7 +13,7 @@ use crate::streams::WARP;
 const LEAST_ELEMENTS: i64 = 1 << 17;
 /// The model can't tell schedules apart that are closer than this, or this close to the copy rate.
 const MARGIN: f64 = 1.05;
-const NEAR_THE_LIMIT: f64 = 1.12;
+const NEAR_THE_LIMIT: f64 = 1.08;
 /// The schedules whose neighbours are tried.
 const ROUNDS: usize = 10;
 const MOST_POSITIONS: i64 = 128;
@@ -32,7 +32,7 @@ pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
     let (kernel, given) = (model.kernel, model.estimate(&first));
     let is_fixed = !is_free(kernel) || first.iter().any(|split| split.apart.is_some());
     let is_enough = model.elements < LEAST_ELEMENTS || given.slowdown() < NEAR_THE_LIMIT;
-    if is_fixed || (is_enough && !given.lacks_product && super::knob(0) == 0) {
+    if is_fixed || (is_enough && !given.lacks_product) {
         return (first, format!("By the rules: {given}"));
     }
     let factors = |(axis, split): (Axis, &Split)| {
@@ -41,7 +41,6 @@ pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
     };
     let factors = first.iter().enumerate().map(factors).collect();
     let start = Candidate { factors, order: usual_order(kernel) }.tidied();
-    let mut all = vec![(given.slowdown(), first.clone())]; // KNOB
     let (mut seen, mut waiting) = (FxHashSet::from_iter([start.clone()]), vec![(0.0, start)]);
     let (mut best, mut least) = (None, given.slowdown() / MARGIN);
     for _ in 0..ROUNDS {
@@ -49,7 +48,6 @@ pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
         for next in from.neighbours(model).filter(|next| seen.insert(next.clone())) {
             let Some(splits) = next.splits(model, &first) else { continue };
             let slowdown = model.estimate(&splits).slowdown();
-            all.push((slowdown, splits.clone())); // KNOB
             if slowdown < least {
                 (best, least) = (Some(splits), slowdown);
             }
@@ -57,10 +55,6 @@ pub fn cheapest(model: &Model, first: Vec<Split>) -> (Vec<Split>, String) {
         }
         waiting.sort_by(|a, b| b.0.total_cmp(&a.0));
     }
-    if super::knob(0) > 0 {
-        all.sort_by(|a, b| a.0.total_cmp(&b.0));
-        best = Some(all[(super::knob(0) as usize - 1).min(all.len() - 1)].1.clone());
-    } // KNOB
     let Some(best) = best else {
         return (
             first,
