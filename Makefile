@@ -21,7 +21,7 @@ test: lint develop
 	cargo test --locked
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto
 	$(SIMULATED) tests/kernels/test_simulator.py tests/kernels/test_transposes.py tests/kernels/test_gpu_orders.py \
-		tests/kernels/test_products.py \
+		tests/kernels/test_products.py tests/kernels/test_clusters.py \
 		tests/kernels/test_workloads.py::test_hard_values tests/kernels/test_rows.py::test_rows_of_every_width
 	$(SIMULATED) --architecture 75 tests/kernels/test_workloads.py::test_hard_values
 
@@ -32,7 +32,7 @@ test-gpu: develop
 # The part of that half which compares kernels with eager, with the kernels run on the CPU.
 test-simulated: develop
 	$(SIMULATED) $(ARGS) $(foreach suite,simulator transposes workloads rewrites random_graphs \
-		reciprocals lookups rows edge_cases exhaustive functions gpu_orders layouts steps products,tests/*/test_$(suite).py)
+		reciprocals lookups rows edge_cases exhaustive functions gpu_orders layouts steps products clusters,tests/*/test_$(suite).py)
 
 # `qfuse.patch` with llm-compressor, HQQ and bitsandbytes.
 test-libraries: .venv-libraries/installed

@@ -347,6 +347,14 @@ def test_what_aot_autograd_would_change(fn, device):
     assert_identical(*seen)
 
 
+def test_a_write_keeps_the_strides_of_a_tensor_with_no_elements(device):
+    def fn(x):
+        return torch.randint_like(x, 5).neg_()
+
+    x = torch.empty_strided((3, 32, 0), (32, 1, 96), device=device)
+    assert_identical(torch.compile(fn, backend="qfuse")(x), fn(x))
+
+
 def test_a_write_through_data_to_inputs_that_overlap_later():
     def fn(x, y):
         x.data.mul_(2)

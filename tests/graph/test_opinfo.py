@@ -69,9 +69,10 @@ DECLINED = {
     "only a softmax of some floats": "_softmax",
     "only a norm of some floats": "native_layer_norm _fused_rms_norm",
     "an empty list of dimensions": "all any",
-    # oneDNN has another formula on AVX-512.
-    "other bits on samples": "gelu",
 }
+if torch.cpu._is_avx512_supported():
+    # oneDNN has another formula there.
+    DECLINED["other bits on samples"] = "gelu"
 # A GPU has other samples, some of them on two devices, so there the demand is a share. It applies
 # to the ops that `DECLINED` doesn't name, which a CPU fuses every time.
 LEAST_SHARE_ON_A_GPU = 1 / 4

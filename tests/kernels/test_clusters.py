@@ -38,9 +38,10 @@ def two_levels(x):
     return groups - peaks, peaks - peaks.amin(1, keepdim=True)
 
 
-def packed_rows(x):
-    a, b, c, d = rows(x)[0].int().unflatten(0, (-1, 4)).unbind(1)
-    return (a & 255) | (b & 255) << 8 | (c & 255) << 16 | d << 24
+def two_sums(x):
+    """Only one of them can wrap."""
+    few, any_size = (each.sum(1, True, dtype=torch.int32) for each in (x > 0, x.int() << 24))
+    return x.int() + few - any_size
 
 
 CASES = [
@@ -54,7 +55,7 @@ CASES = [
     (whole, (301, 331)),
     (counted, (3, 50_021)),
     (two_levels, (3, 48_016)),
-    (packed_rows, (12, 11_008)),
+    (two_sums, (3, 50_000)),
 ]
 EACH = pytest.mark.parametrize(("fn", "shape"), CASES, ids=lambda x: getattr(x, "__name__", str(x)))
 
@@ -76,3 +77,14 @@ def test_it_is_one_kernel_where_there_are_clusters(fn, shape):
     (code,) = regions.compile_for(90)
     assert "in clusters of" in code
     assert not any("cluster" in code for code in regions.compile_for(89))
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch ships no NVRTC")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_results_too_many_to_exchange_take_two_passes(dtype):
+    def fn(x):
+        low, high = x.aminmax(dim=0, keepdim=True)
+        return (x - low) * (high - low).amax(2, True).amin(1, True)
+
+    kernels = regions_of(qfuse.jit(fn), torch.randn(64, 45, 45, dtype=dtype)).compile_for(90)
+    assert len(kernels) > 1

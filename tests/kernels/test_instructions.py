@@ -54,10 +54,10 @@ def test_inner_loops_are_whole_vectors_with_no_call(name, isa):
             for m in mnemonics(loop)
             if m == "call" or (re.fullmatch("v[a-oq-z].*s[sd]", m) and "broadcast" not in m)
         ]
-        stores = [text for text in loop if re.match(r"v\w+ \[rbp", text)]
-        # A lookup in a long table stores its positions there too, and loads them one by one.
+        stores = [text for text in loop if re.match(r"\w+ \[rbp", text)]
+        # A lookup in a long table stores its positions there too, and then each of 16 entries.
         lookups = sum(text.startswith("mov ecx, [rbp") for text in loop) // 16
-        assert isa == "avx2" or len(stores) == lookups
+        assert isa == "avx2" or len(stores) == 17 * lookups
 
 
 @pytest.mark.parametrize(

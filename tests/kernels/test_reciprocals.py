@@ -88,6 +88,18 @@ def test_negative_divisors_keep_the_sign_of_a_zero(target):
 
 
 @on_generated_code
+@pytest.mark.parametrize("dtype", [bf16, torch.float32], ids=str)
+def test_dividends_that_are_looked_up(dtype, target):
+    def fn(table, codes, by):
+        return table[codes.long()].float() / by
+
+    table, by = torch.randn(256, device=target).to(dtype), torch.rand(64, 1, device=target) + 0.5
+    codes = torch.randint(256, (64, 4096), dtype=torch.uint8, device=target)
+    args = table, codes, by
+    assert_identical(call_fused(traced(fn, *args), *args), fn(*args))
+
+
+@on_generated_code
 def test_a_bound_that_is_computed_after_the_quotient(target):
     def fn(x):
         return (x / x.amax(-1, keepdim=True)).round(), x.amin(-1)

@@ -289,9 +289,13 @@ impl Context {
                 self.driver.check("cuKernelSetAttribute", status)?;
             }
         }
-        let all = [Attribute::new(CLUSTER, &[shape.cluster, 1, 1]), Attribute::new(OVERLAP, &[1])];
-        let overlaps = shape.waits && self.driver.version >= CAPTURES_OVERLAP;
-        let attributes = &all[usize::from(shape.cluster == 1)..1 + usize::from(overlaps)];
+        let mut attributes = Vec::new();
+        if shape.cluster > 1 {
+            attributes.push(Attribute::new(CLUSTER, &[shape.cluster, 1, 1]));
+        }
+        if shape.waits && self.driver.version >= CAPTURES_OVERLAP {
+            attributes.push(Attribute::new(OVERLAP, &[1]));
+        }
         let configuration = Configuration {
             grid: shape.grid,
             block: [shape.threads, 1, 1],

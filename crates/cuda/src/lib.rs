@@ -33,20 +33,25 @@ pub use prepare::prepare;
 
 /// The most elements in a tile, which stays in the registers of one block.
 const TILE: i64 = 1 << 15;
-/// The most blocks that can read one another's shared memory, on any GPU that has clusters.
+/// The columns that a tile of columns has, so that it takes whole sectors.
+const TILE_LINE: i64 = 32;
+/// The most blocks in a cluster. CUDA calls this size portable.
 const LARGEST_CLUSTER: i64 = 8;
-/// The most elements that each loads, and the fewest bytes in a row. Beyond those, two passes are quicker.
+/// The most elements that a block of a cluster loads. With more, two passes are as quick.
 const CLUSTERED: i64 = 1 << 14;
-const CLUSTERED_RUN: i64 = 64;
 
 /// What a kernel may ask of an architecture. A fold may take most of a block's shared memory.
 pub fn limits(architecture: Architecture) -> Limits {
     Limits {
         tile: TILE,
-        spread_tile: if architecture.has_clusters() { LARGEST_CLUSTER * CLUSTERED } else { 0 },
-        spread_run: CLUSTERED_RUN,
+        spread_tile: if architecture >= Architecture::HOPPER {
+            LARGEST_CLUSTER * CLUSTERED
+        } else {
+            0
+        },
+        spread_run: 2 * streams::SECTOR,
         folded_bytes: if architecture >= Architecture::AMPERE { 80 << 10 } else { 44 << 10 },
-        line: 32,
+        line: TILE_LINE,
         piece: 1 << 16,
         least_piece: 1 << 12,
         enough_pieces: 512,
@@ -67,10 +72,6 @@ impl Architecture {
     const ADA: Architecture = Architecture(89);
     /// The first with clusters, and where a kernel can start while the one before it finishes.
     const HOPPER: Architecture = Architecture(90);
-
-    fn has_clusters(self) -> bool {
-        self >= Architecture::HOPPER
-    }
 }
 
 /// A CUDA stream, and the device that it belongs to.
@@ -106,6 +107,9 @@ pub enum Error {
     /// A block can't hold its part of a product. See [`Limits::fuses_products`].
     #[error("a block has no room for its part of a product")]
     Product,
+    /// A block has no room for the results that its cluster exchanges. See [`Limits::spread_tile`].
+    #[error("a block has no room for what its cluster exchanges")]
+    Cluster,
     /// The kernel needs more blocks than a grid has.
     #[error("a kernel needs more than 2^31 blocks")]
     Grid,

@@ -12,7 +12,7 @@ use crate::schedule::Split;
 use crate::streams::{Direction, LINE, SECTOR, Stream, WARP, WIDEST, first_warp};
 
 /// The most shared memory that a kernel may declare, and the part of it that reductions may use.
-const SHARED: i64 = 48 << 10;
+pub const SHARED: i64 = 48 << 10;
 pub const FOR_REDUCTIONS: i64 = 16 << 10;
 const LARGEST_RECORD: i64 = 512;
 /// A shorter run that starts anywhere is copied in narrow pieces.

@@ -374,13 +374,12 @@ impl Kernel {
     /// The axis along which several workers could share a tile, by exchanging their reductions. A
     /// fold's order rules that out, and so does a store that one could make before another's load.
     pub fn spread_axis(&self) -> Option<Axis> {
-        const SHORTEST: i64 = 64;
         let is_plain = self.pieces.is_none()
             && self.serial.is_empty()
             && !self.values.iter().any(|value| matches!(value.expr, Expr::Fold(..)))
             && !self.writes_inputs();
         let longest = self.tile().iter().rev().max_by_key(|&axis| self.extents[axis]);
-        longest.filter(|&axis| is_plain && self.extents[axis] >= SHORTEST)
+        longest.filter(|_| is_plain)
     }
 
     /// Each reduction with the axes that it reduces.

@@ -9,8 +9,8 @@ use qfuse_plan::{Limits, Plan, Switches, fuse};
 /// Small enough that a small graph is cut, and reduced in pieces.
 const LIMITS: Limits = Limits {
     tile: 64,
-    spread_tile: 0,
-    spread_run: 0,
+    spread_tile: 256,
+    spread_run: 8,
     folded_bytes: 1024,
     line: 2,
     piece: 32,

@@ -68,17 +68,20 @@ fn pipeline(
         }
         Target::Cuda(architecture) => {
             let prepared = verified(graph, qfuse_cuda::prepare(&plan, architecture));
-            match qfuse_cuda::emit(graph, &prepared, architecture) {
+            let sources = qfuse_cuda::emit(graph, &prepared, architecture);
+            let narrower = match sources {
                 Err(qfuse_cuda::Error::Product) if limits.fuses_products => {
-                    return pipeline(
-                        graph,
-                        target,
-                        &Limits { fuses_products: false, ..*limits },
-                        switches,
-                    );
+                    Some(Limits { fuses_products: false, ..*limits })
                 }
-                sources => Code::Cuda(sources.map_err(Error::target)?, architecture),
+                Err(qfuse_cuda::Error::Cluster) if limits.spread_tile > 0 => {
+                    Some(Limits { spread_tile: 0, ..*limits })
+                }
+                _ => None,
+            };
+            if let Some(limits) = narrower {
+                return pipeline(graph, target, &limits, switches);
             }
+            Code::Cuda(sources.map_err(Error::target)?, architecture)
         }
     };
     log::show(Stage::Code, || code.listing());

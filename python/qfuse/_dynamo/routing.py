@@ -274,6 +274,7 @@ def _can_cast(name: str, dtype: torch.dtype, node: Node) -> bool:
 
 
 def _is_contiguous(tensor: Tensor) -> bool:
+    """The strides that tracing gives a tensor with no elements may not be eager's."""
     like = traced(tensor)
-    sizes = [max(size, 1) for size in reversed(like.shape)]
-    return like.strides == [*itertools.accumulate(sizes, operator.mul, initial=1)][-2::-1]
+    strides = [*itertools.accumulate(reversed(like.shape), operator.mul, initial=1)][-2::-1]
+    return 0 not in like.shape and like.strides == strides

@@ -122,8 +122,8 @@ inline double highest(double a, double b) { return a != a || b != b ? a + b : gr
 inline double lowest(double a, double b) { return -highest(-a, -b); }
 
 // A wait is taken to last until the others wait too, which is longer than until they arrive.
-inline void barrier_cluster_arrive() {}
-inline void barrier_cluster_arrive_relaxed() {}
+inline void barrier_cluster_arrive() { arrive_at_cluster(); }
+inline void barrier_cluster_arrive_relaxed() { arrive_at_cluster(); }
 inline void barrier_cluster_wait() { wait_for_cluster(); }
 template <class T> void mapa_u64(const T*& d, const T* place, unsigned rank) { d = (const T*)in_block(place, rank); }
 

@@ -20,6 +20,8 @@ struct Thread {
     void* top;
     State state;
     unsigned shuffles;
+    // Whether it has arrived at its cluster's barrier, and has yet to wait there.
+    bool has_arrived;
     // Two, as a thread reaches the next shuffle before later ones have read this one's.
     unsigned long long offered[2];
     alignas(16) void* stack[STACK_WORDS];
@@ -102,7 +104,7 @@ void run_cluster(unsigned first, unsigned count, bool backwards) {
         for (Thread* thread = block->threads; thread < block->threads + count; ++thread) {
             thread->stack[STACK_WORDS - 2] = (void*)start;
             thread->top = thread->stack + STACK_WORDS - 8;
-            thread->shuffles = 0;
+            thread->shuffles = 0, thread->has_arrived = false;
         }
     }
     while (blocks[0].state != ENDED) {
@@ -122,9 +124,19 @@ void run_cluster(unsigned first, unsigned count, bool backwards) {
 
 void __syncthreads() { pause(AT_BARRIER); }
 
-void wait_for_cluster() { pause(AT_CLUSTER); }
+void arrive_at_cluster() {
+    if (threads[threadIdx.x].has_arrived) fail("a thread arrives twice at its cluster's barrier");
+    threads[threadIdx.x].has_arrived = true;
+}
+
+void wait_for_cluster() {
+    if (!threads[threadIdx.x].has_arrived) fail("a thread waits for a cluster at which it hasn't arrived");
+    pause(AT_CLUSTER);
+    threads[threadIdx.x].has_arrived = false;
+}
 
 const void* in_block(const void* place, unsigned rank) {
+    if (threads[threadIdx.x].has_arrived) fail("a thread reads a block that it has released");
     if (rank >= cluster || blocks[rank].state == ENDED) fail("a block reads one that isn't running");
     return blocks[rank].threads == threads ? place : blocks[rank].shared + ((const char*)place - shared_start);
 }

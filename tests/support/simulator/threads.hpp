@@ -7,6 +7,7 @@ extern "C" const char* failed_check;
 extern char *shared_start, *shared_end;
 
 void __syncthreads();
+void arrive_at_cluster();
 void wait_for_cluster();
 // The same place in the shared memory of another block of the cluster.
 const void* in_block(const void* place, unsigned rank);

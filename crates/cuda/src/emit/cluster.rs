@@ -3,33 +3,33 @@
 //! Each block leaves its results in its shared memory. After a barrier it reads those of all, always
 //! in the same order, so that even a float sum is the same in each.
 
-use qfuse_plan::{Axis, Expr, ValueId};
+use qfuse_plan::{Axis, ValueId};
 
 use super::ops::c_type;
 use super::text::{guard, sum, times};
 use super::{Emitter, Parameter};
+use crate::streams::WIDEST;
 
 impl Emitter<'_> {
     /// Combines the blocks' results of those reductions that run along the cluster.
     pub(super) fn combine_blocks(&mut self, ready: &[ValueId]) {
         let (kernel, Some(along)) = (self.kernel, self.cluster) else { return };
         let crosses = |id: &ValueId| kernel[*id].expr.reduced().is_some_and(|axes| axes.has(along));
-        let kind = |&id: &ValueId| match kernel[id].expr {
-            Expr::Reduce(op, ..) => format!("{op} {}", kernel[id].dtype),
-            _ => String::new(),
-        };
         let mut ids: Vec<ValueId> = ready.iter().copied().filter(crosses).collect();
         if ids.is_empty() {
             return;
         }
-        ids.sort_by_key(kind);
+        ids.sort_by_cached_key(|&id| self.combiner(id));
+        let kinds: Vec<_> = ids.chunk_by(|&a, &b| self.combiner(a) == self.combiner(b)).collect();
         let blocks = Parameter::Number(self.splits[along].blocks);
         let blocks = self.parameter("unsigned", format!("blocks{along}"), blocks);
         let (mut combining, mut taking) = (Vec::new(), Vec::new());
-        for alike in ids.chunk_by(|a, b| kind(a) == kind(b)) {
+        for alike in kinds {
             let (name, t) = (format!("of_blocks_{}", alike[0]), c_type(kernel[alike[0]].dtype));
             let total: i64 = alike.iter().map(|&id| self.results_in_block(id)).sum();
             self.out.line(format!("__shared__ {t} {name}[2][{total}];"));
+            // A narrow type is held as an `int`, and the next array may need padding.
+            self.exchanged_bytes += 2 * total * kernel[alike[0]].dtype.size().max(4) + WIDEST;
             let mut start = 0;
             for &id in alike {
                 let (each, own) = (self.each(kernel[id].axes), self.value(id));
@@ -62,7 +62,7 @@ impl Emitter<'_> {
         self.kernel[id].axes.iter().map(|axis| self.splits[axis].span()).product()
     }
 
-    /// Which of those the enclosing loops are at.
+    /// Which of a block's results the enclosing loops are at.
     fn place_in_block(&self, id: ValueId) -> String {
         let further = |outer: String, axis: Axis| {
             let split = self.splits[axis];

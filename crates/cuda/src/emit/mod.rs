@@ -25,7 +25,7 @@ use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Section, Sink, ValueId};
 use crate::driver::Shape;
 use crate::schedule::{Schedule, Split, schedule};
 use crate::select::{Form, Lane, Selector, Term};
-use crate::staging::Stage;
+use crate::staging::{SHARED, Stage};
 use crate::streams::{Stream, Transfer};
 use crate::{Architecture, Error, driver};
 use text::Text;
@@ -85,6 +85,8 @@ struct Emitter<'a> {
     cluster: Option<Axis>,
     /// Whether the others may still be reading this block's results.
     is_read_by_cluster: bool,
+    /// The shared memory that those results take.
+    exchanged_bytes: i64,
     selector: Selector<'a>,
     /// How each value is computed, or `None` if those that use it have taken it in.
     forms: &'a [Option<Form>],
@@ -133,7 +135,7 @@ pub fn emit(
         }
     }
     let Schedule { ref splits, cluster, ref stages, least_blocks, remark } =
-        schedule(kernel, streams, architecture)?;
+        schedule(kernel, streams)?;
     let transfer = |(number, stream): (usize, &Stream)| {
         let stage = stages.iter().find(|stage| stage.group.members.contains(&number));
         stream.transfer(
@@ -165,6 +167,7 @@ pub fn emit(
         splits,
         cluster,
         is_read_by_cluster: false,
+        exchanged_bytes: 0,
         selector,
         forms: &forms,
         inputs,
@@ -197,6 +200,11 @@ pub fn emit(
     e.await_readers();
     if waits && turn.is_independent {
         e.out.line("await_turn();");
+    }
+
+    let staged: i64 = stages.iter().map(|stage| stage.footprint.bytes()).sum();
+    if staged + e.shared_bytes + e.exchanged_bytes > SHARED {
+        return Err(Error::Cluster);
     }
 
     let threads = e.threads();
@@ -266,6 +274,9 @@ impl Emitter<'_> {
         self.copy_stages(false);
         for section in 0..=2 * kernel.loops().len() {
             kernel.steps_of(section).into_iter().for_each(|axis| self.open_loop(axis));
+            if kernel.steps_of(section).is_some() {
+                self.forget_offers();
+            }
             self.section(section, streams);
             kernel.steps_of(section).into_iter().for_each(|axis| self.close_loop(axis));
         }
@@ -295,7 +306,7 @@ impl Emitter<'_> {
         reductions.into_iter().for_each(|id| self.start_reduction(id));
         let mut trips = self.open_trips();
         for when in times {
-            self.finish_reductions(&self.reductions(when), section % 2 == 1);
+            self.finish_reductions(&self.reductions(when));
             self.folds(when);
             for (number, stream) in streams.iter().enumerate() {
                 let first = stream.values.iter().map(|&id| self.when(id)).min();

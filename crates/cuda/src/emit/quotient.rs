@@ -111,11 +111,7 @@ impl Emitter<'_> {
             format!("{} by[{}];", c_type(first.dtype), self.count(shared)),
             format!("{}by[{own}] = {};", self.each(shared), self.value(divisor)),
         ];
-        let at = self.subscript(shared, |axis| {
-            let faster = first.axes.iter().filter(|&other| other > axis).collect();
-            let step = self.count(faster) * ids.len() as i64;
-            format!("n / {step} % {}", self.splits[axis].registers())
-        });
+        let at = self.subscript(shared, |axis| self.register_of_slot(axis, first.axes, ids.len()));
         (setup, format!("by[{at}]"))
     }
 

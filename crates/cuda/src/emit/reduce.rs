@@ -26,7 +26,7 @@ impl Emitter<'_> {
         )
     }
 
-    /// That as a function.
+    /// The C function that combines two partial results.
     pub(super) fn combiner(&self, id: ValueId) -> String {
         let t = c_type(self.kernel[id].dtype);
         format!("[]({t} a, {t} b) -> {t} {{ return {}; }}", self.combination(id, "a", "b"))
@@ -101,10 +101,8 @@ impl Emitter<'_> {
 
     /// Combines the threads' results, and leaves the whole in each. Those that pass between warps
     /// share one barrier, as far as shared memory has room for them.
-    pub(super) fn finish_reductions(&mut self, ids: &[ValueId], repeats: bool) {
+    pub(super) fn finish_reductions(&mut self, ids: &[ValueId]) {
         let (threads, mut waiting) = (self.threads(), Vec::new());
-        // The step before may still be reading what it was offered.
-        let mut is_stale = repeats;
         for &id in ids {
             let (value, op) = (&self.kernel[id], self.combiner(id));
             let reduced = value.expr.reduced().unwrap_or_default();
@@ -116,7 +114,7 @@ impl Emitter<'_> {
             let (bytes, count) = (offerers * value.dtype.size(), self.count(value.axes));
             let mut done = if among < WARP { count } else { 0 };
             while done < count {
-                if std::mem::take(&mut is_stale) || self.offered_bytes + bytes > FOR_REDUCTIONS {
+                if self.offered_bytes + bytes > FOR_REDUCTIONS {
                     self.take_offers(&mut waiting);
                     self.out.line("__syncthreads();");
                     self.offered_bytes = 0;
@@ -135,6 +133,11 @@ impl Emitter<'_> {
         }
         self.take_offers(&mut waiting);
         self.combine_blocks(ids);
+    }
+
+    /// Makes the next offer wait at a barrier. In a loop, the step before may still be reading.
+    pub(super) fn forget_offers(&mut self) {
+        self.offered_bytes = FOR_REDUCTIONS;
     }
 
     fn take_offers(&mut self, waiting: &mut Vec<String>) {

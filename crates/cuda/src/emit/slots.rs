@@ -4,7 +4,7 @@
 //! there one at a time. That keeps the code for it short. The values are alike in their axes and
 //! dtype, and their elements take turns in the array `slots`.
 
-use qfuse_plan::ValueId;
+use qfuse_plan::{Axis, AxisSet, ValueId};
 
 use super::Emitter;
 use super::ops::c_type;
@@ -54,6 +54,12 @@ impl Emitter<'_> {
         self.out.line(format!("out_of_line({count}, [&](int n) {{ slots[n] = {result}; }});"));
         self.take_slots("slots", values);
         self.out.close();
+    }
+
+    /// The register along an axis that slot `n` is for, among this many values with these axes.
+    pub(super) fn register_of_slot(&self, axis: Axis, axes: AxisSet, values: usize) -> String {
+        let faster = axes.iter().filter(|&other| other > axis).collect();
+        format!("n / {} % {}", self.count(faster) * values as i64, self.splits[axis].registers())
     }
 
     /// The slot of the element that the enclosing loops are at, for one of the values.

@@ -9,12 +9,12 @@ use std::fmt;
 use qfuse_ir::{Math, Op};
 use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Value};
 
-use super::{Split, ceil_div, round_down, round_up, spread_axis};
+use super::{Split, ceil_div, cluster_axis, round_down, round_up};
+use crate::LARGEST_CLUSTER;
 use crate::products::{Slots, TILE};
 use crate::select::loaded_dividend;
 use crate::staging::{self, Footprint, Group};
 use crate::streams::{LINE, SECTOR, Stream, Transfer, WARP, first_warp};
-use crate::{Architecture, LARGEST_CLUSTER};
 
 /// A kernel of this many elements fills any GPU, so all larger ones get one schedule.
 const FILLING: i64 = 1 << 22;
@@ -40,11 +40,13 @@ const PER_QUOTIENT: [f64; 2] = [0.48, 0.9];
 const OF_A_COPY: f64 = 0.91;
 /// Cycles of a multiprocessor, for each of these.
 const PER_BYTE: f64 = 1.0 / 18.0;
-const PER_RUN: [f64; 2] = [0.7, 1.05];
+const PER_RUN: [f64; 2] = [0.6, 0.9];
 const PER_SECTOR: [f64; 2] = [0.17, 2.2];
-const PER_LINE: [f64; 2] = [1.0, 2.5];
-const PER_SHARED_ACCESS: f64 = 1.65;
+const PER_LINE: [f64; 2] = [1.1, 2.9];
+const PER_SHARED_ACCESS: f64 = 1.2;
 const PER_INSTRUCTION: f64 = 0.31;
+/// It starts a block no more often than this.
+const PER_BLOCK: f64 = 125.0;
 /// The times of the parts are added as powers of this.
 const OVERLAP: i32 = 5;
 /// Alone on its multiprocessor, a block would wait for this share of its time, and for this many
@@ -52,7 +54,7 @@ const OVERLAP: i32 = 5;
 const WAITS: [f64; 2] = [0.45, 0.8];
 /// And for this many at each of its own barriers, and at those of a cluster.
 const BARRIER_WAIT: f64 = 50.0;
-const CLUSTER_WAIT: f64 = 2500.0;
+const CLUSTER_WAIT: f64 = 3000.0;
 
 /// What is known of a kernel before it is split.
 pub struct Model<'a> {
@@ -79,7 +81,7 @@ pub struct Model<'a> {
 struct Quotient {
     axes: AxisSet,
     divisor: AxisSet,
-    /// Whether a branch leads to its true division.
+    /// Whether a branch leads to its true division, however many of it a thread has.
     has_branch: bool,
 }
 
@@ -122,7 +124,7 @@ pub fn instructions(value: &Value) -> f64 {
 }
 
 impl<'a> Model<'a> {
-    pub fn new(kernel: &'a Kernel, streams: &'a [Stream], architecture: Architecture) -> Model<'a> {
+    pub fn new(kernel: &'a Kernel, streams: &'a [Stream]) -> Model<'a> {
         let (mut extents, all) = (kernel.extents.clone(), kernel.axes());
         let elements = round_down(all.volume(&extents).min(FILLING));
         let inner = (all - AxisSet::of(0)).volume(&extents);
@@ -161,7 +163,7 @@ impl<'a> Model<'a> {
             kernel,
             streams,
             groups: staging::groups(kernel, streams),
-            spread: spread_axis(kernel, architecture),
+            spread: cluster_axis(kernel),
             elements,
             extents,
             contiguous: streams.iter().filter_map(Stream::contiguous_axis).collect(),
@@ -308,7 +310,7 @@ impl<'a> Model<'a> {
             c.instructions += 0.5 * held(axes | reduced, splits)
                 + 2.0 * results * f64::from(shuffles + through_memory);
             c.shared_accesses += e.warps * results * f64::from(shuffles + through_memory);
-            // Reductions that are ready together share a barrier.
+            // Reductions are taken to be ready together, and so to share one barrier.
             c.barriers = c.barriers.max(f64::from(among >= WARP));
             e.registers += PER_RESULT * results;
             if self.cluster(splits).is_some_and(|axis| reduced.has(axis)) {
@@ -442,7 +444,7 @@ impl Estimate {
         let powers = c
             .parts(self.warps)
             .into_iter()
-            .chain([memory])
+            .chain([memory, PER_BLOCK])
             .map(|cycles| (cycles / least).powi(OVERLAP));
         let busy = powers.sum::<f64>().powf(f64::from(OVERLAP).recip());
         let barriers = BARRIER_WAIT * c.barriers + CLUSTER_WAIT * f64::from(self.has_cluster);

@@ -18,7 +18,7 @@ use qfuse_plan::{Axis, Kernel};
 use crate::sharing::{RESIDENT, TURNS};
 use crate::staging::{self, Stage};
 use crate::streams::Stream;
-use crate::{Architecture, CLUSTERED_RUN, Error, TILE};
+use crate::{Error, TILE, TILE_LINE};
 use cost::Model;
 
 const LARGEST_BLOCK: i64 = 1024;
@@ -62,11 +62,11 @@ impl Split {
     }
 }
 
-/// The axis along which a cluster may share a tile. Its barriers cost more than small blocks gain,
-/// so the tile is one that no block can hold.
-fn spread_axis(kernel: &Kernel, architecture: Architecture) -> Option<Axis> {
-    let is_large = || kernel.loaded_for_tile(CLUSTERED_RUN) > TILE;
-    kernel.spread_axis().filter(|_| architecture.has_clusters() && is_large())
+/// The axis of a tile that is over the limit for one block, which the plan has left to a cluster.
+/// No smaller tile has one, since its barriers cost more than small blocks gain.
+fn cluster_axis(kernel: &Kernel) -> Option<Axis> {
+    let size = kernel.tile().volume(&kernel.extents) * kernel.parallel_line().min(TILE_LINE);
+    kernel.spread_axis().filter(|_| size > TILE)
 }
 
 pub struct Schedule {
@@ -80,12 +80,8 @@ pub struct Schedule {
     pub remark: String,
 }
 
-pub fn schedule(
-    kernel: &Kernel,
-    streams: &[Stream],
-    architecture: Architecture,
-) -> Result<Schedule, Error> {
-    let model = Model::new(kernel, streams, architecture);
+pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Result<Schedule, Error> {
+    let model = Model::new(kernel, streams);
     let (splits, remark) = search::cheapest(&model, rules::splits(kernel, streams, model.spread));
     let cluster = model.cluster(&splits);
     let (estimate, threads) =

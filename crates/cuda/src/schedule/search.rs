@@ -20,8 +20,8 @@ const MOST_POSITIONS: i64 = 128;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Candidate {
-    /// The vector, the threads and the unroll of each axis. Along a tile the last is the blocks, and the
-    /// unroll follows.
+    /// The vector, the threads and the unroll of each axis. An axis of the tile has its
+    /// number of blocks in place of the unroll, which follows from the rest.
     factors: Vec<[i64; 3]>,
     /// The axes, from the lowest bits of the thread index up.
     order: Vec<Axis>,

@@ -66,16 +66,15 @@ impl Selector<'_> {
         let mut terms = Vec::new();
         while let Some(&first) = fields.first() {
             let alike = |field: &Field| first.kind().is_some() && field.kind() == first.kind();
-            let mut together: Vec<Field> = fields.iter().copied().filter(alike).collect();
-            let term = if together.len() >= TOGETHER {
-                self.in_bytes(&together)
+            let alike: Vec<Field> = fields.iter().copied().filter(alike).collect();
+            let near: Vec<Field> =
+                fields.iter().copied().filter(|it| first.is_near(it)).take(4).collect();
+            let (term, together) = if alike.len() >= TOGETHER {
+                (self.in_bytes(&alike), alike)
+            } else if near.len() >= TOGETHER {
+                (self.by_weights(&near), near)
             } else {
-                together =
-                    fields.iter().copied().filter(|field| first.is_near(field)).take(4).collect();
-                if together.len() < TOGETHER {
-                    together = vec![first];
-                }
-                if together.len() == 1 { self.one_field(first) } else { self.by_weights(&together) }
+                (self.one_field(first), vec![first])
             };
             fields.retain(|field| together.iter().all(|moved| moved.to != field.to));
             terms.push(term);

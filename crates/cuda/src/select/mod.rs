@@ -52,14 +52,14 @@ impl Form {
 }
 
 /// The load of a quotient's dividend, if one instruction makes an f32 of that wherever it is needed.
-/// An f16 may take two. A loop keeps its dividends, and draws leave too few threads to gain.
+/// An f16 may take two. Kernels with loops or shared draws are quicker without this.
 pub fn loaded_dividend(kernel: &Kernel, quotient: ValueId) -> Option<ValueId> {
     let mut x = kernel[quotient].expr.operands()[0];
     if let Expr::Apply(Op::Cast(DType::F32), ref narrow) = kernel[x].expr {
         x = narrow[0];
     }
-    let is_loaded =
-        matches!(kernel[x].dtype, DType::BF16 | DType::F32) && kernel[x].access().is_some();
+    let is_loaded = matches!(kernel[x].dtype, DType::BF16 | DType::F32)
+        && matches!(kernel[x].expr, Expr::Load(_));
     (is_loaded && kernel.serial.is_empty() && crate::sharing::shared(kernel).is_none()).then_some(x)
 }
 

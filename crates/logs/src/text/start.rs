@@ -4,6 +4,7 @@
 //! a graph. What precedes such an *anchor* is a *margin*. The lines that follow may have no anchor,
 //! so a margin is remembered, and is taken off every line that has it with other numbers.
 
+use std::cell::LazyCell;
 use std::sync::LazyLock;
 
 use regex::bytes::{Regex, RegexBuilder};
@@ -51,8 +52,9 @@ static NAME: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// An event's id in hex, which is a number like any other, and the mark that makes it a label.
-static ID: LazyLock<Regex> =
-    LazyLock::new(|| pattern(r"\b[[:xdigit:]]{8,}(-[[:xdigit:]]+)*\b(?<label>\s*\||:\s)?"));
+static ID: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(&format!(r"\b[[:xdigit:]]{{{ID_DIGITS},}}(-[[:xdigit:]]+)*\b(?<label>\s*\||:\s)?"))
+});
 const ID_DIGITS: usize = 8;
 
 /// A margin with `0` for each number, and a space for each run of spaces.
@@ -93,12 +95,13 @@ fn writer_of(margin: &str) -> Writer {
     if margin.contains("%|") {
         return Writer::default();
     }
-    let is_in_id = |name: &regex::bytes::Match| {
-        let mut ids = ID.captures_iter(margin.as_bytes()).filter(|id| id.name("label").is_none());
-        ids.any(|id| id.get(0).is_some_and(|id| id.range().contains(&name.start())))
-    };
-    let has_id = ID.is_match(margin.as_bytes());
-    let names = NAME.find_iter(margin.as_bytes()).filter(|name| !(has_id && is_in_id(name)));
+    let bytes = margin.as_bytes();
+    let ids = LazyCell::new(|| {
+        let unlabelled = ID.captures_iter(bytes).filter(|id| id.name("label").is_none());
+        unlabelled.map(|id| id.get_match().range()).collect::<Vec<_>>()
+    });
+    let names =
+        NAME.find_iter(bytes).filter(|name| !ids.iter().any(|id| id.contains(&name.start())));
     names.fold(Writer::default(), |writer, name| writer.within(name.as_bytes().trim_ascii()))
 }
 
