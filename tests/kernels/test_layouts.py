@@ -61,6 +61,19 @@ def test_records_of_any_size(target, widths):
     check(fn, torch.randint(256, (2051, 72), dtype=torch.uint8, device=target))
 
 
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (x > 3).sum(-1).int() >> 8,
+        lambda x: ((x & 15) >> 4).amax(-1),
+        lambda x: (x.argmax(-1, keepdim=True).int() << 8 | x & 255).byte(),
+        lambda x: (x.float().sum(-1, keepdim=True).view(torch.int32) << 8 | x & 255).byte(),
+    ],
+)
+def test_a_reduction_whose_bits_are_all_dropped(fn, target):
+    check(fn, torch.randint(9, (64, 32), dtype=torch.int32, device=target))
+
+
 def test_a_negative_divisor_keeps_the_sign_of_a_zero_that_is_seen(target):
     x = torch.randn(64, 256, device=target).half().float() * (torch.arange(256, device=target) % 3)
     scale = torch.randn(64, 1, device=target)

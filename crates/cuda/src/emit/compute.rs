@@ -72,8 +72,7 @@ impl Emitter<'_> {
     fn order(&self, when: When) -> Vec<ValueId> {
         let kernel = self.kernel;
         let computed = kernel.iter().filter(|(id, value)| {
-            self.when(*id) == when
-                && self.forms[id.index()].is_some()
+            self.is_due(*id, when)
                 && matches!(
                     value.expr,
                     Expr::Apply(..)

@@ -93,7 +93,7 @@ impl<'a> Emitter<'a> {
             _ => None,
         };
         let mut waiting: Vec<ValueId> =
-            kernel.reductions().map(|(id, _)| id).filter(|&id| self.when(id) == when).collect();
+            kernel.reductions().map(|(id, _)| id).filter(|&id| self.is_due(id, when)).collect();
         waiting.retain(|&id| fold_of(id).is_some());
         while let Some(first) = waiting.first().and_then(|&id| fold_of(id)) {
             let parts: Vec<ValueId> =

@@ -297,6 +297,11 @@ impl Emitter<'_> {
         self.times[id.index()]
     }
 
+    /// Whether a value is computed then. One whose bits no store takes is never computed.
+    fn is_due(&self, id: ValueId, when: When) -> bool {
+        self.when(id) == when && self.forms[id.index()].is_some()
+    }
+
     fn section(&mut self, section: Section, streams: &[Stream]) {
         let kernel = self.kernel;
         let times = (0..=kernel.values.iter().map(|value| value.phase).max().unwrap_or(0))

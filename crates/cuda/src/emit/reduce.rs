@@ -14,7 +14,7 @@ impl Emitter<'_> {
     /// The reductions in any order that are ready at some time.
     pub(super) fn reductions(&self, when: When) -> Vec<ValueId> {
         let all = self.kernel.iter().filter(|(_, value)| matches!(value.expr, Expr::Reduce(..)));
-        all.map(|(id, _)| id).filter(|&id| self.when(id) == when).collect()
+        all.map(|(id, _)| id).filter(|&id| self.is_due(id, when)).collect()
     }
 
     fn combination(&self, id: ValueId, a: &str, b: &str) -> String {
