@@ -1,4 +1,4 @@
-"""Tiles that are too large for one block of a GPU. From sm_90 on, a cluster of blocks shares each."""
+"""Tiles that no one block of a GPU can hold. From sm_90 on, a cluster of blocks shares each."""
 
 import pytest
 import torch
