@@ -93,6 +93,18 @@ def test_a_new_batch_size_compiles_nothing():
     assert counts == [counts[0]] * 3
 
 
+@pytest.mark.parametrize("name", ["per_token_int8", "group_fp8", "group_int4", "qat_int4", "mxfp4"])
+@pytest.mark.parametrize("sizes", [(2, 3, 17, 64, 100, 127), (342, 500, 682)], ids=str)
+def test_the_sizes_of_a_class_have_one_source(name, sizes):
+    def sources(rows):
+        regions = regions_of(qfuse.jit(workload.fn), *workload.inputs(rows, 768, "cpu"))
+        return [code.partition("// For sm_")[2] for code in regions.compile_for(90)]
+
+    workload = WORKLOADS[name]
+    first = sources(sizes[0])
+    assert [rows for rows in sizes if sources(rows) != first] == []
+
+
 @pytest.mark.parametrize("name", INDEXING)
 def test_lookups(name):
     args = torch.randn(21, 67).bfloat16(), torch.randint(67, (21, 67))

@@ -35,6 +35,8 @@ pub use prepare::prepare;
 const TILE: i64 = 1 << 15;
 /// The columns that a tile of columns has, so that it takes whole sectors.
 const TILE_LINE: i64 = 32;
+/// A kernel of this many elements fills any GPU, so all larger ones get one schedule.
+const FILLING: i64 = 1 << 22;
 /// The most blocks in a cluster. CUDA calls this size portable.
 const LARGEST_CLUSTER: i64 = 8;
 /// The most elements that a block of a cluster loads. With more, two passes are as quick.

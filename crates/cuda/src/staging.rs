@@ -7,9 +7,12 @@
 
 use qfuse_plan::{Access, Affine, Axis, AxisSet, Kernel};
 
+use crate::FILLING;
 use crate::products::Slots;
 use crate::schedule::Split;
-use crate::streams::{Direction, LINE, SECTOR, Stream, WARP, WIDEST, first_warp};
+use crate::streams::{
+    Direction, LINE, SECTOR, Stream, WARP, WIDEST, first_warp, varies_with_batch,
+};
 
 /// The most shared memory that a kernel may declare, and the part of it that reductions may use.
 pub const SHARED: i64 = 48 << 10;
@@ -172,6 +175,12 @@ pub fn footprint(kernel: &Kernel, group: &Group, splits: &[Split]) -> Footprint 
     }
     let joined = steps.len();
     bits = terms[joined..].iter().fold(bits | run, |bits, term| bits | term.1);
+    // In a short kernel, scales that are stored by columns aren't worth code for each alignment of the batch.
+    let is_small = !kernel.axes().within(group.access.at.axes() | group.inner)
+        && kernel.axes().volume(&kernel.extents) < FILLING;
+    if is_small && terms.iter().any(|term| varies_with_batch(&group.access.at, term.0)) {
+        bits |= group.unit;
+    }
     let align = 1 << bits.trailing_zeros();
     let is_skewed = group.is_written && align < 8 && run >= SKEWED_RUN;
     let pitch = if is_skewed { (run + WIDEST - 1) / WIDEST * WIDEST } else { run };

@@ -162,10 +162,15 @@ impl Stream {
         if is_inside && cost(skewed) < cost(plain) { skewed } else { plain }
     }
 
-    /// Its place, with a row that is looked up taken to be far from every other.
+    /// Its place, with a row that is looked up taken to be far from every other. So is a step that
+    /// varies with the batch, whose size mustn't decide the code.
     pub fn walk(&self) -> Affine {
         let mut at = self.access.at.clone();
-        self.across_rows.iter().for_each(|axis| at.add_term(axis, 1 << (24 + axis % 24)));
+        let varying = at.axes().iter().filter(|&axis| varies_with_batch(&at, axis)).collect();
+        for axis in (self.across_rows | varying).iter() {
+            at = at.pin(axis, 0);
+            at.add_term(axis, 1 << (24 + axis % 24));
+        }
         at
     }
 
@@ -201,6 +206,11 @@ impl Stream {
         let bits = base_align | at.offset | WIDEST | self.row.map_or(0, |row| row.step);
         at.terms().iter().map(step).fold(bits, |a, b| a | b)
     }
+}
+
+/// Whether the step along an axis passes over the outermost one, and so holds its extent.
+pub fn varies_with_batch(at: &Affine, axis: Axis) -> bool {
+    axis > 0 && (1..at.step(axis)).contains(&at.step(0))
 }
 
 /// The offset at which each thread of the first warp starts.

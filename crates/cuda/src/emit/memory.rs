@@ -8,7 +8,7 @@ use super::positions::Origin;
 use super::text::{guard, sum, times};
 use super::{Emitter, Parameter};
 use crate::select::Lane;
-use crate::streams::{Direction, Stream, Transfer};
+use crate::streams::{Direction, Stream, Transfer, varies_with_batch};
 
 /// Results up to this size can stay in the L2 cache for whatever uses them, if what is read for the
 /// last time makes way. That costs a few percent where they can't.
@@ -55,8 +55,7 @@ impl Emitter<'_> {
 
     pub(super) fn access_step(&mut self, number: usize, access: &Access, axis: Axis) -> String {
         let step = access.at.step(axis);
-        // A step over the outermost axis holds that axis's extent, which varies with the batch.
-        let varies = axis > 0 && (1..step).contains(&access.at.step(0));
+        let varies = varies_with_batch(&access.at, axis);
         let name = if let Buffer::Product(_) = access.buffer {
             "product".into()
         } else {

@@ -6,18 +6,16 @@
 
 use std::fmt;
 
-use qfuse_ir::{Math, Op};
+use qfuse_ir::{DType, Math, Op};
 use qfuse_plan::{Axis, AxisSet, Buffer, Expr, Kernel, Value};
 
 use super::{Split, ceil_div, cluster_axis, round_down, round_up};
-use crate::LARGEST_CLUSTER;
 use crate::products::{Slots, TILE};
 use crate::select::loaded_dividend;
 use crate::staging::{self, Footprint, Group};
 use crate::streams::{LINE, SECTOR, Stream, Transfer, WARP, first_warp};
+use crate::{FILLING, LARGEST_CLUSTER};
 
-/// A kernel of this many elements fills any GPU, so all larger ones get one schedule.
-const FILLING: i64 = 1 << 22;
 const MULTIPROCESSORS: f64 = 132.0;
 /// What a multiprocessor has.
 const REGISTERS: f64 = 65536.0;
@@ -35,6 +33,8 @@ const LEAST_REGISTERS: f64 = 12.0;
 const PER_WORD: [f64; 2] = [0.7, 0.25];
 const PER_RESULT: f64 = 2.2;
 const PER_QUOTIENT: [f64; 2] = [0.48, 0.9];
+/// A quotient in f64 takes this many times as much.
+const FOR_F64: f64 = 1.35;
 
 /// A copy waits too, so memory alone takes this share of its time.
 const OF_A_COPY: f64 = 0.91;
@@ -45,6 +45,8 @@ const PER_SECTOR: [f64; 2] = [0.17, 2.2];
 const PER_LINE: [f64; 2] = [1.1, 2.9];
 const PER_SHARED_ACCESS: f64 = 1.2;
 const PER_INSTRUCTION: f64 = 0.31;
+/// The instructions that it takes to copy the ends of a skewed row, byte by byte.
+const RAGGED_ENDS: f64 = 100.0;
 /// It starts a block no more often than this.
 const PER_BLOCK: f64 = 125.0;
 /// The times of the parts are added as powers of this.
@@ -83,6 +85,7 @@ struct Quotient {
     divisor: AxisSet,
     /// Whether a branch leads to its true division, however many of it a thread has.
     has_branch: bool,
+    is_f64: bool,
 }
 
 /// What one block does. Pairs are of loads and of stores.
@@ -106,8 +109,9 @@ pub struct Estimate {
     warps: f64,
     registers: f64,
     has_cluster: bool,
-    /// The blocks on a multiprocessor.
-    pub resident: f64,
+    /// The blocks that a multiprocessor has room for, and those that a kernel of this size gives it.
+    pub room: f64,
+    resident: f64,
     /// The groups that go through shared memory.
     pub staged: Vec<usize>,
     /// Whether it loads from a product that it can't stage, and so can't run.
@@ -139,7 +143,12 @@ impl<'a> Model<'a> {
                 Expr::Apply(Op::Div, operands) => {
                     let divisor = kernel[operands[1]].axes;
                     let has_branch = loaded_dividend(kernel, id).is_none();
-                    quotients.push(Quotient { axes: value.axes, divisor, has_branch });
+                    quotients.push(Quotient {
+                        axes: value.axes,
+                        divisor,
+                        has_branch,
+                        is_f64: value.dtype == DType::F64,
+                    });
                     3.0
                 }
                 Expr::Const(_)
@@ -255,12 +264,13 @@ impl<'a> Model<'a> {
             32.0,
         ];
 
-        e.resident = limits.into_iter().fold(f64::MAX, f64::min).floor().min(in_all);
+        e.room = limits.into_iter().fold(f64::MAX, f64::min).floor();
+        e.resident = e.room.min(in_all);
         // What doesn't fit the registers is spilled, and the less of that the better.
         let available = MOST_REGISTERS.min(REGISTERS / threads as f64);
         let excess = (e.registers / available).max(elements[0].max(elements[1]) / MOST_ELEMENTS);
         if excess > 1.0 {
-            e.resident = SPILLING / excess.powi(4);
+            (e.room, e.resident) = (0.0, SPILLING / excess.powi(4));
         }
         if e.lacks_product {
             e.resident = f64::EPSILON;
@@ -292,13 +302,13 @@ impl<'a> Model<'a> {
         c.instructions += self.packing * held(self.kernel.axes(), splits)
             / if self.streams.iter().any(is_short) { 1.0 } else { 4.0 };
         let mut quotient_registers = 0.0;
-        for quotient @ &Quotient { axes, divisor, has_branch } in &self.quotients {
+        for quotient @ &Quotient { axes, divisor, has_branch, is_f64 } in &self.quotients {
             let alike = self.quotients.iter().filter(|&other| other == quotient).count() as f64;
             // A reciprocal and its test, or else a true division.
             c.instructions +=
                 9.0 * held(divisor, splits) / if axes == divisor { 1.0 } else { alike };
             // Quotients with one divisor are stored before those with the next are made.
-            let each = PER_QUOTIENT[usize::from(has_branch)];
+            let each = PER_QUOTIENT[usize::from(has_branch)] * if is_f64 { FOR_F64 } else { 1.0 };
             quotient_registers = f64::max(quotient_registers, each * alike * held(axes, splits));
         }
         e.registers += quotient_registers;
@@ -379,6 +389,7 @@ impl<'a> Model<'a> {
             .max(pieces / WARP as f64);
         c.shared_accesses += skew * (bytes / LINE as f64).max(pieces / WARP as f64);
         c.instructions += skew * 10.0 * (pieces / threads as f64).ceil();
+        c.instructions += if footprint.is_skewed { RAGGED_ENDS } else { 0.0 };
         c.barriers = 1.0;
         c
     }

@@ -92,7 +92,7 @@ pub fn schedule(kernel: &Kernel, streams: &[Stream]) -> Result<Schedule, Error> 
     let least_blocks = match splits.iter().any(|split| split.apart.is_some()) {
         true => RESIDENT / threads,
         // A second block is worth some registers, since one alone hides none of its waits.
-        false if is_free(kernel) && (2.0..3.0).contains(&estimate.resident) => 2,
+        false if is_free(kernel) && estimate.room == 2.0 => 2,
         false => 1,
     };
     let staged = estimate.staged;
