@@ -94,13 +94,13 @@ def test_ragged_sizes(name, target):
 @every_workload
 def test_passes_over_memory(name, device):
     workload = WORKLOADS[name]
-    args = arguments(name, 1024, 2048, device)
+    args = arguments(name, 2048, 2048, device)
     report = qfuse.explain(workload.fn, *args)
     inputs = sum(x.nbytes for x in args)
     outputs = sum(x.nbytes for x in tree_leaves(workload.fn(*args)))
     assert report.fallbacks == []
     assert len(report.kernels) == (1 if workload.passes == 1 else 3)
-    # Partial results add a little.
+    # Partial results add a little, and so does a function's table.
     slack = inputs * 0.01 * workload.passes
     assert abs(bytes_read(report) - workload.passes * inputs) <= slack
     assert abs(sum(k.bytes_written for k in report.kernels) - outputs) <= min(slack, outputs * 0.1)
