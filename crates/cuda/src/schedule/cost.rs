@@ -2,7 +2,8 @@
 //!
 //! It counts what one block asks of each part of a multiprocessor: sectors of the L2 cache, lines of
 //! the L1 cache, instructions, and the registers that decide how many blocks hide each other's waits.
-//! The busiest part sets the time, and the others add a little. The weights are fitted to an H200.
+//! Starting the block takes time too. The busiest part sets the time, and the others add a little.
+//! The weights are fitted to an H200.
 
 use std::fmt;
 
@@ -45,10 +46,9 @@ const PER_SECTOR: [f64; 2] = [0.17, 2.2];
 const PER_LINE: [f64; 2] = [1.1, 2.9];
 const PER_SHARED_ACCESS: f64 = 1.2;
 const PER_INSTRUCTION: f64 = 0.31;
+const PER_BLOCK: f64 = 125.0;
 /// The instructions that it takes to copy the ends of a skewed row, byte by byte.
 const RAGGED_ENDS: f64 = 100.0;
-/// It starts a block no more often than this.
-const PER_BLOCK: f64 = 125.0;
 /// The times of the parts are added as powers of this.
 const OVERLAP: i32 = 5;
 /// Alone on its multiprocessor, a block would wait for this share of its time, and for this many
@@ -263,7 +263,6 @@ impl<'a> Model<'a> {
             SHARED_BYTES / shared,
             32.0,
         ];
-
         e.room = limits.into_iter().fold(f64::MAX, f64::min).floor();
         e.resident = e.room.min(in_all);
         // What doesn't fit the registers is spilled, and the less of that the better.

@@ -3,8 +3,8 @@
 //! Along each axis, a position is `(((trip * blocks + block) * unroll + u) * threads + t) * vector + v`.
 //! A thread holds every `u` and `v` in registers, and a block covers whole tiles, so a tile is
 //! loaded once, with all of a thread's loads in flight together. The blocks of a cluster may share a
-//! large tile along one axis. Where draws [share](crate::sharing)
-//! their work along an axis, the `u` are far apart instead.
+//! large tile along one axis. Where draws [share](crate::sharing) their work along an axis, the `u`
+//! are far apart instead.
 //!
 //! `rules` gives a first schedule. Unless the model in `cost` finds that to be bound by memory,
 //! `search` looks for a cheaper one.
@@ -65,8 +65,8 @@ impl Split {
 /// The axis of a tile that is over the limit for one block, which the plan has left to a cluster.
 /// No smaller tile has one, since its barriers cost more than small blocks gain.
 fn cluster_axis(kernel: &Kernel) -> Option<Axis> {
-    let size = kernel.tile().volume(&kernel.extents) * kernel.parallel_line().min(TILE_LINE);
-    kernel.spread_axis().filter(|_| size > TILE)
+    let most = TILE / kernel.parallel_line().min(TILE_LINE);
+    kernel.spread_axis().filter(|_| kernel.tile().volume(&kernel.extents) > most)
 }
 
 pub struct Schedule {
