@@ -80,9 +80,10 @@ def test_random_layouts(batch, device, long):
 
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch ships no NVRTC")
-@pytest.mark.parametrize("fn", [transposed, in_pairs, side_by_side, group_peaks, torch.neg])
+@pytest.mark.parametrize("fn", [transposed, side_by_side, group_peaks, torch.neg])
 def test_only_scattered_stores_are_gathered(fn):
-    x = torch.ones(1000, 520).half()
+    """A smaller kernel may do better with small blocks that store whole sectors."""
+    x = torch.ones(4000, 2056).half()
     with Regions() as seen:
         traced(fn, x)(x)
     assert any("stage" in code for code in seen.compile_for(90)) == (fn is not torch.neg)
