@@ -289,13 +289,14 @@ impl Context {
                 self.driver.check("cuKernelSetAttribute", status)?;
             }
         }
-        let mut attributes = Vec::new();
-        if shape.cluster > 1 {
-            attributes.push(Attribute::new(CLUSTER, &[shape.cluster, 1, 1]));
-        }
-        if shape.waits && self.driver.version >= CAPTURES_OVERLAP {
-            attributes.push(Attribute::new(OVERLAP, &[1]));
-        }
+        let both = [Attribute::new(CLUSTER, &[shape.cluster, 1, 1]), Attribute::new(OVERLAP, &[1])];
+        let overlaps = shape.waits && self.driver.version >= CAPTURES_OVERLAP;
+        let attributes = match (shape.cluster > 1, overlaps) {
+            (true, true) => &both[..],
+            (true, false) => &both[..1],
+            (false, true) => &both[1..],
+            (false, false) => &[],
+        };
         let configuration = Configuration {
             grid: shape.grid,
             block: [shape.threads, 1, 1],

@@ -24,6 +24,7 @@ impl Emitter<'_> {
         );
         self.out.line("#pragma unroll 1");
         self.out.open(format!("for (int trip{axis} = 0; trip{axis} < {steps}; ++trip{axis}) "));
+        self.forget_offers();
     }
 
     /// One's next value may be another's present one, so all are read before any is written.

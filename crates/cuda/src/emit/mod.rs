@@ -274,9 +274,6 @@ impl Emitter<'_> {
         self.copy_stages(false);
         for section in 0..=2 * kernel.loops().len() {
             kernel.steps_of(section).into_iter().for_each(|axis| self.open_loop(axis));
-            if kernel.steps_of(section).is_some() {
-                self.forget_offers();
-            }
             self.section(section, streams);
             kernel.steps_of(section).into_iter().for_each(|axis| self.close_loop(axis));
         }
